@@ -1,0 +1,3 @@
+name: sim
+_target_: engines.sim.adapter.Simulator
+transfer: nixl

@@ -1,0 +1,3 @@
+name: vllm
+_target_: engines.vllm.Vllm
+transfer: nixl

@@ -1,0 +1,2 @@
+# The GPUs that nvidia-smi lists, else h100.
+name: auto

@@ -1,0 +1,2 @@
+name: cpu
+kind: cpu

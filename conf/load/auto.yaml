@@ -1,0 +1,2 @@
+# full on GPUs and endpoints, quick on the simulator, minimal on a CPU.
+{}

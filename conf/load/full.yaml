@@ -1,0 +1,4 @@
+concurrency: [1, 2, 4, 8, 16, 32, 64, 128, 256]
+requests_per_user: 10
+min_requests: 20
+timeout_s: 800

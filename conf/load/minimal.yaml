@@ -1,0 +1,4 @@
+concurrency: [1, 2, 4]
+requests_per_user: 2
+min_requests: 4
+timeout_s: 600

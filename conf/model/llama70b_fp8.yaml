@@ -1,0 +1,6 @@
+defaults:
+  - llama70b
+  - _self_
+
+name: llama70b_fp8
+quantization: fp8

@@ -1,0 +1,2 @@
+# short on a CPU, else standard.
+{}

@@ -1,0 +1,3 @@
+isl: 3000
+isl_cached: 0
+osl: 150

@@ -1,0 +1,80 @@
+"""What a worker needs of each GPU, and what that leaves for the KV cache."""
+
+import math
+from dataclasses import dataclass
+
+from engines.hardware import GIB, Hardware
+from engines.model import Model
+from engines.topology import Role
+
+RUNTIME_BYTES = 0.75 * GIB  # CUDA context and library workspaces
+CPU_KV_TOKENS = 8192
+
+
+@dataclass(frozen=True)
+class BatchLimits:
+    seqs: int
+    tokens: int
+
+
+def batch_limits(model: Model, hardware: Hardware, role: Role) -> BatchLimits:
+    """The role's limits, or those that vLLM chooses for a GPU of this size."""
+    memory_gib = hardware.memory_gib or 0
+    if hardware.is_cpu:
+        seqs, tokens = 128, 2048
+    elif memory_gib >= 160:
+        seqs, tokens = 1024, 16384
+    elif memory_gib >= 70 and "a100" not in hardware.name.lower():
+        seqs, tokens = 1024, 8192
+    else:
+        seqs, tokens = 256, 2048
+    if not role.chunked_prefill:
+        tokens = max(tokens, model.context_len)
+    tokens = role.max_num_batched_tokens or max(tokens, role.max_num_seqs or 0)
+    return BatchLimits(role.max_num_seqs or min(seqs, tokens), tokens)
+
+
+def block_size(hardware: Hardware, role: Role) -> int:
+    return role.block_size or (128 if hardware.is_cpu else 16)
+
+
+@dataclass(frozen=True)
+class MemoryBudget:
+    """Bytes on one GPU of a worker."""
+
+    allowed: float
+    weights: float
+    activations: float
+    kv_per_token: float
+    fixed_kv_tokens: int | None
+
+    @property
+    def kv_tokens(self) -> int:
+        """The size of the KV pool of one DP rank."""
+        return self.fixed_kv_tokens or max(0, int((self.allowed - self.weights - self.activations) / self.kv_per_token))
+
+    def needed_for(self, tokens: int) -> float:
+        return self.weights + self.activations + self.kv_per_token * (self.fixed_kv_tokens or tokens)
+
+
+def memory_budget(model: Model, hardware: Hardware, role: Role) -> MemoryBudget:
+    shape, limits = model.shape, batch_limits(model, hardware, role)
+    # Experts are sharded over the DP ranks too, with or without EP; the rest is copied to each.
+    layers = (shape.dense_params + shape.expert_params / role.dp) * model.weight_bytes
+    weights = (layers + shape.embedding_params * model.dtype_bytes) / (role.tp * role.pp)
+
+    # The peak is one MLP of a full batch, plus float32 logits for every sequence.
+    width = max(shape.intermediate, shape.experts_per_token * shape.expert_intermediate)
+    mlp = limits.tokens * (3 * shape.hidden + 3 * width / role.tp) * model.dtype_bytes
+    logits = limits.seqs * shape.vocab * 4
+
+    kv_tokens = role.kv_tokens
+    if kv_tokens is None and hardware.is_cpu:  # workers share the machine's memory, so none may take "the rest"
+        kv_tokens = max(CPU_KV_TOKENS, 2 * model.context_len)
+    return MemoryBudget(
+        allowed=(hardware.memory_gib or 0) * GIB * role.gpu_memory_utilization,
+        weights=weights,
+        activations=mlp + logits + RUNTIME_BYTES,
+        kv_per_token=model.kv_bytes_per_token(role.tp) * math.ceil(shape.layers / role.pp) / shape.layers,
+        fixed_kv_tokens=kv_tokens,
+    )

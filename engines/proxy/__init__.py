@@ -1,0 +1,1 @@
+"""The built-in router. It copies token streams and never parses them."""

@@ -1,0 +1,280 @@
+"""vLLM: prefill and decode over NixlConnector, or aggregated, behind the built-in proxy."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from engines.adapter import Engine, Install, Symptom
+from engines.memory import batch_limits, block_size, memory_budget
+from engines.problems import Problem
+from engines.process import Network, Process, Worker
+from engines.proxy.launch import pinned_routes, proxy_process
+from engines.topology import Role
+from engines.vllm_metrics import COUNTERS
+
+OLDEST, NEWEST = (0, 32), (0, 35)
+REQUIREMENT = "'vllm>={}.{},<{}.{}' nixl".format(*OLDEST, NEWEST[0], NEWEST[1] + 1)
+QUANTISED_ON_LOAD = ("fp8",)
+
+# Flags that placement and preflight depend on, and the key that sets each.
+MANAGED_FLAGS = {
+    "tensor-parallel-size": "{role}.tp",
+    "pipeline-parallel-size": "{role}.pp",
+    "data-parallel-size": "{role}.dp",
+    "tp": "{role}.tp",
+    "pp": "{role}.pp",
+    "dp": "{role}.dp",
+    "enable-expert-parallel": "{role}.ep",
+    "gpu-memory-utilization": "{role}.gpu_memory_utilization",
+    "max-num-seqs": "{role}.max_num_seqs",
+    "max-num-batched-tokens": "{role}.max_num_batched_tokens",
+    "kv-cache-memory-bytes": "{role}.kv_tokens",
+    "block-size": "{role}.block_size",
+    "enable-chunked-prefill": "{role}.chunked_prefill",
+    "enable-prefix-caching": "{role}.prefix_caching",
+    "enforce-eager": "{role}.eager",
+    "model": "model.path",
+    "served-model-name": "model.path",
+    "max-model-len": "model.max_len",
+    "dtype": "model.dtype",
+    "kv-cache-dtype": "model.kv_dtype",
+    "quantization": "model.quantization",
+    "host": "launcher.port",
+    "port": "launcher.port",
+    "data-parallel-rpc-port": "launcher.port",
+}
+MANAGED_ENV = ("CUDA_VISIBLE_DEVICES", "VLLM_NIXL_SIDE_CHANNEL_PORT", "VLLM_NIXL_SIDE_CHANNEL_HOST")
+
+CPU_ENV = {
+    # The NIXL connector pins each engine to the last core, where more threads only get in each other's way.
+    "OMP_NUM_THREADS": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "UCX_NET_DEVICES": "lo",
+}
+
+_MORE_MEMORY = "raise the role's tp or gpu_memory_utilization, or lower model.max_len."
+
+
+class Vllm(Engine):
+    command = "vllm"
+    packages = ("vllm", "nixl", "torch")
+    api_key_env = "VLLM_API_KEY"
+    counters = COUNTERS
+    symptoms = (
+        Symptom("Free memory on device", "free that GPU, or choose others with launcher.visible_devices."),
+        Symptom("CUDA out of memory", "lower the role's gpu_memory_utilization or max_num_batched_tokens."),
+        Symptom("not enough GPU memory|No available memory for the cache blocks", _MORE_MEMORY),
+        Symptom("To serve at least one request with the model's max seq len", _MORE_MEMORY),
+        Symptom("Address already in use|EADDRINUSE", "another program took the port; run again.", hangs=True),
+        Symptom("RuntimeError: NIXL is not available", "install nixl in the engine's environment."),
+        Symptom("NIXL compatibility hash mismatch", "give prefill and decode the same attention back end and flags."),
+        Symptom("NIXL transfer failure", "check UCX_TLS and UCX_NET_DEVICES in the roles' env."),
+        Symptom(
+            "error: (unrecognized arguments|argument )", "correct the role's args; `vllm serve --help=all` lists them."
+        ),
+    )
+
+    def processes(self, workers: Sequence[Worker], network: Network) -> list[Process]:
+        servers = [self._server(worker, network) for worker in workers]
+        return [*servers, proxy_process(servers, network, self.serving.engine.routing)]
+
+    def probe_routes(self, workers: Sequence[Worker]) -> list[dict[str, str]]:
+        return pinned_routes(workers)
+
+    def _server(self, worker: Worker, network: Network) -> Process:
+        role, host = worker.settings, network.host(worker.node)
+        ports = network.take(worker.node, 1)
+        flags = {"host": host, "port": ports[0], **self._model_flags(), **self._role_flags(role)}
+        env = {
+            "VLLM_HOST_IP": host,
+            "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "600",  # longer than the proxy keeps an idle connection
+            "VLLM_NO_USAGE_STATS": "1",
+            "DO_NOT_TRACK": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            **self._device_env(worker),
+        }
+        if role.dp > 1:
+            ports += network.take(worker.node, 1)
+            flags["data-parallel-rpc-port"] = ports[-1]
+        passed = _passed_flags(role)
+        if worker.role != "agg":
+            side_channels = network.take(worker.node, role.dp)  # vLLM adds the DP rank to the first
+            ports += side_channels
+            env |= {"VLLM_NIXL_SIDE_CHANNEL_HOST": host, "VLLM_NIXL_SIDE_CHANNEL_PORT": str(side_channels[0])}
+            flags["kv-transfer-config"] = self._connector(worker.role) | passed.pop("kv-transfer-config", {})
+        return Process(
+            name=worker.name,
+            role=worker.role,
+            node=worker.node,
+            gpus=worker.gpus,
+            ports=ports,
+            url=network.url(worker.node, ports[0]),
+            argv=(*self._program(), "serve", self.serving.weights, *_spell_flags(flags | passed)),
+            env=env | {name: _spell_value(value) for name, value in role.env.items()},
+        )
+
+    def _program(self) -> tuple[str, ...]:
+        install = self.serving.install
+        if install and install.command:
+            return (install.command,)
+        python = install.python if install else self.serving.engine.python
+        return (python, "-m", "vllm.entrypoints.cli.main") if python else ("vllm",)
+
+    def _model_flags(self) -> dict[str, Any]:
+        model = self.serving.model
+        return {
+            "served-model-name": model.path,
+            "max-model-len": model.context_len,
+            "dtype": None if model.dtype == "auto" else model.dtype,
+            "kv-cache-dtype": None if model.kv_dtype == "auto" else model.kv_dtype,
+            "quantization": model.quantization if model.quantised_on_load else None,
+            "load-format": "dummy" if model.dummy_weights else None,
+            "trust-remote-code": model.trust_remote_code or None,
+        }
+
+    def _role_flags(self, role: Role) -> dict[str, Any]:
+        model, hardware = self.serving.model, self.serving.hardware
+        budget, kv_bytes = memory_budget(model, hardware, role), None
+        if budget.fixed_kv_tokens:
+            block = block_size(hardware, role)
+            blocks = math.ceil(budget.fixed_kv_tokens / block) + 1  # vLLM keeps one block for itself
+            kv_bytes = math.ceil(blocks * block * budget.kv_per_token)
+        # vLLM's own token limit can be too low for these two.
+        sets_token_limit = role.max_num_batched_tokens or role.max_num_seqs or not role.chunked_prefill
+        return {
+            "tensor-parallel-size": role.tp,
+            "pipeline-parallel-size": role.pp if role.pp > 1 else None,
+            "data-parallel-size": role.dp if role.dp > 1 else None,
+            "enable-expert-parallel": role.ep > 1 or None,
+            "gpu-memory-utilization": None if hardware.is_cpu else role.gpu_memory_utilization,
+            "kv-cache-memory-bytes": kv_bytes,
+            "block-size": role.block_size,
+            "max-num-seqs": role.max_num_seqs,
+            "max-num-batched-tokens": batch_limits(model, hardware, role).tokens if sets_token_limit else None,
+            "enable-chunked-prefill": None if role.chunked_prefill else False,
+            "enable-prefix-caching": None if role.prefix_caching else False,
+            "enforce-eager": (hardware.is_cpu if role.eager is None else role.eager) or None,
+            "disable-uvicorn-access-log": True,
+        }
+
+    def _device_env(self, worker: Worker) -> dict[str, str]:
+        if not self.serving.hardware.is_cpu:
+            # CUDA's own order is fastest first, which need not be that of nvidia-smi.
+            return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, worker.gpus))}
+        if worker.settings.gpus_per_worker == 1:  # saves starting a second interpreter
+            return CPU_ENV | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        return CPU_ENV
+
+    def _connector(self, role: str) -> dict[str, Any]:
+        return {
+            "kv_connector": "NixlConnector",
+            "kv_role": "kv_producer" if role == "prefill" else "kv_consumer",
+            "kv_load_failure_policy": "fail",  # recomputing would hide a broken transfer
+            **({"kv_buffer_device": "cpu"} if self.serving.hardware.is_cpu else {}),
+        }
+
+    def problems(self) -> Iterator[Problem]:
+        serving, model = self.serving, self.serving.model
+        if serving.install:
+            yield from self._install_problems(serving.install)
+        if model.quantised_on_load and model.quantization not in QUANTISED_ON_LOAD:
+            yield Problem(
+                "model.quantization",
+                f"{model.name} has no {model.quantization} checkpoint, and vLLM can only quantise it to fp8 on load.",
+                f"set model.path to a checkpoint in {model.quantization}, or use model.quantization=fp8.",
+            )
+        for name, role in serving.topology.roles.items():
+            yield from _role_problems(f"topology.{name}", role)
+        if serving.topology.disaggregated:
+            yield from self._transfer_problems(serving.topology.prefill, serving.topology.decode)
+
+    def warnings(self) -> Iterator[str]:
+        version = self.serving.install.versions.get("vllm") if self.serving.install else None
+        if version and not OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST:
+            yield f"vLLM {version} is outside the range that pdrun's flags were checked against ({REQUIREMENT})."
+
+    def _install_problems(self, install: Install) -> Iterator[Problem]:
+        version, on_cpu = install.versions.get("vllm"), self.serving.hardware.is_cpu
+        cpu_build = "install vLLM's own CPU build (docs.vllm.ai, Installation, CPU) and nixl, and set engine.python."
+        gpu_build = f"pip install {REQUIREMENT}, or set engine.python to an interpreter that has them."
+        if version is None:
+            fix = f"{cpu_build if on_cpu else gpu_build} engine=sim needs no install."
+            yield Problem("engine.python", f"vLLM is not installed for {install.python}.", fix)
+            return
+        if on_cpu != ("cpu" in version or install.platform == "darwin"):  # how vLLM itself tells
+            cause = f"vLLM {version} for {install.python} is not a {'CPU' if on_cpu else 'GPU'} build."
+            yield Problem("engine.python", cause, cpu_build if on_cpu else gpu_build)
+        if self.serving.topology.disaggregated and "nixl" not in install.versions:
+            cause = f"nixl, which moves the KV cache, is not installed for {install.python}; vLLM does not bring it."
+            yield Problem("engine.python", cause, f"{install.python} -m pip install nixl")
+
+    def _transfer_problems(self, prefill: Role, decode: Role) -> Iterator[Problem]:
+        """NIXL's rules. vLLM finds most of them out only at the first request."""
+        shape, hardware = self.serving.model.shape, self.serving.hardware
+        if self.serving.engine.transfer != "nixl":
+            cause = f"'{self.serving.engine.transfer}' is not a transfer that pdrun can set up for vLLM."
+            yield Problem("engine.transfer", cause, "use engine.transfer=nixl.")
+        for name, role in (("prefill", prefill), ("decode", decode)):
+            if role.pp > 1:
+                cause = f"NixlConnector cannot transfer KV with pipeline parallelism (pp={role.pp})."
+                yield Problem(f"topology.{name}.pp", cause, "use tp in its place, or an aggregated topology.")
+        sizes = f"prefill has tp={prefill.tp} and decode tp={decode.tp}"
+        if max(prefill.tp, decode.tp) % min(prefill.tp, decode.tp):
+            yield Problem("topology.decode.tp", f"{sizes}; NIXL needs one to divide the other.", "make them equal.")
+        elif prefill.tp > max(decode.tp, shape.kv_heads) and not shape.kv_lora_rank:
+            yield Problem(
+                "topology.prefill.tp",
+                f"{sizes}; NIXL cannot gather from more ranks than the model's {shape.kv_heads} KV heads.",
+                f"use a prefill tp of at most {max(decode.tp, shape.kv_heads)}.",
+            )
+        sent, received = block_size(hardware, prefill), block_size(hardware, decode)
+        if received % sent or (hardware.is_cpu and sent != received):
+            cause = f"NIXL cannot move prefill's blocks of {sent} tokens into decode's blocks of {received}."
+            yield Problem("topology.decode.block_size", cause, "give both roles the same block_size.")
+        sent_by, read_by = (_passed_flags(role).get("attention-backend") for role in (prefill, decode))
+        if sent_by and read_by and sent_by != read_by:
+            cause = f"prefill has attention-backend {sent_by} and decode {read_by}; NIXL needs them equal."
+            yield Problem("topology.decode.args", cause, "give both roles the same one.")
+
+
+def _role_problems(key: str, role: Role) -> Iterator[Problem]:
+    if role.ep not in (1, role.tp * role.dp):
+        cause = f"vLLM spreads experts over all tp x dp = {role.tp * role.dp} GPUs or not at all, not over {role.ep}."
+        yield Problem(f"{key}.ep", cause, f"set it to {role.tp * role.dp} or 1, or change tp or dp.")
+    passed = _passed_flags(role)
+    for flag in passed:
+        if owner := MANAGED_FLAGS.get(flag.removeprefix("no-")):
+            fix = f"remove it and use {owner.format(role=key)}."
+            yield Problem(f"{key}.args", f"pdrun sets --{flag} itself, and its checks depend on it.", fix)
+    if not isinstance(passed.get("kv-transfer-config", {}), dict):
+        fix = "write it as a map, such as {kv_connector_extra_config:{num_threads:8}}."
+        yield Problem(f"{key}.args", "kv-transfer-config is merged into pdrun's own, so it cannot be text.", fix)
+    for name in MANAGED_ENV:
+        if name in role.env:
+            fix = "remove it; launcher.visible_devices chooses the GPUs."
+            yield Problem(f"{key}.env", f"pdrun sets {name} for each worker.", fix)
+
+
+def _passed_flags(role: Role) -> dict[str, Any]:
+    """The role's args under vLLM's spelling. What follows a dot is a JSON key, and keeps its underscores."""
+    parts = {name: name.lstrip("-").partition(".") for name in role.args}
+    return {flag.replace("_", "-") + dot + rest: role.args[name] for name, (flag, dot, rest) in parts.items()}
+
+
+def _spell_flags(flags: dict[str, Any]) -> Iterator[str]:
+    for name, value in flags.items():
+        if isinstance(value, bool) and "." not in name:
+            if value:
+                yield f"--{name}"
+            elif not name.startswith("disable-log-stats"):  # one of the few switches with no --no- form
+                yield f"--no-{name}"
+        elif value is not None:
+            yield f"--{name}"
+            yield from map(_spell_value, value if isinstance(value, list) else [value])
+
+
+def _spell_value(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))

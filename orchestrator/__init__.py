@@ -1,0 +1,1 @@
+"""The commands: compose a config, check it, plan it, launch it and measure it."""

@@ -1,0 +1,53 @@
+"""The pdrun command. Imports wait until a command needs them, so that --help and a dry run stay quick."""
+
+import os
+import sys
+
+from orchestrator.interrupts import Interrupts
+
+BAD_INPUT, FAILED = 2, 1
+
+
+def main() -> None:
+    interrupts = Interrupts()
+    try:
+        status = _dispatch(sys.argv[1:], interrupts)
+    except BaseException:
+        if not interrupts.received:  # an import can turn KeyboardInterrupt into another error
+            raise
+        print("Interrupted.", file=sys.stderr, flush=True)
+        os._exit(128 + interrupts.received)  # without waiting for a download's threads
+    sys.exit(128 + interrupts.received if interrupts.received else status)
+
+
+def _dispatch(argv: list[str], interrupts: Interrupts) -> int:
+    from engines.problems import BadInput
+
+    try:
+        return _command(argv, interrupts)
+    except BadInput as error:
+        count = len(error.problems)
+        print(f"Error: {error}" if count == 1 else f"{count} problems; nothing was started.\n{error}", file=sys.stderr)
+        return BAD_INPUT
+    except BrokenPipeError:  # as in `pdrun --help | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED
+    except OSError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return FAILED
+
+
+def _command(argv: list[str], interrupts: Interrupts) -> int:
+    if argv == ["--version"]:
+        from importlib.metadata import version
+
+        print(f"pdrun {version('pdrun')}")
+        return 0
+    if argv[:1] == ["report"]:
+        from orchestrator.report_command import report
+
+        return report(argv[1:])
+    from orchestrator.run_command import run
+
+    serve = argv[:1] == ["serve"]
+    return run(argv[1:] if serve else argv, serve, interrupts)

@@ -1,0 +1,1 @@
+"""From command-line overrides to a typed, checked config."""

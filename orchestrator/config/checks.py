@@ -1,0 +1,68 @@
+"""What can be told from the config alone."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+from engines.problems import Problem
+from engines.settings import limit_problems
+from engines.topology import ROLES, Role
+from orchestrator.config.schema import Config
+
+API_KEY_ENV = "PDRUN_API_KEY"
+_SECRET_NAME = re.compile(r"(^|[_.-])(token|secret|password|passwd|credentials?|(api|access|secret)[_-]?key)$", re.I)
+_URL_WITH_PASSWORD = re.compile(r"://[^/\s]*:[^/\s]*@")
+
+
+def config_problems(config: Config) -> Iterator[Problem]:
+    yield from limit_problems(config)
+    yield from config.workload.problems()
+    yield from config.load.problems()
+    for name in ROLES:
+        role = getattr(config.topology, name)
+        yield from _secret_problems(f"topology.{name}.args", role.args)
+        yield from _secret_problems(f"topology.{name}.env", role.env)
+    if config.out == "":
+        yield Problem("out", "it is empty.", "name a folder, or leave out unset to get a new one.")
+    if config.endpoint is not None:
+        yield from _endpoint_problems(config.endpoint)
+        return
+    yield from config.topology.problems()
+    if config.gpus is not None:
+        fix = "remove it; to choose GPUs, use launcher.visible_devices."
+        yield Problem("gpus", "it describes an endpoint; a launched run counts the GPUs of its topology.", fix)
+
+
+def config_warnings(config: Config) -> Iterator[str]:
+    """Not errors, so that one set of overrides can serve both kinds of topology."""
+    for name in ROLES:
+        if name not in config.topology.roles and getattr(config.topology, name) != Role():
+            yield f"topology.{name}.* has no effect on {config.topology.label}, which has no {name} workers."
+
+
+def _secret_problems(key: str, values: dict[str, Any]) -> Iterator[Problem]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _secret_problems(f"{key}.{name}", value)
+        elif str(value) in ("0", "1", "True", "False"):  # a switch, such as HF_HUB_DISABLE_IMPLICIT_TOKEN=1
+            continue
+        elif _SECRET_NAME.search(str(name)) or _URL_WITH_PASSWORD.search(str(value)):
+            fix = "export it in your shell (HF_TOKEN, VLLM_API_KEY, ...); workers inherit the environment."
+            yield Problem(
+                f"{key}.{name}", "this looks like a secret, and the config is written to the run folder.", fix
+            )
+
+
+def _endpoint_problems(endpoint: str) -> Iterator[Problem]:
+    if "@" in endpoint or "?" in endpoint:
+        cause = "the URL has credentials or a query, which would be written to the run folder."
+        yield Problem("endpoint", cause, f"give the base URL, and export the key as {API_KEY_ENV}.")
+        return
+    try:
+        address = urlsplit(endpoint)
+        usable = address.scheme in ("http", "https") and address.hostname and address.port != 0
+    except ValueError:
+        usable = False
+    if not usable or re.search(r"\s", endpoint):
+        yield Problem("endpoint", f"'{endpoint}' is not an http or https URL.", "write it like http://127.0.0.1:8000.")

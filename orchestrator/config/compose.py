@@ -1,0 +1,190 @@
+"""Hydra's command line and composition, without its job runner.
+
+That runner exits 1 on bad input, holds a multirun's errors back until the end, and picks its own output folders.
+"""
+
+import contextlib
+import re
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, cast
+
+from hydra import version
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.plugins import Plugins
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+import conf
+from engines.problems import BadInput, Problem, refuse_if_any
+from orchestrator.config.explain import KEYS, explain, unknown_key
+from orchestrator.config.schema import Config
+from orchestrator.config.sources import NamedTopologies, UserFiles
+
+OUR_FOLDER = Path(conf.__file__).parent
+_FREE_MAP = re.compile(r"(topology\.\w+\.(args|env)|model\.checkpoints)(\..+)?")
+_TEXT_KEYS = ("out", "endpoint", "model.path", "model.name", "engine.python")
+
+
+class Composer:
+    def __init__(self, argv: list[str]) -> None:
+        self._parser = get_args_parser()
+        self._parser.prog = "pdrun"
+        self.args: Namespace = self._parser.parse_intermixed_args(argv)
+        self._name = self.args.config_name or "pdrun"
+        self.user_folders = [
+            Path(folder).absolute() for folder in (self.args.config_dir, self.args.config_path) if folder
+        ]
+        for folder in self.user_folders:
+            if not folder.is_dir():
+                raise BadInput(
+                    Problem(
+                        "--config-dir",
+                        f"{folder} is not a folder.",
+                        "give the one that holds topology/, model/ and so on.",
+                    )
+                )
+        self._hydra = _start_hydra([*self.user_folders, Path("conf").absolute()])
+
+    def show_hydra_output(self) -> bool:
+        """Answers --help, --info, --cfg hydra and tab completion. False if none of them was asked for."""
+        args = self.args
+        with self._explaining():
+            if args.help:
+                self._hydra.app_help(self._name, self._parser, Namespace(overrides=[], resolve=False))
+            elif args.hydra_help:
+                self._hydra.hydra_help(self._name, self._parser, args)
+            elif args.shell_completion:
+                self._hydra.shell_completion(self._name, args.overrides)
+            elif args.info:
+                self._hydra.show_info(args.info, self._name, self._overrides())
+            elif args.cfg in ("hydra", "all"):
+                self._hydra.show_cfg(self._name, self._overrides(), args.cfg, args.package, args.resolve)
+            else:
+                return False
+        return True
+
+    def jobs(self) -> tuple[bool, list[tuple[list[str], DictConfig]]]:
+        """Whether this is a multirun, and each run's overrides and config. A bad one refuses them all."""
+        with self._explaining():
+            overrides = self._overrides()
+            first = self._load(overrides, RunMode.MULTIRUN if self.args.multirun else RunMode.RUN)
+            if not self.args.multirun and first.hydra.mode != RunMode.MULTIRUN:
+                return False, [(overrides, self._typed(first))]
+            from_files = [f"{key}={value}" for key, value in (first.hydra.sweeper.params or {}).items()]
+            parsed = OverridesParser.create(self._hydra.config_loader).parse_overrides(from_files + overrides)
+            grid = BasicSweeper.split_arguments(parsed, None)[0]
+            return True, [(job, self._typed(self._load(job, RunMode.RUN))) for job in grid]
+
+    def options(self, group: str) -> list[str]:
+        return self._hydra.config_loader.get_group_options(group)
+
+    def preset(self, group: str, name: str) -> DictConfig:
+        """One file of a group, alone."""
+        sources = self._hydra.config_loader.get_sources()
+        source = next(source for source in sources if source.is_config(f"{group}/{name}.yaml"))
+        return cast(DictConfig, source.load_config(f"{group}/{name}.yaml").config)
+
+    def fill(self, config: DictConfig, group: str, name: str) -> None:
+        """Give the group's unset keys the values of a preset. This is what `auto` comes to."""
+        with self._explaining():
+            node = config[group]
+            for key, value in self.preset(group, name).items():
+                if key != "defaults" and (OmegaConf.is_missing(node, key) or node[key] in (None, "auto")):
+                    node[key] = value
+
+    def to_object(self, config: DictConfig) -> Config:
+        with self._explaining():
+            return cast(Config, OmegaConf.to_object(config))
+
+    def print_config(self, config: DictConfig) -> None:
+        with self._explaining():
+            package = None if self.args.package == "_global_" else self.args.package
+            node = OmegaConf.select(config, package, default=KeyError) if package else config
+            if node is KeyError:
+                raise BadInput(unknown_key(package or ""))
+            print(OmegaConf.to_yaml(node, resolve=self.args.resolve).rstrip() if OmegaConf.is_config(node) else node)
+
+    def _load(self, overrides: list[str], mode: RunMode) -> DictConfig:
+        return self._hydra.config_loader.load_configuration(self._name, overrides, mode)
+
+    def _typed(self, composed: DictConfig) -> DictConfig:
+        with open_dict(composed):
+            del composed["hydra"]
+        if OmegaConf.get_type(composed) is Config:
+            return composed
+        return cast(DictConfig, OmegaConf.merge(OmegaConf.structured(Config), composed))
+
+    def _overrides(self) -> list[str]:
+        overrides = [self._as_hydra_needs(override) for override in self.args.overrides]
+        refuse_if_any(problem for override in overrides for problem in _key_problems(override))
+        return overrides
+
+    def _as_hydra_needs(self, override: str) -> str:
+        """Mends the spellings that Hydra would refuse although they can mean only one thing."""
+        key, equals, value = override.lstrip("+").partition("=")
+        if not equals or override.startswith("~"):
+            return override
+        if _FREE_MAP.fullmatch(key):
+            return f"++{key}={value}"
+        if key == "experiment":
+            return f"{key}={value}"
+        if key == "load.concurrency" and not value.startswith(("[", "$")):
+            return f"{key}=[{value}]"  # the points of one sweep, also under -m
+        is_sweep = self.args.multirun and key != "out" and "," in value
+        if key in _TEXT_KEYS and value not in ("", "null") and not value.startswith(("'", '"')) and not is_sweep:
+            value = str(Path(value).expanduser()) if value.startswith("~/") else value
+            if not re.fullmatch(r"[a-zA-Z/.][a-zA-Z0-9/:._-]*", value):
+                escaped = re.sub(r"(\\*)('|$)", lambda match: match[1] * 2 + ("\\'" if match[2] else ""), value)
+                return f"{key}='{escaped}'"
+        return override
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (HydraException, OmegaConfBaseException, ValueError) as error:
+            raise BadInput(explain(error, self.options)) from error
+
+
+def _key_problems(override: str) -> Iterator[Problem]:
+    key, equals, value = override.lstrip("+~").partition("=")
+    if key in ("hydra.run.dir", "hydra.sweep.dir"):
+        yield Problem(key, "pdrun chooses the run folder itself.", f"use out={value}")
+    elif key in ("hydra/launcher", "hydra/sweeper"):
+        yield Problem(
+            key, "pdrun expands a multirun and launches it itself.", "remove it; the launcher group says where runs go."
+        )
+    elif not equals and not override.startswith("~"):
+        yield Problem(
+            override,
+            "this is neither a command nor an override.",
+            "write key=value; the commands are serve and report.",
+        )
+    elif key not in (*KEYS, "experiment") and not key.startswith(("hydra.", "hydra/")) and not _FREE_MAP.fullmatch(key):
+        yield unknown_key(key)
+
+
+def _start_hydra(user_folders: list[Path]) -> Hydra:
+    GlobalHydra.instance().clear()
+    version.setbase("1.3")
+    ConfigStore.instance().store(name="schema", node=Config)
+    sources: tuple[Any, ...] = (NamedTopologies, UserFiles)
+    for source in sources:
+        Plugins.instance().register(source)
+    # The first source that has a name wins, so the user's files come first.
+    search_path = create_config_search_path(str(OUR_FOLDER))
+    for folder in user_folders:
+        if folder.is_dir() and not folder.samefile(OUR_FOLDER):
+            search_path.prepend("user", f"user://{folder}", anchor=SearchPathQuery(provider="main"))
+    search_path.append("pdrun", "topology://", anchor=SearchPathQuery(provider="main"))
+    return Hydra.create_main_hydra2("pdrun", search_path)

@@ -1,0 +1,105 @@
+"""Hydra's and OmegaConf's exceptions, reworded as a key, a cause and a fix."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from hydra.errors import MissingConfigException, OverrideParseException
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+
+from engines.problems import Problem, closest, suggest
+from engines.topology import NAME_EXAMPLES
+from orchestrator.config.schema import Config
+
+_KINDS = {
+    "int": "a whole number, such as 4096",
+    "float": "a number, with a point for decimals, such as 0.9",
+    "bool": "true or false",
+    "list": "a list in brackets, such as [1,8,64]",
+    "dict": "a map, such as {name:value}",
+    "str": "text; quote it if it holds brackets or commas",
+}
+
+
+def _keys(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for spec in fields(node):
+        yield prefix + spec.name, spec.type
+        if is_dataclass(spec.type):
+            yield from _keys(spec.type, f"{prefix}{spec.name}.")
+
+
+KEYS = dict(_keys(Config))
+
+
+def unknown_key(key: str, where: str = "") -> Problem:
+    parent, _, leaf = key.rpartition(".")
+    siblings = [known.rpartition(".")[2] for known in KEYS if known.rpartition(".")[0] == parent]
+    namesakes = [known for known in KEYS if known.endswith(f".{leaf.lower()}")]
+    if nearest := closest(leaf, siblings):
+        guesses = [f"{parent}.{nearest}".lstrip(".")]
+    else:
+        guesses = [known for known in namesakes if known.startswith(parent)] or namesakes
+    overall = closest(key, KEYS)
+    if overall and not siblings and (overall in guesses or not guesses):
+        guesses = [overall]
+    listing = (
+        f"{parent or 'The top level'} has {', '.join(siblings)}." if siblings else "`pdrun --cfg job` lists the keys."
+    )
+    return Problem(
+        key + where, "there is no such key.", f"did you mean {' or '.join(guesses)}? {listing}" if guesses else listing
+    )
+
+
+def explain(error: Exception, options: Callable[[str], list[str]]) -> Problem:
+    """options lists the choices of a config group."""
+    message = str(error).strip()
+    if isinstance(error, OverrideParseException):
+        fix = "write key=value. Text with =, commas, brackets or non-ASCII letters needs inner quotes: \"out='a=b'\"."
+        return Problem(error.override, "this cannot be read as an override.", fix)
+    if isinstance(error, MissingConfigException):
+        return _unknown_option(error.missing_cfg_file or "", options)
+    if match := re.match(r"Ambiguous value for argument '(.*?)=(.*)'", message):
+        key, value = match.groups()
+        fix = f"add -m for one run per value, or write a list: '{key}=[{value}]'."
+        return Problem(key, f"{value} is a sweep, and this is a single run.", fix)
+
+    source = re.match(r"In '(.*?)'", message)
+    where = f" (in {source[1]}.yaml)" if source else ""
+    override = re.match(r"Error merging override [+]*([^=]*)", message)
+    cause = _omegaconf_cause(error)
+    if cause is None:
+        return Problem(override[1] if override else "config", " ".join(message.splitlines()[:2]), "see pdrun --help.")
+    key, reason = override[1] if override else str(cause.full_key or "config"), str(cause).splitlines()[0]
+    if isinstance(cause, ConfigKeyError | ConfigAttributeError) and key not in KEYS:
+        return unknown_key(key, where)
+    declared = KEYS.get(key.partition("[")[0], "")
+    kind = re.match(r"\w*", getattr(declared, "__name__", None) or str(declared))
+    expected = _KINDS.get(kind[0] if kind else "")
+    return Problem(key + where, f"{reason.rstrip('.')}.", f"give {expected}." if expected else "see pdrun --cfg job.")
+
+
+def _omegaconf_cause(error: BaseException | None) -> OmegaConfBaseException | None:
+    while error is not None and not isinstance(error, OmegaConfBaseException):
+        error = error.__cause__ or error.__context__
+    return error
+
+
+def _unknown_option(path: str, options: Callable[[str], list[str]]) -> Problem:
+    group, _, name = path.removesuffix(".yaml").partition("/")
+    if not name:
+        return Problem(
+            "--config-name", f"there is no config named {group}.", f"put {group}.yaml in ./conf or --config-dir."
+        )
+    if group == "topology":
+        nearest = closest(name, options(group))
+        fix = f"names look like {NAME_EXAMPLES}; or write conf/topology/{name}.yaml."
+        return Problem(
+            group,
+            f"'{name}' is neither a topology's name nor a file.",
+            f"did you mean {nearest}? Other {fix}" if nearest else fix,
+        )
+    fix = suggest(name, options(group))
+    if group == "model":
+        fix += f" For a hub id or a folder, use model.path={name if '/' in name else '...'}"
+    return Problem(group, f"there is no {group} named '{name}'.", fix)

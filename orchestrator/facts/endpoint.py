@@ -1,0 +1,64 @@
+"""What a server that already runs says that it serves."""
+
+import os
+import re
+import ssl
+from dataclasses import dataclass
+
+from engines.adapter import SIMULATOR_OWNER
+from engines.problems import BadInput, Problem
+from orchestrator.config.checks import API_KEY_ENV
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    model: str
+    max_len: int | None = None
+    simulated: bool = False
+
+
+def api_key(variable: str | None) -> str | None:
+    return os.environ.get(variable or "", "").strip() or None
+
+
+def base_of(url: str) -> str:
+    """People paste it with /v1, or with a whole route."""
+    return re.sub(r"(/v1(/models|/completions|/chat/completions)?)?/*$", "", url, count=1)
+
+
+def describe(url: str, wanted_model: str | None) -> Endpoint:
+    import httpx
+
+    base, key = base_of(url), api_key(API_KEY_ENV)
+    if key and not re.fullmatch(r"[!-~]+", key):
+        raise BadInput(
+            Problem(API_KEY_ENV, "the key holds spaces or letters that HTTP cannot carry.", "export it again.")
+        )
+    models_url, headers = f"{base}/v1/models", {"authorization": f"Bearer {key}"} if key else {}
+    try:
+        response = httpx.get(
+            models_url, headers=headers, trust_env=False, verify=ssl.create_default_context(), timeout=15
+        )
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise BadInput(
+            Problem("endpoint", f"cannot reach {base}: {error}", "start the server, or correct the URL.")
+        ) from None
+    if response.status_code in (401, 403):
+        raise BadInput(
+            Problem("endpoint", f"{models_url} answered {response.status_code}.", f"export its key as {API_KEY_ENV}.")
+        )
+    try:
+        cards = {str(card["id"]): card for card in response.json()["data"]}
+        name = wanted_model or next(iter(cards))
+    except (ValueError, KeyError, TypeError, StopIteration):
+        if wanted_model:
+            return Endpoint(base, wanted_model)
+        cause = f"{models_url} answered {response.status_code} and listed no model."
+        raise BadInput(Problem("endpoint", cause, "correct the URL, or give the served name as model.path.")) from None
+    if name not in cards:
+        raise BadInput(Problem("model.path", f"{base} does not serve {name}.", f"choose from {', '.join(cards)}."))
+    max_len = cards[name].get("max_model_len")
+    return Endpoint(
+        base, name, max_len if isinstance(max_len, int) else None, cards[name].get("owned_by") == SIMULATOR_OWNER
+    )

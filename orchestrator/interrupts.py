@@ -1,0 +1,30 @@
+"""Ctrl-C and its kin. They end the command at once, except while it has processes to stop or results to save."""
+
+import contextlib
+import signal
+from collections.abc import Iterator
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._deferred = False
+        for number in SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, self._on_signal)
+
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Inside, a signal only sets `received`."""
+        outer, self._deferred = self._deferred, True
+        try:
+            yield
+        finally:
+            self._deferred = outer
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        first, self.received = self.received is None, self.received or number
+        if first and not self._deferred:
+            raise KeyboardInterrupt

@@ -1,0 +1,98 @@
+"""Brings a plan up, and notices when a part of it goes down."""
+
+import time
+from functools import partial
+
+import httpx
+
+from engines.adapter import Engine
+from engines.process import Process
+from orchestrator.launch.channel import PROBING
+from orchestrator.launch.diagnosis import describe_exit, diagnose, find_symptom, tail
+from orchestrator.launch.keeper import Keeper
+from orchestrator.launch.watch import Failed, Watch
+from orchestrator.plan import Plan
+from sweeps.run_folder import RunFolder, write_json
+from sweeps.target import Target
+
+HEALTH_POLL_S = 0.1
+HEALTH_TIMEOUT_S = 2
+HANG_SCAN_BYTES = 32 * 1024
+LOG_GRACE_S = 0.3
+
+
+class Deployment:
+    def __init__(self, plan: Plan, engine: Engine, folder: RunFolder, keeper: Keeper, watch: Watch) -> None:
+        self.plan, self.engine, self.pids = plan, engine, keeper.pids
+        self._folder, self._keeper, self._watch = folder, keeper, watch
+        self._states = watch.progress.states
+        self._states |= {process.name: "waiting" for process in plan.processes}
+        # Cluster traffic never goes through http_proxy, and is never TLS.
+        self.client = httpx.Client(trust_env=False, verify=False, limits=httpx.Limits(max_keepalive_connections=0))
+        watch.checks.append(self._check_exits)
+
+    def bring_up(self, target: Target, timeout_s: float) -> None:
+        """Ready means that a real request has passed through every worker: /health runs no token."""
+        deadline = time.monotonic() + timeout_s
+        limit = f"launcher.startup_timeout_s={timeout_s:g}"
+        while unready := [process for process in self.plan.processes if self._states[process.name] != "healthy"]:
+            if time.monotonic() > deadline:
+                raise self._failure(unready[0].name, f"was not healthy within {limit}; raise it if it is still loading")
+            for process in unready:
+                self._advance(process)
+            self._watch.sleep(HEALTH_POLL_S)
+        self._watch.enter(PROBING)
+        for headers in self.plan.probe_routes:
+            self._probe(target, headers, max(1, deadline - time.monotonic()))
+        self._states |= dict.fromkeys(self._states, "ready")
+
+    def _advance(self, process: Process) -> None:
+        log = self._folder.log_file(process.name)
+        if self._states[process.name] == "waiting":
+            if all(self._states[name] == "healthy" for name in process.waits_for):
+                self._keeper.start(process, log)
+                self._states[process.name] = "starting"
+        elif process.name in self.pids and self._watch.call(partial(self._is_healthy, process)):
+            self._states[process.name] = "healthy"
+        elif find_symptom(tail(log, HANG_SCAN_BYTES), [symptom for symptom in self.engine.symptoms if symptom.hangs]):
+            raise self._failure(process.name, "cannot become ready")
+
+    def _is_healthy(self, process: Process) -> bool:
+        try:
+            return self.client.get(process.url + process.health_path, timeout=HEALTH_TIMEOUT_S).status_code == 200
+        except httpx.HTTPError:
+            return False
+
+    def _probe(self, target: Target, route: dict[str, str], timeout_s: float) -> None:
+        body = {"model": target.model, "prompt": "Are you ready?", "max_tokens": 2, "temperature": 0}
+        post = partial(
+            self.client.post,
+            f"{target.url}/v1/completions",
+            json=body,
+            headers=target.headers | route,
+            timeout=timeout_s,
+        )
+        try:
+            response = self._watch.call(post)
+            if response.status_code == 200:
+                return
+            outcome = f"HTTP {response.status_code}: {response.text[:300]}"
+        except httpx.TimeoutException:
+            outcome = "no answer within launcher.startup_timeout_s"
+        except httpx.HTTPError as error:
+            outcome = str(error)
+        self._watch.sleep(LOG_GRACE_S)  # if a worker died of it, that is the better explanation
+        named = [name for value in route.values() for name in value.split(",") if name in self._states] or ["router"]
+        raise self._failure(named[-1], f"failed its first request, through {' and '.join(named)}: {outcome}")
+
+    def _check_exits(self) -> None:
+        known = len(self.pids)
+        self._keeper.poll()
+        if len(self.pids) > known:
+            write_json(self._folder.plan_file, self.plan.to_json(self.pids))
+        for name, status in self._keeper.exits.items():
+            raise self._failure(name, describe_exit(status))
+
+    def _failure(self, name: str, what: str) -> Failed:
+        self._states[name] = "failed"
+        return Failed(diagnose(f"{name} {what}.", self._folder.log_file(name), self.engine.symptoms))

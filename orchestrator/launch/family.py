@@ -1,0 +1,35 @@
+"""Keeping hold of every descendant of this process, and ending them all."""
+
+import contextlib
+import ctypes
+import sys
+import time
+
+import psutil
+
+GRACE_S = 5.0
+KILL_WAIT_S = 15.0  # a process inside a GPU driver call takes a while to die
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """On Linux, a descendant whose parent dies becomes our child, even if it has left its process group."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def end_descendants() -> None:
+    """SIGTERM, then SIGKILL for those that outlast the grace. psutil checks that a pid has not been reused."""
+    began = time.monotonic()
+    known: set[psutil.Process] = set()
+    while time.monotonic() - began < GRACE_S + KILL_WAIT_S:
+        fresh = set(psutil.Process().children(recursive=True)) - known
+        known |= fresh
+        alive = psutil.wait_procs(known, timeout=0)[1]  # this also reaps our children
+        if not alive:
+            return
+        overdue = time.monotonic() - began > GRACE_S
+        for process in alive if overdue else fresh:
+            with contextlib.suppress(psutil.Error):
+                process.kill() if overdue else process.terminate()
+        time.sleep(0.02)

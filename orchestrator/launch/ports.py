@@ -1,0 +1,63 @@
+"""Blocks of ports that nothing else on this node will take."""
+
+import contextlib
+import random
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+_EPHEMERAL = Path("/proc/sys/net/ipv4/ip_local_port_range")
+LOWEST, HIGHEST = 10_000, 65_535
+TRIES = 200
+
+
+def is_free(host: str, port: int) -> bool:
+    """Without SO_REUSEPORT, so that a listener which would share the port counts as taking it."""
+    with socket.socket(_family(host)) as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((host, port))
+        except OSError:
+            return False
+    return True
+
+
+def ephemeral_range() -> range:
+    try:
+        low, high = map(int, _EPHEMERAL.read_text().split())
+    except (OSError, ValueError):
+        low, high = 49152, 65535
+    return range(low, high + 1)
+
+
+@contextlib.contextmanager
+def reserve(host: str, count: int, ephemeral: range, avoid: int | None = None) -> Iterator[int]:
+    """Yields the first of count free TCP ports in a row.
+
+    An engine may bind minutes later. So the block lies outside the range that outgoing connections draw from, and
+    other runs are kept off it by holding the UDP ports of the same numbers, a lock that dies with this process.
+    """
+    spans = [(LOWEST, ephemeral.start), (ephemeral.stop, HIGHEST + 1), (1024, ephemeral.start), (LOWEST, HIGHEST + 1)]
+    low, high = next((span for span in spans if span[1] - span[0] >= max(1000, 4 * count)), spans[-1])
+    for _ in range(TRIES):
+        first = random.randrange(low, high - count)
+        with contextlib.ExitStack() as locks:
+            if all(
+                port != avoid and _lock(host, port, locks) and is_free(host, port)
+                for port in range(first, first + count)
+            ):
+                yield first
+                return
+    raise OSError(f"found no {count} free ports in a row between {low} and {high}")
+
+
+def _lock(host: str, port: int, locks: contextlib.ExitStack) -> bool:
+    try:
+        locks.enter_context(socket.socket(_family(host), socket.SOCK_DGRAM)).bind((host, port))
+    except OSError:
+        return False
+    return True
+
+
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -1,0 +1,72 @@
+"""`pdrun report`, and the report that ends every run."""
+
+import os
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+
+from engines.problems import BadInput, Problem, refuse_if_any, suggest
+from engines.settings import limit_problems
+from orchestrator import display
+from orchestrator.provenance import command_line, now
+from reports.comparison import Comparison
+from reports.html import write_report
+from reports.terminal import print_results
+from sweeps.results import Run, load_runs, write_summary
+from sweeps.run_folder import RunFolder, out_problems
+from sweeps.settings import Slo
+
+USAGE = """pdrun report DIR... [slo.ttft_ms=...] [slo.tpot_ms=...] [slo.attainment=...] [out=DIR]
+
+With one folder and nothing else, rebuilds its report. Otherwise compares the runs, under the given SLO or else the
+first run's, in a new folder; the runs' own folders are left as they are."""
+_SLO_KEYS = [f"slo.{spec.name}" for spec in fields(Slo)]
+
+
+def publish(folder: RunFolder) -> list[Run]:
+    """Writes the folder's summary and report, and prints the results with the report's path last."""
+    runs = list(load_runs(folder.path))
+    write_summary(folder.summary_file, runs)
+    comparison = Comparison(runs, folder.info().get("command", ""))
+    write_report(comparison, folder.report_file)
+    print_results(display.console(), comparison)
+    display.say(str(folder.report_file))
+    return runs
+
+
+def report(argv: list[str]) -> int:
+    if {"-h", "--help"} & set(argv):
+        print(USAGE)
+        return 0
+    settings = dict(word.split("=", 1) for word in argv if "=" in word and not Path(word).is_dir())
+    folders = [Path(word) for word in argv if "=" not in word or Path(word).is_dir()]
+    if not folders:
+        raise BadInput(Problem("report", "no run folder was given.", USAGE.splitlines()[0]))
+    if len(folders) == 1 and not settings:
+        publish(RunFolder(folders[0].absolute()))
+        return 0
+
+    out = settings.pop("out", None)
+    refuse_if_any(out_problems(out))
+    runs = [run for folder in folders for run in load_runs(folder)]
+    slo = _slo(runs[0].slo if runs else Slo(), settings)
+    for run in runs:
+        run.scored_under(slo)  # so that an unreadable file is found before a folder is made
+    info = {"status": "done", "command": command_line(["report", *argv]), "started": now(), "slo": asdict(slo)}
+    folder = RunFolder.create(out, "comparison", info)
+    folder.update(runs=list(dict.fromkeys(os.path.relpath(run.folder.path, folder.path.resolve()) for run in runs)))
+    publish(folder)
+    return 0
+
+
+def _slo(slo: Slo, settings: dict[str, str]) -> Slo:
+    for key, value in settings.items():
+        if key not in _SLO_KEYS:
+            raise BadInput(Problem(key, "pdrun report has no such key.", suggest(key, [*_SLO_KEYS, "out"])))
+        try:
+            slo = replace(slo, **{key.removeprefix("slo."): float(value)})
+        except ValueError:
+            raise BadInput(
+                Problem(key, f"'{value}' is not a number.", "give one, with a point for decimals.")
+            ) from None
+    refuse_if_any(limit_problems(slo, "slo."))
+    return slo

@@ -1,0 +1,1 @@
+"""Run folders to HTML, figures and terminal tables."""

@@ -1,0 +1,1 @@
+"""Workloads, the load generator, metrics, audits and the run folder."""

@@ -1,0 +1,124 @@
+"""The run folder: its names, and its JSON files. Every file is replaced whole, so a reader never sees half of one."""
+
+import contextlib
+import json
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from engines.problems import BadInput, Problem
+
+FORMAT_VERSION = 1
+DEFAULT_PARENT = Path("runs")
+_OURS = ("run.json", "plan.json", "points.json", "summary.csv", "requests.parquet", "report.html", "logs")
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a scratch path that takes the place of path if the block ends well."""
+    scratch = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        yield scratch
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())  # from bytes, json finds the encoding and skips a BOM
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else f"not valid JSON: {error}"
+        raise BadInput(Problem(str(path), f"{cause}.", "restore the file, or repeat the run.")) from None
+
+
+def out_problems(out: str | None) -> Iterator[Problem]:
+    if out is None:
+        return
+    fix = "choose another folder, or leave out unset to get a new one."
+    if any(mark in str(Path(out).absolute()) for mark in ("%j", "%t", "%a", "%A")):
+        yield Problem("out", f"submitit would replace the % in {out} with a job's number.", fix)
+    elif os.path.isfile(out):  # noqa: PTH113  (Path.is_file raises on a name that is too long)
+        yield Problem("out", f"{out} is a file.", fix)
+    elif held := [name for name in _OURS if os.path.lexists(Path(out, name))]:
+        yield Problem("out", f"{out} already holds a run ({held[0]}), which is never overwritten.", fix)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def create(cls, out: str | Path | None, hint: str, info: dict[str, Any]) -> "RunFolder":
+        """Claims the folder by creating run.json exclusively, so that two runs can never share one."""
+        name = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{file_name(hint)}_{secrets.token_hex(2)}"
+        folder = cls(Path(DEFAULT_PARENT / name if out is None else out).absolute())
+        try:
+            folder.path.mkdir(parents=True, exist_ok=True)
+            with folder.info_file.open("x", encoding="utf-8") as file:
+                json.dump({"format_version": FORMAT_VERSION, **info}, file, indent=2)
+        except OSError as error:
+            cause = f"cannot start a run in {folder.path}: {error.strerror}."
+            raise BadInput(Problem("out", cause, "set it to a new folder that you can write to.")) from None
+        return folder
+
+    @property
+    def info_file(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def plan_file(self) -> Path:
+        return self.path / "plan.json"
+
+    @property
+    def points_file(self) -> Path:
+        return self.path / "points.json"
+
+    @property
+    def summary_file(self) -> Path:
+        return self.path / "summary.csv"
+
+    @property
+    def requests_file(self) -> Path:
+        return self.path / "requests.parquet"
+
+    @property
+    def report_file(self) -> Path:
+        return self.path / "report.html"
+
+    def log_file(self, process: str) -> Path:
+        return self.path / "logs" / f"{process}.log"
+
+    def info(self) -> dict[str, Any]:
+        if not self.info_file.is_file():
+            raise BadInput(
+                Problem(str(self.path), "not a run folder: it has no run.json.", "give a folder that pdrun wrote.")
+            )
+        info = read_json(self.info_file)
+        version = info.get("format_version") if isinstance(info, dict) else None
+        if not isinstance(version, int):
+            raise BadInput(
+                Problem(
+                    str(self.info_file), "not pdrun's: it has no format_version.", "give a folder that pdrun wrote."
+                )
+            )
+        if version > FORMAT_VERSION:
+            cause = f"format {version} is newer than this pdrun's ({FORMAT_VERSION})."
+            raise BadInput(Problem(str(self.info_file), cause, "upgrade pdrun."))
+        return dict(info)
+
+    def update(self, **changes: Any) -> None:
+        write_json(self.info_file, self.info() | changes)
+
+
+def file_name(text: str) -> str:
+    return "".join(char if char.isalnum() or char in "-_." else "-" for char in text)[:60]
