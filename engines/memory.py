@@ -63,10 +63,10 @@ def memory_budget(model: Model, hardware: Hardware, role: Role) -> MemoryBudget:
     layers = (shape.dense_params + shape.expert_params / role.dp) * model.weight_bytes
     weights = (layers + shape.embedding_params * model.dtype_bytes) / (role.tp * role.pp)
 
-    # The peak is one MLP of a full batch, plus float32 logits for every sequence.
+    # The peak is one MLP of a full batch, plus the sampler's three float32 copies of every sequence's logits.
     width = max(shape.intermediate, shape.experts_per_token * shape.expert_intermediate)
     mlp = limits.tokens * (3 * shape.hidden + 3 * width / role.tp) * model.dtype_bytes
-    logits = limits.seqs * shape.vocab * 4
+    logits = 3 * limits.seqs * shape.vocab * 4
 
     kv_tokens = role.kv_tokens
     if kv_tokens is None and hardware.is_cpu:  # workers share the machine's memory, so none may take "the rest"

@@ -82,11 +82,14 @@ class Topology:
                 "aggregated workers cannot be mixed with prefill and decode workers.",
                 "compare the two kinds in a multirun: pdrun -m topology=2p1d,3agg",
             )
-        elif self.disaggregated and (empty := [name for name in ROLES[:2] if name not in self.roles]):
+        elif not self.roles:
+            yield Problem("topology", f"{self.name or 'it'} has no workers.", f"use a name such as {NAME_EXAMPLES}.")
+        elif self.disaggregated and len(self.roles) == 1:
+            empty = "prefill" if "decode" in self.roles else "decode"
             prefill, decode = max(1, self.prefill.workers), max(1, self.decode.workers)
             yield Problem(
                 "topology",
-                f"{self.name or 'this topology'} has no {' or '.join(empty)} worker; at least one of each is needed.",
+                f"{self.name or 'this topology'} has no {empty} worker; at least one of each is needed.",
                 f"did you mean topology={prefill}p{decode}d? For workers that do both jobs, use topology=agg.",
             )
 

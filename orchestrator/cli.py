@@ -3,9 +3,8 @@
 import os
 import sys
 
+from orchestrator.exit_status import BAD_INPUT, DONE, FAILED
 from orchestrator.interrupts import Interrupts
-
-BAD_INPUT, FAILED = 2, 1
 
 
 def main() -> None:
@@ -42,7 +41,7 @@ def _command(argv: list[str], interrupts: Interrupts) -> int:
         from importlib.metadata import version
 
         print(f"pdrun {version('pdrun')}")
-        return 0
+        return DONE
     if argv[:1] == ["report"]:
         from orchestrator.report_command import report
 

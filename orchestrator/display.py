@@ -54,9 +54,7 @@ def failure(text: str) -> None:
 def announce(job: Job, notes: list[str]) -> None:
     config = job.config
     if job.simulated:
-        where = (
-            "The endpoint is pdrun's simulator" if job.endpoint else f"A model of {config.hardware.name} GPUs stands in"
-        )
+        where = "The endpoint is pdrun's simulator" if job.endpoint else f"The {config.hardware.name} GPUs are modelled"
         say(" ".join([f"SIMULATED: no figure of this run is measured. {where}.", *notes]), "bold yellow")
     for note in [*([] if job.simulated else notes), *job.warnings]:
         say(f"Note: {note}", "yellow")
@@ -101,8 +99,3 @@ def dry_run(job: Job, plan: Plan, folder: RunFolder) -> None:
         )
     say(f"Dry run{' of the simulator' if job.simulated else ''}: nothing was started.")
     say(str(folder.plan_file))
-
-
-def serve_ended(folder: RunFolder) -> int:
-    say(f"Stopped. The logs are in {folder.log_file('agent').parent}")
-    return int(folder.info()["status"] == "failed")

@@ -7,6 +7,7 @@ from pathlib import Path
 from engines.problems import BadInput, Problem, refuse_if_any, suggest
 from engines.settings import limit_problems
 from orchestrator import display
+from orchestrator.exit_status import DONE
 from orchestrator.provenance import command_line, now
 from reports.comparison import Comparison
 from reports.html import write_report
@@ -22,28 +23,33 @@ first run's, in a new folder; the runs' own folders are left as they are."""
 _SLO_KEYS = [f"slo.{spec.name}" for spec in fields(Slo)]
 
 
-def publish(folder: RunFolder) -> list[Run]:
-    """Writes the folder's summary and report, and prints the results with the report's path last."""
-    runs = list(load_runs(folder.path))
-    write_summary(folder.summary_file, runs)
-    comparison = Comparison(runs, folder.info().get("command", ""))
+def write_views(folder: RunFolder) -> Comparison:
+    """summary.csv and report.html, from the folder alone."""
+    comparison = Comparison(list(load_runs(folder.path)), folder.info().get("command", ""))
+    write_summary(folder.summary_file, comparison.runs)
     write_report(comparison, folder.report_file)
+    return comparison
+
+
+def publish(folder: RunFolder) -> list[Run]:
+    """Prints the results too, with the report's path last."""
+    comparison = write_views(folder)
     print_results(display.console(), comparison)
     display.say(str(folder.report_file))
-    return runs
+    return comparison.runs
 
 
 def report(argv: list[str]) -> int:
     if {"-h", "--help"} & set(argv):
         print(USAGE)
-        return 0
+        return DONE
     settings = dict(word.split("=", 1) for word in argv if "=" in word and not Path(word).is_dir())
     folders = [Path(word) for word in argv if "=" not in word or Path(word).is_dir()]
     if not folders:
         raise BadInput(Problem("report", "no run folder was given.", USAGE.splitlines()[0]))
     if len(folders) == 1 and not settings:
         publish(RunFolder(folders[0].absolute()))
-        return 0
+        return DONE
 
     out = settings.pop("out", None)
     refuse_if_any(out_problems(out))
@@ -55,7 +61,7 @@ def report(argv: list[str]) -> int:
     folder = RunFolder.create(out, "comparison", info)
     folder.update(runs=list(dict.fromkeys(os.path.relpath(run.folder.path, folder.path.resolve()) for run in runs)))
     publish(folder)
-    return 0
+    return DONE
 
 
 def _slo(slo: Slo, settings: dict[str, str]) -> Slo:

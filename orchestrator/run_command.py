@@ -1,16 +1,14 @@
 """`pdrun`, `pdrun -m` and `pdrun serve`: check every run, then carry them out one after another."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-
-from omegaconf import DictConfig
 
 from engines.problems import BadInput, Problem, refuse_if_any
 from orchestrator import display
-from orchestrator.config.auto import settle
+from orchestrator.config.auto import Request, settle
 from orchestrator.config.checks import config_problems
 from orchestrator.config.compose import Composer
-from orchestrator.config.schema import Config
+from orchestrator.exit_status import BAD_INPUT, DONE, FAILED, INVALID
 from orchestrator.facts import hub
 from orchestrator.facts.gpus import Gpu, detect_gpus
 from orchestrator.interrupts import Interrupts
@@ -21,17 +19,6 @@ from orchestrator.preflight import preflight
 from orchestrator.provenance import command_line, describe_run, now
 from sweeps.run_folder import RunFolder, file_name, out_problems, write_json
 
-DONE, FAILED, BAD_INPUT, INVALID = 0, 1, 2, 3
-
-
-@dataclass(frozen=True)
-class _Request:
-    """One run as the user asked for it."""
-
-    config: Config
-    overrides: list[str]
-    notes: list[str]
-
 
 def run(argv: list[str], serve: bool, interrupts: Interrupts) -> int:
     composer = Composer(argv)
@@ -39,11 +26,10 @@ def run(argv: list[str], serve: bool, interrupts: Interrupts) -> int:
         return DONE
     multirun, composed = composer.jobs()
     gpus = detect_gpus()
-    notes = [settle(composer, config, gpus) for _, config in composed]
+    requests = [settle(composer, overrides, config, gpus) for overrides, config in composed]
     if composer.args.cfg:
         composer.print_config(composed[0][1])
         return DONE
-    requests = [_request(composer, *job, note) for job, note in zip(composed, notes, strict=True)]
     if not multirun:
         return _single(requests[0], gpus, serve, interrupts)
     if serve:
@@ -53,26 +39,22 @@ def run(argv: list[str], serve: bool, interrupts: Interrupts) -> int:
     return _multirun(requests, command_line(argv), gpus, interrupts)
 
 
-def _request(composer: Composer, overrides: list[str], composed: DictConfig, notes: list[str]) -> _Request:
-    name = ["--config-name", composer.args.config_name] if composer.args.config_name else []
-    folders = [f"--config-dir={folder}" for folder in composer.user_folders]
-    return _Request(composer.to_object(composed), [*name, *folders, *overrides], notes)
-
-
-def _single(request: _Request, gpus: list[Gpu], serve: bool, interrupts: Interrupts) -> int:
+def _single(request: Request, gpus: list[Gpu], serve: bool, interrupts: Interrupts) -> int:
     job = preflight(request.config, gpus, serve, list(out_problems(request.config.out)))
     display.announce(job, request.notes)
     job = _with_weights(job)
     with interrupts.deferred():
-        folder = _carry_out(job, request, request.config.out, [], interrupts)
+        folder = _create_folder(request, job, request.config.out, varied=[])
+        _carry_out(job, folder, interrupts)
         if job.config.dry_run:
             return DONE
         if serve:
-            return display.serve_ended(folder)
+            display.say(f"Stopped. The logs are in {folder.log_file('agent').parent}")
+            return FAILED if folder.info()["status"] == "failed" else DONE
         return _conclude(folder)
 
 
-def _multirun(requests: list[_Request], command: str, gpus: list[Gpu], interrupts: Interrupts) -> int:
+def _multirun(requests: list[Request], command: str, gpus: list[Gpu], interrupts: Interrupts) -> int:
     """A run that is refused or fails does not stop the others, and appears in the report with its cause."""
     first = requests[0].config
     if any(request.config.out != first.out or request.config.dry_run != first.dry_run for request in requests):
@@ -80,36 +62,40 @@ def _multirun(requests: list[_Request], command: str, gpus: list[Gpu], interrupt
     # A malformed config is a slip in the command, and must not be written to a run folder: it may hold a secret.
     refuse_if_any([*out_problems(first.out), *(p for request in requests for p in config_problems(request.config))])
     checked = [_check(request, gpus) for request in requests]
-    if not any(isinstance(job, Job) for job in checked):
-        refuse_if_any(problem for error in checked if isinstance(error, BadInput) for problem in error.problems)
+    refusals = [outcome for outcome in checked if isinstance(outcome, BadInput)]
+    if len(refusals) == len(checked):
+        refuse_if_any(problem for refusal in refusals for problem in refusal.problems)
 
-    shared = set.intersection(*(set(request.overrides) for request in requests))
-    info = {"status": "running", "command": command, "started": now(), "runs": []}
-    members: list[str] = []
+    shared = set.intersection(*(set(request.arguments) for request in requests))
     with interrupts.deferred():
-        parent = RunFolder.create(first.out, "multirun", info)
-        for index, (request, job) in enumerate(zip(requests, checked, strict=True)):
+        parent = RunFolder.create(
+            first.out, "multirun", {"status": "running", "command": command, "started": now(), "runs": []}
+        )
+        for index, (request, outcome) in enumerate(zip(requests, checked, strict=True)):
             if interrupts.received:
                 break
-            varied = [override.lstrip("+") for override in request.overrides if override not in shared]
-            out = parent.path / file_name("_".join([str(index), *(word.partition("=")[2] for word in varied)]))
+            varied = [argument.lstrip("+") for argument in request.arguments if argument not in shared]
+            name = file_name("_".join([str(index), *(argument.partition("=")[2] for argument in varied)]))
             display.heading(f"Run {index + 1} of {len(requests)}: {' '.join(varied)}")
-            members.append(out.name)
-            if isinstance(job, Job):
-                display.announce(job, request.notes)
-                _carry_out(job, request, out, varied, interrupts, joins=(parent, members))
+            folder = _create_folder(request, outcome if isinstance(outcome, Job) else None, parent.path / name, varied)
+            parent.update(runs=[*parent.info()["runs"], name])
+            if isinstance(outcome, Job):
+                display.announce(outcome, request.notes)
+                _carry_out(outcome, folder, interrupts)
             else:
-                display.failure(f"Refused: {job}")
-                refused = describe_run(request.config, None, command_line(request.overrides), varied)
-                RunFolder.create(out, "", refused | {"status": "refused", "error": str(job)})
-                parent.update(runs=members)
+                display.failure(f"Refused: {outcome}")
+                folder.update(status="refused", error=str(outcome))
+            if not first.dry_run:
+                from orchestrator.report_command import write_views
+
+                write_views(folder)
         parent.update(status="interrupted" if interrupts.received else "dry_run" if first.dry_run else "done")
         if first.dry_run:
-            return DONE if all(isinstance(job, Job) for job in checked) else BAD_INPUT
+            return BAD_INPUT if refusals else DONE
         return _conclude(parent)
 
 
-def _check(request: _Request, gpus: list[Gpu]) -> Job | BadInput:
+def _check(request: Request, gpus: list[Gpu]) -> Job | BadInput:
     try:
         return _with_weights(preflight(request.config, gpus, serve=False, found=[]))
     except BadInput as error:
@@ -129,38 +115,28 @@ def _loading_from(job: Job, weights: str) -> Job:
     return replace(job, engine=type(job.engine)(replace(job.engine.serving, weights=weights)))
 
 
-def _carry_out(
-    job: Job,
-    request: _Request,
-    out: str | Path | None,
-    varied: list[str],
-    interrupts: Interrupts,
-    joins: tuple[RunFolder, list[str]] | None = None,
-) -> RunFolder:
-    config = job.config
-    # The command names what `auto` chose, so that it repeats this run on any machine.
-    chosen = [f"engine={config.engine.name}"] if config.engine.name in ("sim", "vllm") and job.engine else []
-    unspoken = [word for word in chosen if not any(override.startswith("engine=") for override in request.overrides)]
-    info = describe_run(config, job, command_line(["serve"] * job.serve + request.overrides + unspoken), varied)
-    folder = RunFolder.create(out, f"{info['topology']}_{info['model']}", info)
-    if joins:
-        joins[0].update(runs=joins[1])
+def _create_folder(request: Request, job: Job | None, out: str | Path | None, varied: list[str]) -> RunFolder:
+    command = command_line(["serve", *request.arguments] if job and job.serve else request.arguments)
+    info = describe_run(job.config if job else request.config, job, command, varied)
+    return RunFolder.create(out, f"{info['topology']}_{info['model']}", info)
+
+
+def _carry_out(job: Job, folder: RunFolder, interrupts: Interrupts) -> None:
     plan = job.plan(PLACEHOLDER_BINDINGS)
-    if config.dry_run or not plan.processes:
+    if job.config.dry_run or job.endpoint:  # otherwise the agent writes it, with the real ports
         write_json(folder.plan_file, plan.to_json({}))
-    if config.dry_run:
+    if job.config.dry_run:
         display.dry_run(job, plan, folder)
-        return folder
+        return
 
     from orchestrator.launch.submit import launch
     from orchestrator.live import following
 
-    if job.engine and not job.simulated and hub.needs_no_files(config.model):
-        job = _loading_from(job, hub.write_dummy_model(config.model, Channel(folder).path / "model"))
+    if job.engine and not job.simulated and hub.needs_no_files(job.config.model):
+        job = _loading_from(job, hub.write_dummy_model(job.config.model, Channel(folder).path / "model"))
     with following(job, plan, folder) as show:
         launch(job, folder, interrupts, show)
     folder.update(ended=now())
-    return folder
 
 
 def _conclude(folder: RunFolder) -> int:

@@ -104,7 +104,7 @@ class Comparison:
         key, unit = ("goodput_req_s_per_gpu", "requests/s per GPU") if self.per_gpu else ("goodput_req_s", "requests/s")
         bests = [(series, best) for series in self.with_points if (best := series.best)]
         if not bests:
-            return "No valid load point met the SLO."
+            return f"No valid load point met the SLO: {self.runs[0].slo.summary}."
         series, best = max(bests, key=lambda pair: pair[1][key])
         source = f" ({series.run.info['source']})" if series.simulated else ""
         sentence = f"{series.label} serves {number(best[key])} {unit} within the SLO{source}"

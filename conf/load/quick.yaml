@@ -1,4 +1,4 @@
-concurrency: [1, 4, 16, 64]
+concurrency: [1, 8, 32, 64, 128]
 requests_per_user: 3
 min_requests: 6
 timeout_s: 300

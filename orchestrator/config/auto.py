@@ -1,35 +1,55 @@
 """What `auto` comes to on this machine, for the engine, hardware, workload and load."""
 
+from dataclasses import dataclass
+
 from omegaconf import DictConfig
 
 from orchestrator.config.compose import Composer
+from orchestrator.config.schema import Config
 from orchestrator.facts.gpus import Gpu
 
 ASSUMED_GPU = "h100"
 
 
-def settle(composer: Composer, config: DictConfig, gpus: list[Gpu]) -> list[str]:
-    """Fills the config in. Returns notes on the choices that the user might not expect."""
-    notes, on_cpu = [], config.hardware.kind == "cpu"
-    launches = config.endpoint is None
+@dataclass(frozen=True)
+class Request:
+    """One run as the user asked for it."""
+
+    config: Config
+    arguments: list[str]
+    """They repeat the run on any machine: the user's own, and what `auto` chose."""
+    notes: list[str]
+    """On choices that the user might not expect."""
+
+
+def settle(composer: Composer, overrides: list[str], config: DictConfig, gpus: list[Gpu]) -> Request:
+    """Fills the composed config in."""
+    notes, chosen = [], {}
+    on_cpu, launches = config.hardware.kind == "cpu", config.endpoint is None
     if config.engine.name == "auto":
-        composer.fill(config, "engine", "vllm" if gpus or on_cpu else "sim")
-        if launches and config.engine.name == "sim":
+        chosen["engine"] = "vllm" if gpus or on_cpu else "sim"
+        composer.fill(config, "engine", chosen["engine"])
+        if chosen["engine"] == "sim":
             notes.append("No GPU was found, so the engine is the simulator.")
     simulated = launches and config.engine.name == "sim"
 
     if config.hardware.name == "auto":
         preset = _preset_for(composer, gpus[0]) if gpus else None
         if preset or simulated or not gpus:
-            composer.fill(config, "hardware", preset or ASSUMED_GPU)
+            chosen["hardware"] = preset or ASSUMED_GPU
+            composer.fill(config, "hardware", chosen["hardware"])
         else:  # a real engine needs only the memory size, which preflight reads from the GPUs
             config.hardware.name = gpus[0].name
-        if launches and not gpus and not simulated and config.dry_run:
+        if not gpus and not simulated:
             notes.append(f"No GPU was found, so this plan is for hardware={ASSUMED_GPU}.")
 
     composer.fill(config, "workload", "short" if on_cpu else "standard")
     composer.fill(config, "load", "minimal" if on_cpu else "quick" if simulated else "full")
-    return notes
+    if not launches:
+        notes, chosen = [], {}
+    own = [override for override in overrides if override.partition("=")[0] not in chosen]
+    arguments = [*composer.flags, *own, *(f"{group}={name}" for group, name in chosen.items())]
+    return Request(composer.to_object(config), arguments, notes)
 
 
 def _preset_for(composer: Composer, gpu: Gpu) -> str | None:

@@ -4,10 +4,12 @@ That runner exits 1 on bad input, holds a multirun's errors back until the end, 
 """
 
 import contextlib
+import os
 import re
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
+from string import Template
 from typing import Any, cast
 
 from hydra import version
@@ -17,6 +19,7 @@ from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
@@ -31,6 +34,8 @@ from orchestrator.config.schema import Config
 from orchestrator.config.sources import NamedTopologies, UserFiles
 
 OUR_FOLDER = Path(conf.__file__).parent
+HELP = Path(__file__).with_name("help.txt")
+GROUPS = ("topology", "model", "engine", "hardware", "launcher", "workload", "load", "slo", "experiment")
 _FREE_MAP = re.compile(r"(topology\.\w+\.(args|env)|model\.checkpoints)(\..+)?")
 _TEXT_KEYS = ("out", "endpoint", "model.path", "model.name", "engine.python")
 
@@ -41,10 +46,8 @@ class Composer:
         self._parser.prog = "pdrun"
         self.args: Namespace = self._parser.parse_intermixed_args(argv)
         self._name = self.args.config_name or "pdrun"
-        self.user_folders = [
-            Path(folder).absolute() for folder in (self.args.config_dir, self.args.config_path) if folder
-        ]
-        for folder in self.user_folders:
+        user_folders = [Path(folder).absolute() for folder in (self.args.config_dir, self.args.config_path) if folder]
+        for folder in user_folders:
             if not folder.is_dir():
                 raise BadInput(
                     Problem(
@@ -53,17 +56,24 @@ class Composer:
                         "give the one that holds topology/, model/ and so on.",
                     )
                 )
-        self._hydra = _start_hydra([*self.user_folders, Path("conf").absolute()])
+        self.flags = [f"--config-dir={folder}" for folder in user_folders]
+        """Those that a run's overrides need beside them."""
+        if self.args.config_name:
+            self.flags.append(f"--config-name={self._name}")
+        self._hydra = _start_hydra([*user_folders, Path("conf").absolute()])
 
     def show_hydra_output(self) -> bool:
         """Answers --help, --info, --cfg hydra and tab completion. False if none of them was asked for."""
         args = self.args
         with self._explaining():
             if args.help:
-                self._hydra.app_help(self._name, self._parser, Namespace(overrides=[], resolve=False))
+                groups = "\n".join(f"{group}: {', '.join(self.options(group))}" for group in GROUPS)
+                print(Template(HELP.read_text()).substitute(groups=groups), end="")
             elif args.hydra_help:
                 self._hydra.hydra_help(self._name, self._parser, args)
             elif args.shell_completion:
+                if line := os.environ.get("COMP_LINE"):  # Hydra would take the command for a bad override
+                    os.environ["COMP_LINE"] = re.sub(r"^(\s*\S+\s+)serve\s", r"\1", line)
                 self._hydra.shell_completion(self._name, args.overrides)
             elif args.info:
                 self._hydra.show_info(args.info, self._name, self._overrides())
@@ -86,7 +96,9 @@ class Composer:
             return True, [(job, self._typed(self._load(job, RunMode.RUN))) for job in grid]
 
     def options(self, group: str) -> list[str]:
-        return self._hydra.config_loader.get_group_options(group)
+        """Straight from the sources: the loader's own method composes a config first, which is slow."""
+        sources = [source for source in self._hydra.config_loader.get_sources() if source.is_group(group)]
+        return sorted({name for source in sources for name in source.list(group, ObjectType.CONFIG)})
 
     def preset(self, group: str, name: str) -> DictConfig:
         """One file of a group, alone."""

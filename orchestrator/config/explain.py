@@ -43,9 +43,7 @@ def unknown_key(key: str, where: str = "") -> Problem:
     overall = closest(key, KEYS)
     if overall and not siblings and (overall in guesses or not guesses):
         guesses = [overall]
-    listing = (
-        f"{parent or 'The top level'} has {', '.join(siblings)}." if siblings else "`pdrun --cfg job` lists the keys."
-    )
+    listing = f"{parent or 'pdrun'} has {', '.join(siblings)}." if siblings else "`pdrun --cfg job` lists the keys."
     return Problem(
         key + where, "there is no such key.", f"did you mean {' or '.join(guesses)}? {listing}" if guesses else listing
     )
@@ -61,7 +59,8 @@ def explain(error: Exception, options: Callable[[str], list[str]]) -> Problem:
         return _unknown_option(error.missing_cfg_file or "", options)
     if match := re.match(r"Ambiguous value for argument '(.*?)=(.*)'", message):
         key, value = match.groups()
-        fix = f"add -m for one run per value, or write a list: '{key}=[{value}]'."
+        as_list = f", or write a list: '{key}=[{value}]'" if key == "launcher.visible_devices" else ""
+        fix = f"add -m for one run per value{as_list}."
         return Problem(key, f"{value} is a sweep, and this is a single run.", fix)
 
     source = re.match(r"In '(.*?)'", message)

@@ -59,6 +59,10 @@ class UserFiles(FileConfigSource):
     def is_config(self, config_path: str) -> bool:
         return self._find(config_path) is not None
 
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        names = (name.removesuffix(".yml") for name in super().list(config_path, results_filter))
+        return [name for name in names if self.exists(f"{config_path}/{name}".lstrip("/"))]
+
     def load_config(self, config_path: str) -> ConfigResult:
         path = self._find(config_path)
         assert path, "Hydra asks is_config first"

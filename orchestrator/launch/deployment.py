@@ -82,8 +82,9 @@ class Deployment:
         except httpx.HTTPError as error:
             outcome = str(error)
         self._watch.sleep(LOG_GRACE_S)  # if a worker died of it, that is the better explanation
-        named = [name for value in route.values() for name in value.split(",") if name in self._states] or ["router"]
-        raise self._failure(named[-1], f"failed its first request, through {' and '.join(named)}: {outcome}")
+        path = [name for value in route.values() for name in value.split(",") if name in self._states] or ["router"]
+        culprit = next((name for name in path if name in outcome), path[-1])
+        raise self._failure(culprit, f"failed the first request through {' and '.join(path)} ({outcome})")
 
     def _check_exits(self) -> None:
         known = len(self.pids)

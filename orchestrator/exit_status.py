@@ -1,0 +1,8 @@
+"""The command's exit statuses. On signal N it is 128 + N."""
+
+DONE = 0
+FAILED = 1
+BAD_INPUT = 2
+"""Nothing was started."""
+INVALID = 3
+"""Finished, but a point failed its audit."""
