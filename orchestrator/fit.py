@@ -92,8 +92,8 @@ def _memory_problems(key: str, model: Model, hardware: Hardware, role: Role) -> 
         return
     budget, tokens = memory_budget(model, hardware, role), role.kv_tokens or model.context_len
     cause = (
-        f"{model.name} does not fit in {hardware.name} memory at tp={role.tp}. Each GPU needs {_gib(budget.needed_for(tokens))} "
-        f"(weights {_gib(budget.weights)}, activations {_gib(budget.activations)}, "
+        f"{model.name} does not fit at tp={role.tp}. Each {hardware.name} needs {_gib(budget.needed_for(tokens))} "
+        f"of memory (weights {_gib(budget.weights)}, activations {_gib(budget.activations)}, "
         f"KV for {tokens:,} tokens {_gib(budget.kv_per_token * tokens)}), and gpu_memory_utilization="
         f"{role.gpu_memory_utilization:g} of {hardware.memory_gib:.1f} GiB allows {_gib(budget.allowed)}."
     )

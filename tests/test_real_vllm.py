@@ -1,0 +1,170 @@
+"""Real vLLM on the CPU, with real KV transfer."""
+
+import json
+import subprocess
+
+import pandas as pd
+import pytest
+
+from tests.rigs.clients import client, complete, metric, prompt_tokens, samples
+from tests.rigs.command import ROOT, Pdrun, wait_until
+from tests.rigs.planning import PUBLISHED, VLLM_DRY_RUN, processes_for
+
+pytestmark = pytest.mark.vllm
+LAUNCH_S = 900
+TINY = ("model=tiny", "engine=vllm", "hardware=cpu")
+PROMPTS = [
+    "The capital of France is",
+    "def fibonacci(n):",
+    "The secret word is tiger. " + "Remember it well, and tell nobody. " * 30 + "The secret word is",
+    "The secret word is river. " + "Remember it well, and tell nobody. " * 30 + "The secret word is",
+    "1, 1, 2, 3, 5, 8,",
+]
+EVERY_SETTING = (
+    "model=deepseek_r1 hardware.memory_gib=400 hardware.gpus_per_node=16 topology=1p-tp4_1d-tp2-dp2-ep4 "
+    "model.dummy_weights=true model.trust_remote_code=true model.dtype=float16 topology.decode.kv_tokens=6400 "
+    "topology.decode.block_size=64 topology.decode.max_num_seqs=48 topology.decode.max_num_batched_tokens=2000 "
+    "topology.decode.chunked_prefill=false topology.decode.prefix_caching=false topology.decode.eager=true "
+    "topology.decode.args={seed:7,async_scheduling:false,cudagraph-capture-sizes:[1,2],disable-log-stats:false} "
+    "topology.decode.args.kv-transfer-config={kv_connector_extra_config:{num_threads:2}}"
+)
+
+
+def parse_with_vllm(python, workers):
+    lines = json.dumps([worker.argv[1:] for worker in workers])
+    result = subprocess.run([python, ROOT / "tests/rigs/vllm_parser.py"], input=lines, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def test_vllms_parser_reads_our_gpu_command_lines_as_meant(vllm_python, monkeypatch):
+    monkeypatch.setenv("VLLM_NO_USAGE_STATS", "1")
+    lines = [*PUBLISHED.values(), "model=tiny model.quantization=fp8 topology=agg-pp2", EVERY_SETTING]
+    workers = [p for line in lines for p in processes_for(f"{VLLM_DRY_RUN} {line}").values() if p.role != "router"]
+    parsed = parse_with_vllm(vllm_python, workers)
+    for worker, args in zip(workers, parsed, strict=True):
+        sizes = [args[f"{kind}_parallel_size"] for kind in ("tensor", "pipeline", "data")]
+        assert sizes[0] * sizes[1] * sizes[2] == len(worker.gpus)
+        assert (args["model_tag"], args["port"]) == (worker.argv[2], worker.ports[0])
+        role = (args["kv_transfer_config"] or {}).get("kv_role")
+        assert role == {"prefill": "kv_producer", "decode": "kv_consumer", "agg": None}[worker.role]
+    assert [(args["gpu_memory_utilization"], args["kv_cache_dtype"]) for args in parsed[:3]] == [
+        (0.9, "fp8"),
+        (0.9, "fp8"),
+        (0.5, "fp8"),
+    ]
+    meant = {
+        "enable_expert_parallel": True,
+        "load_format": "dummy",
+        "dtype": "float16",
+        "block_size": 64,
+        "kv_cache_memory_bytes": (6400 + 64) * 61 * 576 * 2,
+        "max_num_seqs": 48,
+        "max_num_batched_tokens": 2000,
+        "enable_chunked_prefill": False,
+        "enable_prefix_caching": False,
+        "enforce_eager": True,
+        "seed": 7,
+        "async_scheduling": False,
+        "cudagraph_capture_sizes": [1, 2],
+    }
+    assert {key: parsed[-1][key] for key in meant} == meant
+    assert parsed[-1]["kv_transfer_config"]["kv_connector_extra_config"] == {"num_threads": 2}
+
+
+def test_the_main_job(pdrun, vllm_python):
+    run = pdrun.start("topology=2p1d", *TINY, f"engine.python={vllm_python}")
+    run.wait_for("concurrency 1: ", LAUNCH_S)
+    assert (run.finish(LAUNCH_S).status, run.leftovers()) == (0, []), run.stdout + run.stderr
+    assert {(row["engine"], row["source"], row["errors"], row["flags"]) for row in run.summary()} == {
+        ("vllm", "measured", "0", "")
+    }
+    requests = pd.read_parquet(run.folder / "requests.parquet")
+    assert (set(requests.input_tokens), set(requests.output_tokens)) == ({128}, {16})
+    assert len({run.planned(name)["argv"][2] for name in ("prefill-0", "prefill-1", "decode-0")}) == 1
+    for point in run.json("points.json"):
+        sent, decode = point["figures"]["requests"], point["counters"]["decode"]["decode-0"]
+        assert (decode["tokens_transferred"], decode["tokens_computed"], decode["failed_transfers"]) == (
+            128 * sent,
+            0,
+            0,
+        )
+        assert decode["bytes_transferred"] == 128 * sent * 30 * 2 * 3 * 64 * 4
+        computed = [worker["tokens_computed"] for worker in point["counters"]["prefill"].values()]
+        assert sum(computed) == 128 * sent
+        assert min(computed) > 0
+    assert "simulated" not in (run.folder / "report.html").read_text().lower()
+
+
+def test_dummy_weights_need_no_hub(pdrun, vllm_python):
+    small = ("model.shape.layers=2", "model.dummy_weights=true", "workload.api=chat", "load.concurrency=[2]")
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": "empty"}
+    run = pdrun.run("topology=agg", *TINY, f"engine.python={vllm_python}", *small, env=offline, timeout_s=LAUNCH_S)
+    assert [(row["input_tokens_mean"], row["flags"]) for row in run.summary()] == [("128.0", "")]
+
+
+class TestServed:
+    @pytest.fixture(scope="class")
+    def urls(self, vllm_python, tmp_path_factory):
+        """Two deployments at once, shared by the tests below."""
+        with Pdrun(tmp_path_factory.mktemp("vllm")) as pdrun:
+            common = ("serve", *TINY, f"engine.python={vllm_python}", "model.max_len=2048")
+            runs = {name: pdrun.start(*common, f"topology={name}", f"out={name}") for name in ("2p1d", "agg")}
+            routers = {name: run.url(LAUNCH_S) for name, run in runs.items()}
+            yield routers | {p["name"]: p["url"] for run in runs.values() for p in run.json("plan.json")["processes"]}
+
+    def test_greedy_text_equals_the_aggregated_servers_and_its_kv_was_transferred(self, urls):
+        def decode_counters():
+            return [prompt_tokens(urls["decode-0"], source) for source in ("external_kv_transfer", "local_compute")]
+
+        before = decode_counters()
+        replies = [complete(urls["2p1d"], prompt, 16).json() for prompt in PROMPTS]
+        texts = [reply["choices"][0]["text"] for reply in replies]
+        assert texts == [complete(urls["agg-0"], prompt, 16).json()["choices"][0]["text"] for prompt in PROMPTS]
+        assert len(set(texts)) == len(PROMPTS)
+        assert decode_counters() == [before[0] + sum(reply["usage"]["prompt_tokens"] for reply in replies), before[1]]
+
+    def test_chat_and_models(self, urls):
+        body = {
+            "messages": [{"role": "user", "content": "Name a colour."}],
+            "max_completion_tokens": 8,
+            "temperature": 0,
+        }
+        ours, theirs = (
+            client.post(f"{urls[name]}/v1/chat/completions", json=body).json() for name in ("2p1d", "agg-0")
+        )
+        assert ours["choices"][0]["message"]["content"] == theirs["choices"][0]["message"]["content"] != ""
+        assert client.get(f"{urls['2p1d']}/v1/models").json()["data"][0]["id"] == "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+    def test_a_reply_that_ends_at_its_first_token(self, urls):
+        first = complete(urls["agg-0"], PROMPTS[0], 1, return_token_ids=True).json()["choices"][0]
+        for stop in ({"stop": [first["text"]]}, {"stop_token_ids": first["token_ids"]}):
+            assert complete(urls["2p1d"], PROMPTS[0], 8, **stop).json()["choices"][0]["finish_reason"] == "stop"
+
+    def test_errors_pass_through(self, urls):
+        assert complete(urls["2p1d"], [5] * 3000).status_code == 400
+        assert complete(urls["2p1d"], "a", model="other").status_code == 404
+
+    def test_hanging_up_stops_the_decode(self, urls):
+        decode, body = urls["decode-0"], {"prompt": "Count:", "max_tokens": 2000, "ignore_eos": True, "stream": True}
+        before = metric(decode, "generation_tokens_total")
+        with client.stream("POST", f"{urls['2p1d']}/v1/completions", json=body) as response:
+            lines = response.iter_lines()
+            next(lines)
+            wait_until(lambda: metric(decode, "num_requests_running") == 1)
+        wait_until(lambda: metric(decode, "num_requests_running") == 0)
+        assert metric(decode, "generation_tokens_total") - before < 500
+
+    def test_an_endpoint_sweep_gives_chat_prompts_their_exact_length(self, urls, pdrun):
+        sweep = ("workload=short", "workload.api=chat", "workload.isl=200", "load=minimal", "load.concurrency=[2]")
+        run = pdrun.run(f"endpoint={urls['agg-0']}", *sweep, timeout_s=LAUNCH_S)
+        requests = pd.read_parquet(run.folder / "requests.parquet")
+        assert (set(requests.input_tokens), set(requests.output_tokens)) == ({200}, {16})
+
+    def test_the_simulator_exports_only_series_that_vllm_has(self, urls, pdrun):
+        def series(url):
+            return {(s.name, *sorted(s.labels), s.labels.get("source")) for s in samples(url)}
+
+        simulated = pdrun.start("serve", "engine=sim", "out=sim")
+        simulated.url()
+        assert series(simulated.planned("decode-0")["url"]) - series(urls["decode-0"]) == set()
