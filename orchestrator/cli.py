@@ -16,6 +16,7 @@ def main() -> None:
             raise
         print("Interrupted.", file=sys.stderr, flush=True)
         os._exit(128 + interrupts.received)  # without waiting for a download's threads
+    interrupts.ignore()
     sys.exit(128 + interrupts.received if interrupts.received else status)
 
 

@@ -24,6 +24,11 @@ class Interrupts:
         finally:
             self._deferred = outer
 
+    def ignore(self) -> None:
+        """For the way out: Python drops its handlers as it shuts down, and a late signal would replace the status."""
+        for number in SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+
     def _on_signal(self, number: int, frame: object) -> None:
         first, self.received = self.received is None, self.received or number
         if first and not self._deferred:

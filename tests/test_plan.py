@@ -110,7 +110,8 @@ def test_reserved_ports_avoid_the_ephemeral_range_other_runs_and_listeners(monke
     with ports.reserve("127.0.0.1", 4, ephemeral) as first, ports.reserve("127.0.0.1", 4, ephemeral) as free:
         assert first + 3 < ephemeral.start
     with socket.create_server(("127.0.0.1", first + 2), reuse_port=True):
-        monkeypatch.setattr(ports.random, "randrange", lambda *_, draws=iter([first, free, free, first]): next(draws))
+        draws = iter([first, free, free, first])
+        monkeypatch.setattr(ports.random, "randrange", lambda *_: next(draws))
         with ports.reserve("127.0.0.1", 4, ephemeral) as held, ports.reserve("127.0.0.1", 2, ephemeral) as other:
             assert (held, other) == (free, first)
 

@@ -105,7 +105,7 @@ def test_every_user_is_in_flight_at_once():
 @pytest.mark.skipif(sys.platform != "linux", reason="kernel stamps need Linux")
 def test_a_late_reader_does_not_make_a_token_late():
     sent = threading.Event()
-    times = []
+    times, calls = [], itertools.count()
 
     def reply(body):
         yield sse(token(finish="length"))
@@ -113,7 +113,7 @@ def test_a_late_reader_does_not_make_a_token_late():
         sent.set()
         time.sleep(0.3)
 
-    def draw(calls=itertools.count()):
+    def draw():
         if next(calls) == 2:  # the client is busy with a prompt while the first token arrives
             sent.wait(10)
             time.sleep(0.05)

@@ -37,6 +37,7 @@ OUR_FOLDER = Path(conf.__file__).parent
 HELP = Path(__file__).with_name("help.txt")
 GROUPS = ("topology", "model", "engine", "hardware", "launcher", "workload", "load", "slo", "experiment")
 _FREE_MAP = re.compile(r"(topology\.\w+\.(args|env)|model\.checkpoints)(\..+)?")
+_PLAIN_TEXT = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z/][a-z0-9/:._-]*", re.I | re.A)
 _TEXT_KEYS = ("out", "endpoint", "model.path", "model.name", "engine.python")
 
 
@@ -155,7 +156,7 @@ class Composer:
         is_sweep = self.args.multirun and key != "out" and "," in value
         if key in _TEXT_KEYS and value not in ("", "null") and not value.startswith(("'", '"')) and not is_sweep:
             value = str(Path(value).expanduser()) if value.startswith("~/") else value
-            if not re.fullmatch(r"[a-zA-Z/.][a-zA-Z0-9/:._-]*", value):
+            if not _PLAIN_TEXT.fullmatch(value):
                 escaped = re.sub(r"(\\*)('|$)", lambda match: match[1] * 2 + ("\\'" if match[2] else ""), value)
                 return f"{key}='{escaped}'"
         return override
