@@ -1,6 +1,6 @@
 """Where Hydra finds configs beyond our own files: the user's folders, and topologies spelled in their names."""
 
-import codecs
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from engines.problems import BadInput, Problem
 from engines.topology import parse_name
+from orchestrator.config.explain import KEYS
+from sweeps.datasets.yaml_text import mend_values, read_yaml_text
 
 LISTED_TOPOLOGIES = ["1p1d", "1p2d", "2p1d", "2p2d", "2p-tp2_1d-tp4", "agg", "2agg", "2agg-tp4"]
-_VERBATIM = ("args", "env", "hydra")
+_SUFFIX = re.compile(r"\.ya?ml(\.gz)?$", re.IGNORECASE)
 
 
 class NamedTopologies(ConfigSource):
@@ -50,7 +52,7 @@ class NamedTopologies(ConfigSource):
 
 
 class UserFiles(FileConfigSource):
-    """YAML as editors save it: with a BOM, in UTF-16 or Windows-1252, with keys in any case, or named .yml."""
+    """YAML as people write it and editors save it. docs/input-files.md lists the spellings."""
 
     @staticmethod
     def scheme() -> str:
@@ -60,43 +62,39 @@ class UserFiles(FileConfigSource):
         return self._find(config_path) is not None
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
-        names = (name.removesuffix(".yml") for name in super().list(config_path, results_filter))
-        return [name for name in names if self.exists(f"{config_path}/{name}".lstrip("/"))]
+        names = set()
+        for path in Path(self.path, config_path).iterdir():
+            if path.is_dir():
+                if results_filter != ObjectType.CONFIG and path.name != "__pycache__":
+                    names.add(path.name)
+            elif results_filter != ObjectType.GROUP and _SUFFIX.search(path.name):
+                names.add(_SUFFIX.sub("", path.name))
+        return sorted(names)
 
     def load_config(self, config_path: str) -> ConfigResult:
         path = self._find(config_path)
         assert path, "Hydra asks is_config first"
         try:
-            text = _decode(path.read_bytes())
-            if not isinstance(yaml.safe_load(text), dict | None):
-                raise BadInput(Problem(str(path), "the file is not a map of keys.", "write one `key: value` per line."))
-            content = OmegaConf.create(_lower_keys(OmegaConf.to_container(OmegaConf.create(text))))
+            text = read_yaml_text(path, KEYS)
+            header = self._get_header_dict(text)
+            content = OmegaConf.create(mend_values(path, text, KEYS, _package(config_path, header["package"])))
         except yaml.MarkedYAMLError as error:
             where = f"{path}, line {error.problem_mark.line + 1}" if error.problem_mark else str(path)
             fix = "indent with spaces, not tabs; give each key once; quote text that holds a colon."
             raise BadInput(Problem(where, f"not valid YAML: {error.problem}.", fix)) from None
-        except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
+        except (ValueError, TypeError, RecursionError, yaml.YAMLError, OmegaConfBaseException) as error:
             cause = f"cannot be read: {str(error).splitlines()[0]}"
             raise BadInput(Problem(str(path), cause, "save it as plain YAML in UTF-8.")) from None
-        return ConfigResult(self.provider, self.full_path(), content, header=self._get_header_dict(text))
+        return ConfigResult(self.provider, self.full_path(), content, header=header)
 
     def _find(self, config_path: str) -> Path | None:
-        stem = config_path.removesuffix(".yaml").removesuffix(".yml")
-        candidates = (Path(self.path, stem + suffix) for suffix in (".yaml", ".yml", ".YAML", ".YML"))
+        stem = Path(self.path, _SUFFIX.sub("", config_path))
+        spellings = (spell(suffix) for suffix in (".yaml", ".yml") for spell in (str.lower, str.upper))
+        candidates = (Path(f"{stem}{suffix}{packed}") for suffix in spellings for packed in ("", ".gz", ".GZ"))
         return next((path for path in candidates if path.is_file()), None)
 
 
-def _decode(raw: bytes) -> str:
-    try:
-        return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252")
-
-
-def _lower_keys(node: Any) -> Any:
-    if not isinstance(node, dict):
-        return node
-    lowered = {str(key).lower(): value for key, value in node.items()}
-    if len(lowered) < len(node):
-        raise ValueError("it gives a key twice, in different letter case")
-    return {key: value if key in _VERBATIM else _lower_keys(value) for key, value in lowered.items()}
+def _package(config_path: str, declared: str | None) -> str:
+    """The dotted key under which Hydra will put the file's keys."""
+    group = config_path.rpartition("/")[0].replace("/", ".")
+    return (declared or group).replace("_group_", group).removeprefix("_global_").strip(".")
