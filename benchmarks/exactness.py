@@ -1,0 +1,158 @@
+"""How exact and how cheap pdrun's client and proxy are, beside their peers, against a server of known timing.
+
+Usage: python benchmarks/exactness.py
+       python benchmarks/exactness.py --only clients --clients pdrun vllm-rs --streams 64 256
+
+The first run installs the peers. The exit status is 1 if a run gave no result; a missed target is a result.
+"""
+
+import argparse
+import math
+import os
+import sys
+from collections.abc import Callable
+
+import peers
+import trial
+from clients import CLIENTS, Load
+from servers import PROXIES
+from tables import row, table, verdict
+from tree import Failed, claim_cores
+from trial import Trial
+
+BUSY = 256
+SLOW_CLIENTS, SLOW_ROUNDS = ("aiperf", "guidellm"), 3  # on one core they take minutes over a busy point
+Results = dict[tuple[str, int], Trial | None]
+"""By tool and streams. None is a run that failed."""
+
+
+def attempt(measure: Callable[[str, Load], Trial], name: str, load: Load) -> Trial | None:
+    try:
+        return measure(name, load)
+    except Failed as error:
+        print(f"{name} at {load.streams} streams: {error}", file=sys.stderr)
+        return None
+
+
+def label(name: str) -> str:
+    return f"{name} {peers.VERSIONS.get(name, '')}".strip()
+
+
+def client_tables(names: list[str], streams: list[int], rounds: int, slope: bool) -> Results:
+    results: Results = {}
+    columns = ["streams", "peak streams", "requests", "TTFT p50 error, ms", "TTFT p99 error, ms", "TPOT p50 error, ms"]
+    columns += ["delivered", "CPU µs/token", "peak RSS, MiB", *(["CPU µs/token, slope"] if slope else [])]
+    for name in names:
+        table(label(name), *columns, *(["flags"] if name == "pdrun" else []))
+        for count in streams:
+            load = Load(count, min(rounds, SLOW_ROUNDS) if name in SLOW_CLIENTS and count >= BUSY else rounds)
+            seen = results[name, count] = attempt(trial.of_client, name, load)
+            if not seen:
+                row(count, "failed")
+                continue
+            cells = [count, seen.peak_streams, seen.requests, *(f"{ms:+.3f}" for ms in seen.error)]
+            cells += [f"{seen.delivered:.1%}", f"{seen.cpu_us_per_token:.1f}", f"{seen.peak_rss_mib:.0f}"]
+            if slope:  # at one stream, the noise of start-up is more than all the tokens cost
+                short = attempt(trial.of_client, name, Load(count, 1)) if count > 1 else None
+                cells.append(f"{slope_us(short, seen):.1f}" if short else "")
+            row(*cells, *([seen.flags] if name == "pdrun" else []))
+    return results
+
+
+def slope_us(short: Trial, long: Trial) -> float:
+    """Also counts the work per token that a client does before its first request or after its last."""
+    return (long.total_cpu_s - short.total_cpu_s) / (long.tokens - short.tokens) * 1e6
+
+
+def proxy_table(names: list[str], streams: list[int], rounds: int) -> Results:
+    results: Results = {}
+    columns = ("added TTFT p50, ms", "added TTFT p99, ms", "delivered", "CPU µs/token", "peak RSS, MiB")
+    table("Proxies (added TTFT includes the error of the client, pdrun)", "proxy", "streams", *columns)
+    for count in streams:
+        for name in names:
+            seen = results[name, count] = attempt(trial.of_proxy, name, Load(count, rounds))
+            if not seen:
+                row(label(name), count, "failed")
+                continue
+            cells = [f"{seen.error.ttft_p50:.2f}", f"{seen.error.ttft_p99:.2f}", f"{seen.delivered:.1%}"]
+            row(label(name), count, *cells, f"{seen.cpu_us_per_token:.1f}", f"{seen.peak_rss_mib:.0f}")
+    return results
+
+
+def own_targets(results: Results, streams: list[int]) -> None:
+    targets: list[tuple[str, Callable[[Trial], float], float, float, str]] = [
+        ("TTFT p50 within 0.2 ms", lambda seen: seen.error.ttft_p50, -0.2, 0.2, "+.3f"),
+        ("TTFT p99 within 1 ms", lambda seen: seen.error.ttft_p99, -1, 1, "+.3f"),
+        ("TPOT p50 within 0.01 ms", lambda seen: seen.error.tpot_p50, -0.01, 0.01, "+.4f"),
+        ("at least 98% of the load delivered", lambda seen: seen.delivered, 0.98, math.inf, ".1%"),
+    ]
+    for target, figure, low, high, style in targets:
+        values = {count: figure(seen) for count in streams if (seen := results.get(("pdrun", count)))}
+        met = all(low <= value <= high for value in values.values())
+        shown = ", ".join(f"{value:{style}} at {count}" for count, value in values.items())
+        verdict(None if met and len(values) < len(streams) else met, target, shown)
+
+
+def ratio_target(
+    target: str, results: Results, peer: str, streams: list[int], figure: Callable[[Trial], float], limit: float
+) -> None:
+    ratios = {
+        count: abs(figure(ours) / figure(theirs)) if figure(theirs) else math.inf
+        for count in streams
+        if (ours := results.get(("pdrun", count))) and (theirs := results.get((peer, count)))
+    }
+    met = all(ratio <= limit for ratio in ratios.values())
+    shown = ", ".join(f"ratio {ratio:.3g} at {count}" for count, ratio in ratios.items())
+    verdict(None if met and len(ratios) < max(len(streams), 1) else met, target, shown)
+
+
+def print_targets(clients: Results, proxies: Results, streams: list[int]) -> None:
+    print("\n### Targets\n")
+    loaded = [count for count in streams if count > 1]  # one stream measures the cost of waking, not of a token
+    if clients:
+        own_targets(clients, streams)
+        for peer in list(CLIENTS)[1:]:
+            target = f"TTFT p99 error under a tenth of {peer}'s"
+            ratio_target(target, clients, peer, [BUSY], lambda seen: seen.error.ttft_p99, 0.1)
+    for kind, results, peer in (("client", clients, "vllm-rs"), ("proxy", proxies, "vllm-router")):
+        if results:
+            target = f"the {kind}'s CPU per token no more than {peer}'s"
+            ratio_target(target, results, peer, loaded, lambda seen: seen.cpu_us_per_token, 1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", choices=("clients", "proxies"), help="run one part")
+    parser.add_argument("--clients", nargs="+", choices=CLIENTS, default=list(CLIENTS))
+    parser.add_argument("--proxies", nargs="+", choices=PROXIES, default=list(PROXIES))
+    parser.add_argument("--streams", nargs="+", type=int, default=[1, 64, BUSY], help="default: 1 64 256")
+    parser.add_argument("--rounds", type=int, default=6, help="requests per stream, 1.32 s each; default: 6")
+    parser.add_argument(
+        "--slope",
+        action="store_true",
+        help="add each client's CPU from launch to exit, less that of a run of one round; use 20 rounds or more",
+    )
+    args = parser.parse_args()
+    if min(args.streams) < 1 or not 1 + args.slope <= args.rounds <= 200:
+        parser.error("--streams must be at least 1, and --rounds 1 to 200 (at least 2 with --slope)")
+    client_names = [] if args.only == "proxies" else args.clients
+    proxy_names = [] if args.only == "clients" else args.proxies
+    for name in client_names + proxy_names:
+        if name != "pdrun":
+            peers.program(name)
+    if set(client_names) - {"pdrun"}:
+        peers.tokenizer()
+    claim_cores()
+
+    print(f"TTFT {trial.TTFT_MS} ms, TPOT {trial.TPOT_MS} ms, {Load.isl} tokens in and {Load.osl} out, closed loop.")
+    print("The server has one core and the measured tool another. An error is the tool's figure less the server's.")
+    print("CPU is counted from the first request to the last token. CPU and RSS are summed over a tool's processes.")
+    print(f"Load average at the start: {os.getloadavg()[0]:.1f}.")
+    clients = client_tables(client_names, args.streams, args.rounds, args.slope)
+    proxies = proxy_table(proxy_names, args.streams, args.rounds) if proxy_names else {}
+    print_targets(clients, proxies, args.streams)
+    sys.exit(None in (*clients.values(), *proxies.values()))
+
+
+if __name__ == "__main__":
+    main()
