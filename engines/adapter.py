@@ -27,6 +27,8 @@ class EngineSettings:
     router: str = setting("builtin", one_of=("builtin",))
     routing: str = setting("least_loaded", one_of=POLICIES)
     transfer: str | None = None
+    flush_cache: bool = False
+    """Empty the prefix caches before each point, shared prefixes included."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Install:
     versions: dict[str, str] = field(default_factory=dict)
     """Of those of the adapter's packages that are installed."""
     platform: str = "linux"
+    env: dict[str, str] = field(default_factory=dict)
+    """Those of the adapter's watched variables that workers will inherit."""
 
 
 @dataclass(frozen=True)
@@ -78,10 +82,17 @@ class Engine(ABC):
     command: ClassVar[str | None] = None
     packages: ClassVar[tuple[str, ...]] = ()
     """To look for in the engine's environment; the engine itself comes first."""
+    watched_env: ClassVar[tuple[str, ...]] = ()
     api_key_env: ClassVar[str | None] = None
     """The inherited variable that makes the workers ask for a key."""
     counters: ClassVar[dict[str, Counter]] = {}
     """The series behind the audits, by the names in sweeps.audits."""
+    kv_usage: ClassVar[str | None] = None
+    """The gauge of the share of KV in use."""
+    flush_path: ClassVar[str | None] = None
+    """A POST here empties a worker's prefix cache, unless the reply says {"success": false}."""
+    first_token_from: ClassVar[str] = "decode"
+    """Which role emits it, and so whether TTFT or the first gap holds the KV transfer."""
     symptoms: ClassVar[tuple[Symptom, ...]] = ()
 
     def __init__(self, serving: Serving) -> None:

@@ -12,7 +12,8 @@ def read_shape(config: dict[str, Any]) -> Shape:
     values = {**config, **nested} if isinstance(nested, dict) else config
 
     def first(*keys: str) -> int:
-        return next((values[key] for key in keys if isinstance(values.get(key), int) and values[key] > 0), 0)
+        numbers = (values.get(key) for key in keys)
+        return next((int(number) for number in numbers if isinstance(number, int | float) and 0 < number < 2**53), 0)
 
     hidden, heads = first("hidden_size", "n_embd", "d_model"), first("num_attention_heads", "n_head")
     width = first("intermediate_size", "n_inner", "ffn_dim", "moe_intermediate_size")
@@ -59,8 +60,10 @@ def read_weight_format(config: dict[str, Any]) -> str:
         if name in method:
             return name
     groups = list((quantization.get("config_groups") or {}).values())  # compressed-tensors
-    weights = (groups[0].get("weights") or {}) if groups else quantization
-    four_bits = weights.get("num_bits", weights.get("bits")) == 4 or weights.get("load_in_4bit")
+    weights = next(
+        (group["weights"] for group in groups if isinstance(group, dict) and group.get("weights")), quantization
+    )
+    four_bits = weights.get("num_bits", weights.get("bits")) in (2, 3, 4) or weights.get("load_in_4bit")
     if weights.get("type") == "float":
         return "nvfp4" if four_bits else "fp8"
     return "int4" if four_bits else "int8"

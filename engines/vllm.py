@@ -12,10 +12,11 @@ from engines.problems import Problem
 from engines.process import Network, Process, Worker
 from engines.proxy.launch import pinned_routes, proxy_process
 from engines.topology import Role
-from engines.vllm_metrics import COUNTERS
+from engines.vllm_metrics import COUNTERS, FLUSH_PATH, KV_USAGE
 
 OLDEST, NEWEST = (0, 32), (0, 35)
-REQUIREMENT = "'vllm>={}.{},<{}.{}' nixl".format(*OLDEST, NEWEST[0], NEWEST[1] + 1)
+OLDEST_NIXL, NIXL_REQUIREMENT = (1, 5), "'nixl>=1.5'"
+REQUIREMENT = "'vllm>={}.{},<{}.{}' {}".format(*OLDEST, NEWEST[0], NEWEST[1] + 1, NIXL_REQUIREMENT)
 QUANTISED_ON_LOAD = ("fp8",)
 
 # Flags that placement and preflight depend on, and the key that sets each.
@@ -26,6 +27,10 @@ MANAGED_FLAGS = {
     "tp": "{role}.tp",
     "pp": "{role}.pp",
     "dp": "{role}.dp",
+    "ep": "{role}.ep",
+    "nnodes": "{role}.tp",
+    "prefill-context-parallel-size": "{role}.tp",
+    "device-ids": "launcher.visible_devices",
     "enable-expert-parallel": "{role}.ep",
     "gpu-memory-utilization": "{role}.gpu_memory_utilization",
     "max-num-seqs": "{role}.max_num_seqs",
@@ -55,20 +60,25 @@ CPU_ENV = {
     "UCX_NET_DEVICES": "lo",
 }
 
+_PORT_TAKEN = "another program took the port; run again."
 _MORE_MEMORY = "raise the role's tp or gpu_memory_utilization, or lower model.max_len."
 
 
 class Vllm(Engine):
     command = "vllm"
     packages = ("vllm", "nixl", "torch")
+    watched_env = ("PYTORCH_CUDA_ALLOC_CONF",)
     api_key_env = "VLLM_API_KEY"
     counters = COUNTERS
+    kv_usage = KV_USAGE
+    flush_path = FLUSH_PATH
     symptoms = (
         Symptom("Free memory on device", "free that GPU, or choose others with launcher.visible_devices."),
         Symptom("CUDA out of memory", "lower the role's gpu_memory_utilization or max_num_batched_tokens."),
         Symptom("not enough GPU memory|No available memory for the cache blocks", _MORE_MEMORY),
         Symptom("To serve at least one request with the model's max seq len", _MORE_MEMORY),
-        Symptom("Address already in use|EADDRINUSE", "another program took the port; run again.", hangs=True),
+        Symptom("ZMQError: Address already in use", _PORT_TAKEN, hangs=True),  # the side channel's thread dies alone
+        Symptom(r"Address already in use(?!\. Retrying)|EADDRINUSE", _PORT_TAKEN),
         Symptom("RuntimeError: NIXL is not available", "install nixl in the engine's environment."),
         Symptom("NIXL compatibility hash mismatch", "give prefill and decode the same attention back end and flags."),
         Symptom("NIXL transfer failure", "check UCX_TLS and UCX_NET_DEVICES in the roles' env."),
@@ -91,11 +101,14 @@ class Vllm(Engine):
         env = {
             "VLLM_HOST_IP": host,
             "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "600",  # longer than the proxy keeps an idle connection
+            "VLLM_ENGINE_READY_TIMEOUT_S": "86400",  # launcher.startup_timeout_s is the limit
             "VLLM_NO_USAGE_STATS": "1",
             "DO_NOT_TRACK": "1",
             "HF_HUB_DISABLE_TELEMETRY": "1",
             **self._device_env(worker),
         }
+        if self.serving.engine.flush_cache:  # it opens other debugging routes too, so only when asked
+            env["VLLM_SERVER_DEV_MODE"] = "1"
         if role.dp > 1:
             ports += network.take(worker.node, 1)
             flags["data-parallel-rpc-port"] = ports[-1]
@@ -113,7 +126,7 @@ class Vllm(Engine):
             ports=ports,
             url=network.url(worker.node, ports[0]),
             argv=(*self._program(), "serve", self.serving.weights, *_spell_flags(flags | passed)),
-            env=env | {name: _spell_value(value) for name, value in role.env.items()},
+            env=env | {name: _spell_value(value) for name, value in role.env.items() if value is not None},
         )
 
     def _program(self) -> tuple[str, ...]:
@@ -193,7 +206,7 @@ class Vllm(Engine):
 
     def warnings(self) -> Iterator[str]:
         version = self.serving.install.versions.get("vllm") if self.serving.install else None
-        if version and not OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST:
+        if version and not OLDEST <= _release(version) <= NEWEST:
             yield f"vLLM {version} is outside the range that pdrun's flags were checked against ({REQUIREMENT})."
 
     def _install_problems(self, install: Install) -> Iterator[Problem]:
@@ -207,9 +220,20 @@ class Vllm(Engine):
         if on_cpu != ("cpu" in version or install.platform == "darwin"):  # how vLLM itself tells
             cause = f"vLLM {version} for {install.python} is not a {'CPU' if on_cpu else 'GPU'} build."
             yield Problem("engine.python", cause, cpu_build if on_cpu else gpu_build)
-        if self.serving.topology.disaggregated and "nixl" not in install.versions:
-            cause = f"nixl, which moves the KV cache, is not installed for {install.python}; vLLM does not bring it."
-            yield Problem("engine.python", cause, f"{install.python} -m pip install nixl")
+        nixl = install.versions.get("nixl")
+        if self.serving.topology.disaggregated and (nixl is None or () < _release(nixl) < OLDEST_NIXL):
+            state = f"is too old ({nixl})" if nixl else "is not installed"
+            cause = f"nixl, which moves the KV cache and does not come with vLLM, {state} for {install.python}."
+            yield Problem("engine.python", cause, f"{install.python} -m pip install {NIXL_REQUIREMENT}")
+
+    def _allocator_problems(self, name: str, role: Role) -> Iterator[Problem]:
+        env = (self.serving.install.env if self.serving.install else {}) | role.env
+        for variable in self.watched_env:
+            if "expandable_segments:True" in str(env.get(variable)) and not _passed_flags(role).get(
+                "enable-cumem-allocator"
+            ):
+                fix = f"unset it, or add topology.{name}.args.enable-cumem-allocator=true."
+                yield Problem(variable, f"vLLM refuses expandable_segments:True on a {name} worker.", fix)
 
     def _transfer_problems(self, prefill: Role, decode: Role) -> Iterator[Problem]:
         """NIXL's rules. vLLM finds most of them out only at the first request."""
@@ -218,12 +242,17 @@ class Vllm(Engine):
             cause = f"'{self.serving.engine.transfer}' is not a transfer that pdrun can set up for vLLM."
             yield Problem("engine.transfer", cause, "use engine.transfer=nixl.")
         for name, role in (("prefill", prefill), ("decode", decode)):
+            yield from self._allocator_problems(name, role)
             if role.pp > 1:
                 cause = f"NixlConnector cannot transfer KV with pipeline parallelism (pp={role.pp})."
                 yield Problem(f"topology.{name}.pp", cause, "use tp in its place, or an aggregated topology.")
         sizes = f"prefill has tp={prefill.tp} and decode tp={decode.tp}"
         if max(prefill.tp, decode.tp) % min(prefill.tp, decode.tp):
             yield Problem("topology.decode.tp", f"{sizes}; NIXL needs one to divide the other.", "make them equal.")
+        elif prefill.tp != decode.tp and self.serving.model.kv_dtype == "nvfp4" and not shape.kv_lora_rank:
+            yield Problem(
+                "model.kv_dtype", f"{sizes}; an nvfp4 KV cache cannot be resplit.", "make them equal, or use fp8."
+            )
         elif prefill.tp > max(decode.tp, shape.kv_heads) and not shape.kv_lora_rank:
             yield Problem(
                 "topology.prefill.tp",
@@ -240,13 +269,18 @@ class Vllm(Engine):
             yield Problem("topology.decode.args", cause, "give both roles the same one.")
 
 
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
 def _role_problems(key: str, role: Role) -> Iterator[Problem]:
     if role.ep not in (1, role.tp * role.dp):
         cause = f"vLLM spreads experts over all tp x dp = {role.tp * role.dp} GPUs or not at all, not over {role.ep}."
         yield Problem(f"{key}.ep", cause, f"set it to {role.tp * role.dp} or 1, or change tp or dp.")
     passed = _passed_flags(role)
     for flag in passed:
-        if owner := MANAGED_FLAGS.get(flag.removeprefix("no-")):
+        name = flag.removeprefix("no-")  # vLLM takes any unique beginning of a flag for the whole
+        if owner := MANAGED_FLAGS.get(name) or next((o for f, o in MANAGED_FLAGS.items() if f.startswith(name)), None):
             fix = f"remove it and use {owner.format(role=key)}."
             yield Problem(f"{key}.args", f"pdrun sets --{flag} itself, and its checks depend on it.", fix)
     if not isinstance(passed.get("kv-transfer-config", {}), dict):

@@ -11,6 +11,10 @@ COUNTERS = {
     "tokens_cached": Counter(_BY_SOURCE, {"source": "local_cache_hit"}),
     "tokens_transferred": Counter(_BY_SOURCE, {"source": "external_kv_transfer"}),
     "bytes_transferred": Counter("vllm:nixl_bytes_transferred_sum"),
+    "transfers": Counter("vllm:nixl_xfer_time_seconds_count"),
+    "transfer_s": Counter("vllm:nixl_xfer_time_seconds_sum"),
     "failed_transfers": Counter("vllm:nixl_num_failed_transfers_total"),
     "preemptions": Counter("vllm:num_preemptions_total"),
 }
+KV_USAGE = "vllm:kv_cache_usage_perc"
+FLUSH_PATH = "/reset_prefix_cache"

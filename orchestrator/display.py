@@ -14,6 +14,7 @@ from engines.process import Process
 from orchestrator.job import Job
 from orchestrator.plan import Plan
 from sweeps.run_folder import RunFolder
+from sweeps.settings import Load
 
 PIPE_WIDTH = 160
 
@@ -63,11 +64,14 @@ def announce(job: Job, notes: list[str]) -> None:
     else:
         hardware = "the CPU" if config.hardware.is_cpu else f"{job.gpus} x {config.hardware.name}"
         say(f"{config.topology.label} of {config.model.name} with {config.engine.name} on {hardware}", "bold")
-    if not job.serve:
-        workload = config.workload
-        shared = f" ({workload.isl_cached:,} shared)" if workload.isl_cached else ""
-        users = ", ".join(map(str, config.load.concurrency))
-        say(f"{workload.isl:,} tokens in{shared}, {workload.osl:,} out, at concurrency {users}")
+    if job.material:
+        say(f"{job.material.description}; {'; '.join(_levels(config.load))}")
+
+
+def _levels(load: Load) -> list[str]:
+    if load.rate or load.speed:
+        return list(map(str, load.levels))
+    return [f"concurrency {', '.join(map(str, load.concurrency))}"]
 
 
 def gpu_list(process: Process) -> str:

@@ -8,26 +8,34 @@ from engines.memory import memory_budget
 from engines.model import Model
 from engines.problems import Problem
 from engines.topology import Role, Topology
-from sweeps.settings import Workload
+from sweeps.traffic.material import Material
 
 
-def context_problems(workload: Workload, limit: int, owner: str, remedy: str) -> Iterator[Problem]:
-    if (longest := workload.isl + workload.osl) > limit:
-        cause = (
-            f"a request of {workload.isl:,} + {workload.osl:,} = {longest:,} tokens is longer than {owner}, {limit:,}."
-        )
-        yield Problem("workload.isl", cause, f"lower workload.isl or workload.osl{remedy}.")
+def context_problems(material: Material, limit: int, owner: str, remedy: str = "") -> Iterator[Problem]:
+    if material.conversations:  # only the server can count the user's own text
+        return
+    longest, which = material.longest_request
+    if longest > limit:
+        cause = f"{which} has {longest:,} tokens, more than {owner}, {limit:,}."
+        if material.trace:
+            yield Problem("workload.trace", cause, f"clip it with workload.isl_max and workload.osl_max{remedy}.")
+        else:
+            yield Problem("workload.isl", cause, f"lower workload.isl or workload.osl, or their maximums{remedy}.")
 
 
-def fit_problems(model: Model, hardware: Hardware, topology: Topology, workload: Workload | None) -> Iterator[Problem]:
+def fit_problems(model: Model, hardware: Hardware, topology: Topology, material: Material | None) -> Iterator[Problem]:
     limit = model.shape.context
     if model.context_len > limit:
         cause = f"{model.context_len:,} is more than the context of {model.name}, {limit:,}."
-        yield Problem("model.max_len", cause, f"set it to at most {limit:,}.")
-    if workload and workload.isl + workload.osl > limit:
-        yield from context_problems(workload, limit, f"the context of {model.name}", "")
-    elif workload:
-        yield from context_problems(workload, model.context_len, "model.max_len", ", or raise model.max_len")
+        yield Problem(
+            "model.max_len",
+            cause,
+            f"set it to at most {limit:,}; if you extend the context with rope scaling, raise model.shape.context.",
+        )
+    if material and material.longest_request[0] > limit:
+        yield from context_problems(material, limit, f"the context of {model.name}")
+    elif material:
+        yield from context_problems(material, model.context_len, "model.max_len", ", or raise model.max_len")
     if model.quantised_on_load and model.checkpoint_format != "bf16":
         cause = f"{model.path} is in {model.checkpoint_format}, and cannot be loaded as {model.quantization}."
         yield Problem(

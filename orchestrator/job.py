@@ -7,17 +7,23 @@ from engines.process import NodeBinding, Worker
 from orchestrator.config.schema import Config
 from orchestrator.facts.endpoint import Endpoint
 from orchestrator.plan import Plan, make_plan
+from sweeps.traffic.material import Material
 
 
 @dataclass(frozen=True)
 class Job:
     config: Config
-    serve: bool = False
+    material: Material | None
+    """None for serve, whose requests are the user's own."""
     engine: Engine | None = None
     endpoint: Endpoint | None = None
     """A job has either an engine to launch or an endpoint."""
     workers: list[Worker] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def serve(self) -> bool:
+        return self.material is None
 
     @property
     def simulated(self) -> bool:

@@ -64,7 +64,7 @@ class _View:
         for figures in (point["figures"] for point in points[self._points_shown :]):
             verdict = "" if figures["valid"] else f", INVALID ({figures['flags']})"
             counts = f"{figures['requests']} requests, {figures['errors']} errors{verdict}"
-            display.say(f"[{self._elapsed()}] concurrency {figures['concurrency']}: {counts}")
+            display.say(f"[{self._elapsed()}] {self._job.config.load.levels[figures['point']]}: {counts}")
         self._points_shown = len(points)
 
     def show_failure(self, failure: str | None) -> None:
@@ -85,11 +85,13 @@ class _View:
     def _status(self, progress: Progress) -> RenderableType:
         if progress.stage != SWEEPING:
             return Text(f"[{self._elapsed()}] {STAGES.get(progress.stage, 'Serving')}")
-        points = self._job.config.load.concurrency
-        what = f"Point {progress.point + 1}/{len(points)}, concurrency {points[progress.point]}"
-        counts = f"{progress.done}/{progress.total}" + (f", {progress.errors} failed" if progress.errors else "")
+        points = self._job.config.load.levels
+        what = f"Point {progress.point + 1}/{len(points)}, {points[progress.point]}"
+        counts = (f"{progress.done}/{progress.total}" if progress.total else str(progress.done)) + (
+            f", {progress.errors} failed" if progress.errors else ""
+        )
         row = Table.grid(padding=(0, 1))
-        bar = ProgressBar(total=max(1, progress.total), completed=progress.done, width=24)
+        bar = ProgressBar(total=progress.total, completed=progress.done, width=24)
         row.add_row(f"[{self._elapsed()}] {what}", bar, counts + (" warm-up" if progress.warmup else ""))
         return row
 

@@ -22,22 +22,31 @@ from orchestrator.fit import context_problems, fit_problems
 from orchestrator.job import Job
 from orchestrator.launch.ports import is_free
 from orchestrator.plan import LOOPBACK, place
+from sweeps.traffic.material import Material, load_material
 
-FILES_PER_USER = 3  # the router holds the client's connection, and one to each role
 SPARE_FILES = 64
 
 
 def preflight(config: Config, gpus: list[Gpu], serve: bool, found: list[Problem]) -> Job:
     """found holds problems that the caller already knows of, to be reported with the rest."""
     problems = list(config_problems(config))
-    if any(problem.key.startswith(("topology", "model", "hardware", "endpoint")) for problem in problems):
+    if any(problem.key.startswith(("topology", "model", "hardware", "endpoint", "workload")) for problem in problems):
         refuse_if_any(found + problems)  # sizes cannot be worked out from these
     problems += found
     if not serve and not config.dry_run and not problems:
-        problems += _file_limit_problems(max(config.load.concurrency))
-    job = None
+        problems += _file_limit_problems(config)
+    if config.workload.seed is None:
+        seed = secrets.randbelow(2**31) if config.endpoint else 0
+        config = replace(config, workload=replace(config.workload, seed=seed))
+    job, material = None, None if serve else Material(config.workload)
     with _collecting(problems):
-        job = _endpoint_job(config, serve, problems) if config.endpoint else _launch_job(config, gpus, serve, problems)
+        material = material and load_material(config.workload)
+    with _collecting(problems):
+        job = (
+            _endpoint_job(config, material, problems)
+            if config.endpoint
+            else _launch_job(config, gpus, material, problems)
+        )
     refuse_if_any(problems)
     assert job
     return job
@@ -51,21 +60,19 @@ def _collecting(problems: list[Problem]) -> Iterator[None]:
         problems += error.problems
 
 
-def _endpoint_job(config: Config, serve: bool, problems: list[Problem]) -> Job:
-    url, workload = config.endpoint or "", config.workload
-    if serve:
-        raise BadInput(
-            Problem("endpoint", "serve launches a server, and an endpoint already is one.", "remove one of the two.")
-        )
-    endpoint = Endpoint(base_of(url), config.model.path or "") if config.dry_run else describe(url, config.model.path)
+def _endpoint_job(config: Config, material: Material | None, problems: list[Problem]) -> Job:
+    url, name = config.endpoint or "", config.model.path
+    if material is None:
+        cause = "serve launches a server, and an endpoint already is one."
+        raise BadInput(Problem("endpoint", cause, "remove one of the two."))
+    endpoint = Endpoint(base_of(url), name or "") if config.dry_run else describe(url, name, config.workload)
     if endpoint.max_len:
-        problems += context_problems(workload, endpoint.max_len, "the endpoint's context", "")
-    seed = secrets.randbelow(2**31) if workload.seed is None else workload.seed
-    return Job(replace(config, workload=replace(workload, seed=seed)), endpoint=endpoint)
+        problems += context_problems(material, endpoint.max_len, "the endpoint's context")
+    return Job(config, material, endpoint=endpoint, warnings=list(material.warnings))
 
 
-def _launch_job(config: Config, gpus: list[Gpu], serve: bool, problems: list[Problem]) -> Job | None:
-    adapter, workload = _adapter(config), config.workload
+def _launch_job(config: Config, gpus: list[Gpu], material: Material | None, problems: list[Problem]) -> Job | None:
+    adapter = _adapter(config)
     # A dry run may be for another machine: it then trusts the hardware group, and does not look for the engine.
     real = not adapter.simulated and not config.dry_run
     here = real or (not adapter.simulated and _describes(config.hardware, gpus))
@@ -88,16 +95,15 @@ def _launch_job(config: Config, gpus: list[Gpu], serve: bool, problems: list[Pro
             Problem("launcher.port", f"port {port} is taken.", "choose another, or remove it to get a free one.")
         )
 
-    model = _for_hardware(resolve_model(config.model, None if serve else workload.isl + workload.osl), hardware)
+    model = _for_hardware(resolve_model(config.model, material.longest_request[0] if material else None), hardware)
     engine = adapter(Serving(model, hardware, config.topology, config.engine, model.path or "", install))
-    problems += fit_problems(model, hardware, config.topology, None if serve else workload)
+    problems += fit_problems(model, hardware, config.topology, material)
     problems += engine.problems()
     if problems:
         return None
-    config = replace(config, model=model, hardware=hardware, workload=replace(workload, seed=workload.seed or 0))
-    job = Job(
-        config, serve, engine, None, place(config.topology, devices), [*config_warnings(config), *engine.warnings()]
-    )
+    config = replace(config, model=model, hardware=hardware)
+    warnings = [*config_warnings(config), *engine.warnings(), *(material.warnings if material else ())]
+    job = Job(config, material, engine, None, place(config.topology, devices), warnings)
     if real:
         problems += _busy_problems(job, gpus)
     return job
@@ -170,8 +176,11 @@ def _busy_problems(job: Job, gpus: list[Gpu]) -> Iterator[Problem]:
                 yield Problem("launcher.visible_devices", cause, fix)
 
 
-def _file_limit_problems(users: int) -> Iterator[Problem]:
-    hard, needed = resource.getrlimit(resource.RLIMIT_NOFILE)[1], FILES_PER_USER * users + SPARE_FILES
+def _file_limit_problems(config: Config) -> Iterator[Problem]:
+    users = max(level.concurrency or 0 for level in config.load.levels)
+    # The router holds the client's connection, and one to each role.
+    per_user = 1 if config.endpoint else 1 + len(config.topology.roles)
+    hard, needed = resource.getrlimit(resource.RLIMIT_NOFILE)[1], per_user * users + SPARE_FILES
     if hard != resource.RLIM_INFINITY and hard < needed:
         cause = f"{users} users need {needed} open files, and the hard limit here is {hard}."
         yield Problem("load.concurrency", cause, "raise the limit (ulimit -Hn), or lower the concurrency.")

@@ -36,6 +36,10 @@ def describe_run(config: Config, job: Job | None, command: str, varied: list[str
         "hardware": None if config.endpoint else config.hardware.name,
         "source": "simulated" if simulated else "measured",
         "gpus": job.gpus if job else None,
+        "workload": job.material.description if job and job.material else None,
+        "first_token_from": job.engine.first_token_from
+        if job and job.engine and config.topology.disaggregated
+        else None,
         "varied": varied,
         "command": command,
         "warnings": job.warnings if job else [],

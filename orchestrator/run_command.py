@@ -73,6 +73,7 @@ def _multirun(requests: list[Request], command: str, gpus: list[Gpu], interrupts
         )
         for index, (request, outcome) in enumerate(zip(requests, checked, strict=True)):
             if interrupts.received:
+                display.say(f"Interrupted: {len(requests) - index} of the {len(requests)} runs were not started.")
                 break
             varied = [argument.lstrip("+") for argument in request.arguments if argument not in shared]
             name = file_name("_".join([str(index), *(argument.partition("=")[2] for argument in varied)]))

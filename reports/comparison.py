@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from sweeps.audits import FAILED
+from sweeps.audits.evidence import FAILED, WARNING
 from sweeps.metrics import Figures
 from sweeps.results import Run
+from sweeps.settings import Level
 
 MIN_REQUESTS_FOR_P99 = 100
 
@@ -33,13 +34,23 @@ class Series:
         return max(meeting, key=lambda row: row["goodput_req_s"], default=None)
 
     @property
+    def open_loop(self) -> bool:
+        return any(level(row).open_loop for row in self.rows)
+
+    @property
     def failed_audits(self) -> list[str]:
         return [
-            f"{self.label} at concurrency {point.figures['concurrency']} is invalid ({audit.name}). {audit.detail}"
+            f"{self.label} at {level(point.figures)} is invalid ({audit.name}). {audit.detail}"
             for point in self.run.points
             for audit in point.audits
             if audit.outcome == FAILED
         ]
+
+    @property
+    def audit_warnings(self) -> list[str]:
+        """One for each audit, from the first point that has it."""
+        audits = [audit for point in reversed(self.run.points) for audit in point.audits if audit.outcome == WARNING]
+        return list({audit.name: f"{self.label}: {audit.detail}" for audit in audits}.values())
 
 
 @dataclass(frozen=True)
@@ -50,7 +61,7 @@ class Comparison:
     @cached_property
     def series(self) -> list[Series]:
         return [
-            Series(label, run, sorted(run.rows(), key=lambda row: row["concurrency"]))
+            Series(label, run, sorted(run.rows(), key=lambda row: row["rate"] or row["concurrency"] or 0))
             for label, run in zip(self._labels(), self.runs, strict=True)
         ]
 
@@ -87,15 +98,22 @@ class Comparison:
         return values
 
     @property
+    def mismatches(self) -> list[str]:
+        """Why the runs cannot be ranked."""
+        measured = Comparison([series.run for series in self.with_points], self.command)
+        differ = {
+            "workloads": len(measured.distinct("workload")) > 1,
+            "SLOs": any(run.slo != measured.runs[0].slo for run in measured.runs),
+            "sources": len(measured.distinct("source")) > 1,
+        }
+        return [name for name, differs in differ.items() if differs]
+
+    @property
     def warnings(self) -> list[str]:
         notes = list(dict.fromkeys(note for notes in self.distinct("warnings") for note in notes))
-        if any(len(self.distinct("config", "workload", key)) > 1 for key in ("isl", "isl_cached", "osl")):
-            notes.append("The runs have different workloads, so their figures do not rank topologies.")
-        if any(run.slo != self.runs[0].slo for run in self.runs):
-            notes.append("The runs have different SLOs, and each is scored under its own.")
-        if "cpu" in self.distinct("config", "hardware", "kind"):
-            notes.append("Workers on a CPU share its cores: the run proves the path, and does not rank topologies.")
-        return notes
+        if self.mismatches:
+            notes.append(f"The runs have different {' and '.join(self.mismatches)}, so they do not rank topologies.")
+        return notes + [warning for series in self.series for warning in series.audit_warnings]
 
     @property
     def headline(self) -> str:
@@ -105,14 +123,18 @@ class Comparison:
         bests = [(series, best) for series in self.with_points if (best := series.best)]
         if not bests:
             return f"No valid load point met the SLO: {self.runs[0].slo.summary}."
+        several = len(self.with_points) > 1
+        if several and (self.mismatches or "cpu" in self.distinct("hardware")):
+            return (
+                f"{len(bests)} of {len(self.with_points)} runs met the SLO. They cannot be ranked against each other."
+            )
         series, best = max(bests, key=lambda pair: pair[1][key])
         source = f" ({series.run.info['source']})" if series.simulated else ""
-        sentence = f"{series.label} serves {number(best[key])} {unit} within the SLO{source}"
-        sentence += f", at concurrency {best['concurrency']}"
-        sentence += f": the most of the {len(self.with_points)} runs." if len(self.with_points) > 1 else "."
-        if unsaturated := [other.label for other, top in bests if top is other.rows[-1]]:
-            who = "It" if len(self.with_points) == 1 else ", ".join(unsaturated)
-            sentence += f" {who} peaked at the highest load tried: raise load.concurrency to find the limit."
+        sentence = f"{series.label} serves {number(best[key])} {unit} within the SLO{source}, at {level(best)}"
+        sentence += f": the most of the {len(self.with_points)} runs." if several else "."
+        if unsaturated := [s.label for s, top in bests if top is s.rows[-1] and s.run.info["status"] == "done"]:
+            who = ", ".join(unsaturated) if several else "It"
+            sentence += f" {who} peaked at the highest load tried: go higher to find the limit."
         return sentence
 
     def _labels(self) -> list[str]:
@@ -132,6 +154,15 @@ class Comparison:
         ]
         counts = Counter(labels)
         return [f"{label} #{index}" if counts[label] > 1 else label for index, label in enumerate(labels, 1)]
+
+
+def level(row: Figures) -> Level:
+    return Level(row["concurrency"], row["rate"], row.get("speed"))
+
+
+def load_text(row: Figures) -> str:
+    """For a table's first column: users, or requests/s."""
+    return number(row["rate"]) if level(row).open_loop else str(row["concurrency"])
 
 
 def number(value: float | None) -> str:

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
 
-from reports.comparison import Comparison, Series
+from reports.comparison import Comparison, Series, load_text
 from sweeps.metrics import PERCENTILES
 
 # Okabe and Ito's colours for colour-blind readers. The markers differ too, for print.
@@ -18,6 +18,8 @@ MARKERS = ("o", "s", "^", "D", "v", "P")
 GREY, RED = "#5b6470", "#b3261e"
 LOG_SCALE_RATIO = 20
 MAX_LABELLED_SERIES = 3
+SPEED = "output_tok_s_per_user"
+LOAD_AXES = {"concurrency": "concurrency (users)", "rate": "requests/s asked for", "req_s": "requests/s served"}
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "pdrun",
@@ -50,7 +52,7 @@ class _Panel:
     title: str
     y_label: str
     lines: list[_Line]
-    x: str = "concurrency"
+    x: str
     limit: float | None = None
 
 
@@ -63,6 +65,12 @@ def draw(comparison: Comparison) -> dict[str, list[Chart]]:
         return {name: [Chart(panel.title, _svg(panel)) for panel in panels] for name, panels in sections.items()}
 
 
+def _load_axis(comparison: Comparison) -> str:
+    """Closed and open loops have only the served rate in common."""
+    kinds = {series.open_loop for series in comparison.with_points}
+    return "req_s" if len(kinds) > 1 else "rate" if True in kinds else "concurrency"
+
+
 def _latency_panels(comparison: Comparison) -> Iterator[_Panel]:
     runs = comparison.with_points
     for name in ("TTFT", "TPOT"):
@@ -71,11 +79,11 @@ def _latency_panels(comparison: Comparison) -> Iterator[_Panel]:
         limit = limits.pop() if len(limits) == 1 else None
         if len(runs) == 1:
             lines = [_Line(f"p{level}", runs[0], f"{key}_p{level}") for level in PERCENTILES]
-            yield _Panel(f"{name} against load", f"{name} (ms)", lines, limit=limit)
+            yield _Panel(f"{name} against load", f"{name} (ms)", lines, _load_axis(comparison), limit)
             continue
         for level in PERCENTILES:
             lines = [_Line(series.label, series, f"{key}_p{level}") for series in runs]
-            yield _Panel(f"{name} p{level} against load", f"{name} p{level} (ms)", lines, limit=limit)
+            yield _Panel(f"{name} p{level} against load", f"{name} p{level} (ms)", lines, _load_axis(comparison), limit)
 
 
 def _throughput_panels(comparison: Comparison) -> Iterator[_Panel]:
@@ -85,8 +93,13 @@ def _throughput_panels(comparison: Comparison) -> Iterator[_Panel]:
         return [_Line(series.label, series, key + suffix) for series in comparison.with_points]
 
     title = f"Throughput{per_gpu} against speed per user"
-    yield _Panel(title, f"output tokens/s{per_gpu}", lines("output_tok_s"), x="output_tok_s_per_user")
-    yield _Panel(f"Goodput{per_gpu} against load", f"requests/s{per_gpu} within the SLO", lines("goodput_req_s"))
+    yield _Panel(title, f"output tokens/s{per_gpu}", lines("output_tok_s"), SPEED)
+    yield _Panel(
+        f"Goodput{per_gpu} against load",
+        f"requests/s{per_gpu} within the SLO",
+        lines("goodput_req_s"),
+        _load_axis(comparison),
+    )
 
 
 def _svg(panel: _Panel) -> str:
@@ -122,28 +135,28 @@ def _plot(axes: Axes, panel: _Panel, line: _Line, index: int) -> list[float]:
     if invalid:
         axes.plot([row[panel.x] for row in invalid], [row[line.y] for row in invalid], "x", color=colour, markersize=7)
         axes.plot([], [], "x", color=GREY, label="invalid")
-    if panel.x != "concurrency" and len(panel.lines) <= MAX_LABELLED_SERIES:
+    if panel.x == SPEED and len(panel.lines) <= MAX_LABELLED_SERIES:
         for row in rows:
             place = (row[panel.x], row[line.y])
-            axes.annotate(
-                str(row["concurrency"]), place, xytext=(4, 4), textcoords="offset points", fontsize=7, color=colour
-            )
+            axes.annotate(load_text(row), place, xytext=(4, 4), textcoords="offset points", fontsize=7, color=colour)
     return [row[line.y] for row in rows]
 
 
 def _x_axis(axes: Axes, panel: _Panel) -> None:
-    if panel.x != "concurrency":
+    if panel.x == SPEED:
         labelled = len(panel.lines) <= MAX_LABELLED_SERIES
-        axes.set_xlabel("output tokens/s per user" + (" (labels: concurrency)" if labelled else ""))
+        axes.set_xlabel("output tokens/s per user" + (" (labels: load)" if labelled else ""))
         axes.margins(x=0.08)
         return
-    loads = sorted({row["concurrency"] for line in panel.lines for row in line.series.rows})
+    axes.set_xlabel(LOAD_AXES[panel.x])
+    loads = sorted({row[panel.x] for line in panel.lines for row in line.series.rows if row[panel.x]})
+    if panel.x == "req_s" or not loads:
+        return
     ticks = loads[:: -(-len(loads) // 10)]
     axes.set_xscale("log", base=2)
     axes.set_xlim(loads[0] / 1.25, loads[-1] * 1.25)
-    axes.set_xticks(ticks, [str(tick) for tick in ticks])
+    axes.set_xticks(ticks, [f"{tick:.3g}" if tick < 100 else f"{tick:.0f}" for tick in ticks])
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.set_xlabel("concurrency (users)")
 
 
 def _y_axis(axes: Axes, panel: _Panel, heights: list[float]) -> None:

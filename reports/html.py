@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 import yaml
 
-from reports.comparison import MIN_REQUESTS_FOR_P99, Comparison, number, percent
+from reports.comparison import MIN_REQUESTS_FOR_P99, Comparison, level, load_text, number, percent
 from reports.figures import draw
 from sweeps.run_folder import replacing
 
@@ -20,7 +20,14 @@ def write_report(comparison: Comparison, path: Path) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": number, "percent": percent, "shell": shlex.join, "quoted": shlex.quote}
+    environment.filters |= {
+        "number": number,
+        "percent": percent,
+        "level": level,
+        "load": load_text,
+        "shell": shlex.join,
+        "quoted": shlex.quote,
+    }
     environment.filters["yaml"] = lambda value: yaml.safe_dump(value, sort_keys=False, allow_unicode=True)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, with its own fonts

@@ -4,7 +4,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from reports.comparison import Comparison, Series, number, percent
+from reports.comparison import Comparison, Series, load_text, number, percent
 
 
 def print_results(console: Console, comparison: Comparison) -> None:
@@ -13,6 +13,7 @@ def print_results(console: Console, comparison: Comparison) -> None:
         console.print(_table(series, comparison.per_gpu))
     console.print()
     lines = [(line, "red") for series in comparison.series for line in series.failed_audits]
+    lines += [(line, "yellow") for line in comparison.warnings]
     for series in comparison.unfinished:
         cause = (series.run.info.get("error") or "").partition("\n")[0]
         lines.append(
@@ -35,11 +36,11 @@ def _table(series: Series, per_gpu: bool) -> Table:
         "goodput_req_s": "goodput\nreq/s",
     }
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0, 0, 0))
-    for header in ("users", "errors", *columns.values(), "in\nSLO", "audit"):
+    for header in ("asked\nreq/s" if series.open_loop else "users", "errors", *columns.values(), "in\nSLO", "audit"):
         table.add_column(header, justify="right", overflow="fold")
     for row in series.rows:
         table.add_row(
-            str(row["concurrency"]),
+            load_text(row),
             f"{row['errors']}/{row['requests']}",
             *(number(row[key]) for key in columns),
             percent(row["slo_attainment"]),

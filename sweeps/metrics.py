@@ -1,56 +1,109 @@
 """A load point's figures, from its requests. docs/metrics.md defines them."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from sweeps.settings import Slo
 
-LATENCIES = ("ttft", "tpot", "itl", "e2e", "first_gap")
 PERCENTILES = (50, 90, 99)
 STATISTICS = ("mean", *(f"p{percentile}" for percentile in PERCENTILES))
 
 Figures = dict[str, Any]
 
 
-def summarise(measured: pd.DataFrame, gaps_ms: Sequence[float], gpus: int | None, slo: Slo) -> Figures:
+def summarise(measured: pd.DataFrame, itl_ms: list[float] | None, gpus: int | None) -> Figures:
     """measured holds the point's requests without the warm-up. A figure that does not exist is None."""
-    succeeded = measured[measured.error.isna()]
-    figures: Figures = {"requests": len(measured), "errors": len(measured) - len(succeeded)}
-    for latency in LATENCIES:
-        samples = np.asarray(gaps_ms if latency == "itl" else succeeded[f"{latency}_ms"].dropna(), dtype=float)
-        values = [samples.mean(), *np.percentile(samples, PERCENTILES)] if len(samples) else [None] * len(STATISTICS)
-        figures |= {f"{latency}_ms_{name}": _number(value) for name, value in zip(STATISTICS, values, strict=True)}
-    duration_s = _duration_s(measured)
-    output_tok_s = _ratio(succeeded.output_tokens.sum(), duration_s)
-    return figures | {
-        "duration_s": duration_s,
-        "req_s": _ratio(len(succeeded), duration_s),
-        "output_tok_s": output_tok_s,
-        "output_tok_s_per_gpu": _ratio(output_tok_s, gpus),
-        "output_tok_s_per_user": _ratio(1000, figures["tpot_ms_mean"]),
-        "input_tokens_mean": _number(succeeded.input_tokens.mean()),
-        "output_tokens_mean": _number(succeeded.output_tokens.mean()),
-        **score(measured, gpus, slo),
+    succeeded, duration_s = measured.error.isna(), _duration_s(measured)
+    figures: Figures = {"requests": len(measured), "errors": int((~succeeded).sum())}
+    for latency in ("ttft", "tpot", "e2e", "first_gap", "send_delay"):
+        figures |= _named(f"{latency}_ms", _statistics(measured[f"{latency}_ms"]))
+    output_tokens = measured.output_tokens[succeeded]
+    output_tok_s = _ratio(output_tokens.sum(), duration_s)
+    return (
+        figures
+        | _named("itl_ms", itl_ms)
+        | {
+            "duration_s": duration_s,
+            "req_s": _ratio(succeeded.sum(), duration_s),
+            "output_tok_s": output_tok_s,
+            "output_tok_s_per_gpu": _ratio(output_tok_s, gpus),
+            "output_tok_s_per_user": _ratio(1000, figures["tpot_ms_mean"]),
+            "input_tokens_mean": _number(measured.input_tokens[succeeded].mean()),
+            "output_tokens_mean": _number(output_tokens.mean()),
+            "tokens_per_chunk": _ratio(output_tokens.sum(), measured.chunks[succeeded].sum()),
+            "peak_concurrency": peak_concurrency(measured),
+        }
+    )
+
+
+def steady_window(measured: pd.DataFrame, users: int | None, ramp_s: float) -> tuple[float, float] | None:
+    """From the end of the opening wave until the last request started, after which the load drains.
+
+    users is None for an open loop, whose opening lasts as long as a typical request. Requests are in order of start.
+    """
+    starts = measured.start_s
+    if len(starts) <= (users or 1):
+        return None
+    typical_s = measured.duration_s.median()
+    begin = max(starts.iloc[users], starts.iloc[0] + ramp_s) if users else starts.iloc[0] + typical_s
+    end = starts.iloc[-1]
+    # A window much shorter than a request holds only the edge of one wave.
+    return (float(begin), float(end)) if end - begin >= 0.5 * typical_s > 0 else None
+
+
+def summarise_steady(measured: pd.DataFrame, window: tuple[float, float] | None) -> Figures:
+    """Latencies of the requests that started in the window, and the rate of the tokens that arrived in it."""
+    if window is None:
+        return {}
+    begin, end = window
+    inside = measured.start_s >= begin
+    first, last = (measured.start_s + measured[name] / 1000 for name in ("ttft_ms", "e2e_ms"))
+    overlap = (last.clip(upper=end) - first.clip(lower=begin)).clip(lower=0)
+    share = (overlap / (last - first)).where(last > first, first.between(begin, end).astype(float))
+    return {
+        "steady_start_s": begin,
+        "steady_duration_s": end - begin,
+        "steady_requests": int(inside.sum()),
+        "steady_req_s": float(share.sum() / (end - begin)),
+        "steady_output_tok_s": float((share * measured.output_tokens).sum() / (end - begin)),
+        **_named("steady_ttft_ms", _statistics(measured.ttft_ms[inside])),
+        **_named("steady_tpot_ms", _statistics(measured.tpot_ms[inside])),
     }
 
 
-def score(measured: pd.DataFrame, gpus: int | None, slo: Slo) -> Figures:
+def score(measured: pd.DataFrame, figures: Figures, gpus: int | None, slo: Slo) -> Figures:
     """The figures that depend on the SLO. A one-token reply has no TPOT to miss."""
-    good = int((measured.error.isna() & (measured.ttft_ms <= slo.ttft_ms) & ~(measured.tpot_ms > slo.tpot_ms)).sum())
-    goodput = _ratio(good, _duration_s(measured))
-    return {
+    succeeded = measured.error.isna()
+    good = succeeded & (measured.ttft_ms <= slo.ttft_ms) & ~(measured.tpot_ms > slo.tpot_ms)
+    goodput = _ratio(good.sum(), _duration_s(measured))
+    scores = {
         "goodput_req_s": goodput,
         "goodput_req_s_per_gpu": _ratio(goodput, gpus),
-        "slo_attainment": _ratio(good, len(measured)),
+        "slo_attainment": _ratio(good.sum(), len(measured)),
     }
+    if "steady_start_s" in figures:
+        inside = measured.start_s >= figures["steady_start_s"]
+        share = _ratio(good[inside].sum(), succeeded[inside].sum()) or 0.0
+        scores["steady_goodput_req_s"] = figures["steady_req_s"] * share
+    return scores
 
 
 def peak_concurrency(requests: pd.DataFrame) -> int:
-    starts, ends = np.sort(requests.start_s), np.sort(requests.start_s + requests.duration_s)
-    return int((np.arange(1, len(starts) + 1) - np.searchsorted(ends, starts, side="right")).max(initial=0))
+    sent = np.sort(requests.start_s + requests.send_delay_ms / 1000)
+    ended = np.sort(requests.start_s + requests.duration_s)
+    return int((np.arange(1, len(sent) + 1) - np.searchsorted(ended, sent + 1e-9, side="right")).max(initial=0))
+
+
+def _statistics(values: pd.Series) -> list[float] | None:
+    samples: NDArray[np.float64] = values.dropna().to_numpy()
+    return [samples.mean(), *np.percentile(samples, PERCENTILES)] if len(samples) else None
+
+
+def _named(prefix: str, values: list[float] | None) -> Figures:
+    return {f"{prefix}_{name}": float(values[index]) if values else None for index, name in enumerate(STATISTICS)}
 
 
 def _duration_s(measured: pd.DataFrame) -> float | None:

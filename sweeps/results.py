@@ -1,42 +1,49 @@
 """A run's measurements in its folder. points.json and requests.parquet are the record; summary.csv is a view."""
 
+import contextlib
 import csv
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from engines.problems import BadInput, Problem
-from sweeps.audits import Audit
+from sweeps.audits.evidence import Audit, Counters
+from sweeps.client.records import NUMBERS, Recording
 from sweeps.metrics import STATISTICS, Figures, score
-from sweeps.records import Record
 from sweeps.run_folder import RunFolder, read_json, replacing, write_json
 from sweeps.settings import Slo
 
-REQUEST_TYPES = {
-    "point": "int64",
-    "warmup": "bool",
-    "start_s": "float64",
-    "ttft_ms": "float64",
-    "tpot_ms": "float64",
-    "e2e_ms": "float64",
-    "input_tokens": "Int64",
-    "output_tokens": "int64",
-    "error": "string",
-    "first_gap_ms": "float64",
-    "duration_s": "float64",
-}
+_FIRST = ("start_s", "ttft_ms", "tpot_ms", "e2e_ms", "input_tokens", "output_tokens")
+_TYPES = {name: pa.float64() if name.endswith(("_s", "_ms")) else pa.int64() for name in NUMBERS}
+REQUEST_SCHEMA = pa.schema(
+    {"point": pa.int64(), "warmup": pa.bool_()}
+    | {name: _TYPES[name] for name in _FIRST}
+    | {"error": pa.string()}
+    | _TYPES
+)
+ROWS_PER_GROUP = 2**16
+SCORED_COLUMNS = ["point", "warmup", "start_s", "duration_s", "ttft_ms", "tpot_ms", "error"]
 IDENTITY = ("topology", "engine", "model", "source", "gpus")
-SUMMARY_COLUMNS = (
-    *IDENTITY,
+CONTRACT_FIGURES = (
     *("concurrency", "rate", "requests", "errors"),
     *(f"{latency}_ms_{statistic}" for latency in ("ttft", "tpot", "itl", "e2e") for statistic in STATISTICS),
     *("output_tok_s", "output_tok_s_per_gpu", "goodput_req_s", "valid", "flags"),
+)
+SUMMARY_COLUMNS = (
+    *IDENTITY,
+    *CONTRACT_FIGURES,
     *("goodput_req_s_per_gpu", "slo_attainment", "req_s", "output_tok_s_per_user"),
-    *(f"first_gap_ms_{statistic}" for statistic in STATISTICS),
-    *("input_tokens_mean", "output_tokens_mean", "duration_s", "point", "run"),
+    *(f"{latency}_ms_{statistic}" for latency in ("first_gap", "send_delay") for statistic in STATISTICS),
+    *("steady_requests", "steady_duration_s", "steady_req_s", "steady_output_tok_s", "steady_goodput_req_s"),
+    *(f"steady_{latency}_ms_{statistic}" for latency in ("ttft", "tpot") for statistic in STATISTICS),
+    *("input_tokens_mean", "output_tokens_mean", "tokens_per_chunk", "peak_concurrency"),
+    *("speed", "ramp_s", "clients", "duration_s", "point", "run"),
 )
 
 
@@ -44,8 +51,8 @@ SUMMARY_COLUMNS = (
 class Point:
     figures: Figures
     audits: list[Audit]
-    counters: dict[str, dict[str, dict[str, float]]]
-    """By role, worker and name: how far the engine's counters moved during the measured requests."""
+    counters: Counters
+    """How far the engine's counters moved during the measured requests."""
 
 
 @dataclass(frozen=True)
@@ -60,9 +67,9 @@ class Run:
         identity = {key: self.info[key] for key in IDENTITY}
         return [identity | point.figures | {"run": self.folder.path.name} for point in self.points]
 
-    def requests(self) -> pd.DataFrame:
+    def requests(self, columns: list[str] | None = None) -> pd.DataFrame:
         try:
-            return pd.read_parquet(self.folder.requests_file, columns=list(REQUEST_TYPES))
+            return pd.read_parquet(self.folder.requests_file, columns=columns)
         except (OSError, ValueError) as error:
             cause = f"cannot be read: {str(error).splitlines()[0]}"
             raise BadInput(Problem(str(self.folder.requests_file), cause, "restore it, or repeat the run.")) from None
@@ -70,39 +77,42 @@ class Run:
     def scored_under(self, slo: Slo) -> "Run":
         if slo == self.slo or not self.points:
             return replace(self, slo=slo)
-        requests = self.requests()
-        measured = requests[~requests.warmup]
-        points = [
-            replace(
-                point,
-                figures=point.figures
-                | score(measured[measured.point == point.figures["point"]], self.info["gpus"], slo),
+        requests, points = self.requests(SCORED_COLUMNS), []
+        for point in self.points:
+            measured = requests[~requests.warmup & (requests.point == point.figures["point"])]
+            points.append(
+                replace(point, figures=point.figures | score(measured, point.figures, self.info["gpus"], slo))
             )
-            for point in self.points
-        ]
         return replace(self, slo=slo, points=points)
 
 
-def request_table(records: Sequence[Record]) -> pd.DataFrame:
-    columns = {
-        name: pd.array([getattr(record, name) for record in records], dtype=kind)
-        for name, kind in REQUEST_TYPES.items()
-    }
-    return pd.DataFrame(columns).sort_values("start_s", ignore_index=True)
+def request_table(recording: Recording, point: int, warmup: bool) -> pd.DataFrame:
+    """In order of start. It empties the recording."""
+    rows = recording.take_rows()
+    order = np.argsort(rows[:, NUMBERS.index("start_s")], kind="stable")
+    columns = {name: rows[order, index] for index, name in enumerate(NUMBERS)}
+    errors = pd.Categorical(np.array(recording.errors, dtype=object)[order])
+    return pd.DataFrame(columns | {"point": point, "warmup": warmup, "error": errors}, copy=False)
 
 
 class ResultWriter:
     def __init__(self, folder: RunFolder) -> None:
         self._run = load_run(folder)
-        self._requests: list[pd.DataFrame] = []
 
-    def add(self, point: Point, requests: pd.DataFrame) -> None:
+    def add(self, point: Point, requests: Sequence[pd.DataFrame]) -> None:
         """Requests go first: a point exists once points.json lists it."""
         folder = self._run.folder
-        self._requests.append(requests)
+        # Earlier points are copied over a group of rows at a time, so that they are never all in memory.
+        with replacing(folder.requests_file) as scratch, pq.ParquetWriter(scratch, REQUEST_SCHEMA) as writer:
+            if self._run.points:
+                with pq.ParquetFile(folder.requests_file) as earlier:
+                    for group in range(earlier.num_row_groups):
+                        writer.write_table(earlier.read_row_group(group, use_threads=False))
+            for table in requests:
+                for start in range(0, len(table), ROWS_PER_GROUP):
+                    rows = table[start : start + ROWS_PER_GROUP].astype({"error": object})
+                    writer.write_table(pa.Table.from_pandas(rows, REQUEST_SCHEMA, preserve_index=False, nthreads=1))
         self._run.points.append(point)
-        with replacing(folder.requests_file) as scratch:
-            pd.concat(self._requests, ignore_index=True).to_parquet(scratch, index=False)
         write_json(folder.points_file, [asdict(point) for point in self._run.points])
         write_summary(folder.summary_file, [self._run])
 
@@ -113,27 +123,51 @@ def load_runs(path: Path) -> Iterator[Run]:
     info = folder.info()
     if "runs" not in info:
         yield load_run(folder)
-    for member in info.get("runs", []):
-        for run in load_runs(folder.path / member):
-            yield run.scored_under(Slo(**info["slo"])) if "slo" in info else run
+        return
+    with _reading(folder.info_file):
+        members = [RunFolder((folder.path / member).resolve()) for member in info["runs"]]
+        slo = _slo(info["slo"]) if "slo" in info else None
+    for run in map(load_run, members):
+        yield run.scored_under(slo) if slo else run
 
 
 def load_run(folder: RunFolder) -> Run:
-    info, reading = folder.info(), folder.info_file
-    try:
-        run = Run(folder, info | {key: info[key] for key in (*IDENTITY, "status")}, Slo(**info["config"]["slo"]))
-        if (reading := folder.plan_file).exists():
-            run.processes.extend(read_json(reading)["processes"])
-        if (reading := folder.points_file).exists():
-            for point in read_json(reading):
-                run.points.append(
-                    Point(point["figures"], [Audit(**audit) for audit in point["audits"]], point["counters"])
-                )
-    except (KeyError, TypeError) as error:
-        raise BadInput(
-            Problem(str(reading), f"not as pdrun wrote it ({error!r}).", "restore it, or repeat the run.")
-        ) from None
+    info = folder.info()
+    with _reading(folder.info_file):
+        _require(info, (*IDENTITY, "status", "error", "command", "started", "hosts", "versions"))
+        run = Run(folder, info, _slo(info["config"]["slo"]))
+    if folder.plan_file.exists():
+        with _reading(folder.plan_file):
+            for process in read_json(folder.plan_file)["processes"]:
+                run.processes.append(_require(process, ("name", "role", "node", "gpus", "argv", "env")))
+    # A finished sweep's summary must not be rebuilt from nothing.
+    if folder.points_file.exists() or (info["status"] == "done" and info.get("workload")):
+        with _reading(folder.points_file):
+            for point in read_json(folder.points_file):
+                figures = _require(point["figures"], (*CONTRACT_FIGURES, "point", "slo_attainment"))
+                if any(isinstance(value, str | list | dict) for key, value in figures.items() if key != "flags"):
+                    raise TypeError("a figure is not a number")
+                run.points.append(Point(figures, [Audit(**audit) for audit in point["audits"]], point["counters"]))
     return run
+
+
+def _slo(fields: dict[str, Any]) -> Slo:
+    return Slo(**{key: float(value) for key, value in fields.items()})
+
+
+def _require(content: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    return content | {key: content[key] for key in keys}
+
+
+@contextlib.contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+        raise BadInput(
+            Problem(str(file), f"not as pdrun wrote it: {cause}.", "restore it, or repeat the run.")
+        ) from None
 
 
 def write_summary(path: Path, runs: Iterable[Run]) -> None:

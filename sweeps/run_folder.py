@@ -45,7 +45,9 @@ def out_problems(out: str | None) -> Iterator[Problem]:
     if out is None:
         return
     fix = "choose another folder, or leave out unset to get a new one."
-    if any(mark in str(Path(out).absolute()) for mark in ("%j", "%t", "%a", "%A")):
+    if not out:
+        yield Problem("out", "it is empty.", fix)
+    elif any(mark in str(Path(out).absolute()) for mark in ("%j", "%t", "%a", "%A")):
         yield Problem("out", f"submitit would replace the % in {out} with a job's number.", fix)
     elif os.path.isfile(out):  # noqa: PTH113  (Path.is_file raises on a name that is too long)
         yield Problem("out", f"{out} is a file.", fix)

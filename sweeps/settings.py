@@ -1,59 +1,201 @@
 """What to send, how hard, and what counts as fast enough."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from engines.problems import Problem
 from engines.settings import UNSET, setting
 
 MAX_TOKENS = 20_000_000
+MAX_USERS = 60_000
+MAX_REQUESTS = 100_000_000
+CLIP_STDEVS = 4
+_OWN_FIELDS = ("prompt", "messages", "max_tokens", "max_completion_tokens", "stream", "n")
+
+
+@dataclass(frozen=True)
+class Length:
+    """A distribution of token counts, with explicit bounds."""
+
+    mean: int
+    stdev: float
+    low: int
+    high: int
 
 
 @dataclass
 class Workload:
     isl: int = setting(UNSET, at_least=1, at_most=MAX_TOKENS)
-    """All prompt tokens, a chat template's included."""
-    isl_cached: int = setting(0, at_least=0)
-    """How many of them are a prefix that every prompt shares."""
+    """All prompt tokens, a chat template's included. The mean, if lengths vary."""
+    isl_stdev: float = setting(0.0, at_least=0, at_most=MAX_TOKENS)
+    isl_min: int | None = setting(None, at_least=1)
+    isl_max: int | None = setting(None, at_least=1, at_most=MAX_TOKENS)
     osl: int = setting(UNSET, at_least=1, at_most=MAX_TOKENS)
+    osl_stdev: float = setting(0.0, at_least=0, at_most=MAX_TOKENS)
+    osl_min: int | None = setting(None, at_least=1)
+    osl_max: int | None = setting(None, at_least=1, at_most=MAX_TOKENS)
+    distribution: str = setting("lognormal", one_of=("lognormal", "normal", "uniform"))
+
+    isl_cached: int = setting(0, at_least=0)
+    """How many of a prompt's tokens are a prefix that its group shares."""
+    prefix_groups: int = setting(1, at_least=1, at_most=1_000_000)
+
+    turns: int = setting(1, at_least=1, at_most=10_000)
+    turn_isl: int | None = setting(None, at_least=1, at_most=MAX_TOKENS)
+    """New tokens in each turn after the first. Default: isl - isl_cached."""
+    think_s: float = setting(0.0, at_least=0)
+    """The mean pause before each turn after the first."""
+
+    prompts: str | None = None
+    """A file of the user's own prompts or conversations."""
+    trace: str | None = None
+    """A file of arrival times and lengths."""
+    trace_limit: int | None = setting(None, at_least=1)
+    date_order: str | None = setting(None, one_of=("dmy", "mdy"))
+
     api: str = setting("completions", one_of=("completions", "chat"))
     seed: int | None = setting(None, at_least=0)
     """Default: 0, or a fresh one for an endpoint, whose cache may remember an earlier sweep."""
+    extra_body: dict[str, Any] = field(default_factory=dict)
+    headers: dict[str, str] = field(default_factory=dict)
+    header_env: dict[str, str] = field(default_factory=dict)
+    """Headers whose values are secrets: each names the environment variable that holds its value."""
+
+    @property
+    def input_length(self) -> Length:
+        return self._length(self.isl, self.isl_stdev, self.isl_min, self.isl_max, floor=self.isl_cached + 1)
+
+    @property
+    def output_length(self) -> Length:
+        return self._length(self.osl, self.osl_stdev, self.osl_min, self.osl_max, floor=1)
+
+    @property
+    def later_turn_tokens(self) -> int:
+        return self.turn_isl or self.isl - self.isl_cached
+
+    def _length(self, mean: int, stdev: float, low: int | None, high: int | None, floor: int) -> Length:
+        if not stdev and self.distribution != "uniform":
+            return Length(mean, 0, mean, mean)
+        reach = round(stdev * (3**0.5 if self.distribution == "uniform" else CLIP_STDEVS))
+        return Length(mean, stdev, max(floor, low or mean - reach), high or mean + reach)
 
     def problems(self) -> Iterator[Problem]:
-        if self.isl_cached >= self.isl:
+        for name in self.extra_body.keys() & _OWN_FIELDS:
+            yield Problem(f"workload.extra_body.{name}", "the measurement depends on pdrun's own value.", "remove it.")
+        if self.trace and self.prompts:
             yield Problem(
-                "workload.isl_cached",
-                f"{self.isl_cached} leaves nothing unique in a prompt of workload.isl={self.isl}.",
-                f"isl includes the prefix: for {self.isl} more tokens, set it to {self.isl + self.isl_cached}.",
+                "workload.prompts", "a trace already says what each request is.", "give one file or the other."
             )
+        if self.trace and self.turns > 1:
+            yield Problem("workload.turns", "a trace's requests are single turns.", "remove it.")
+        if self.trace or self.prompts:
+            if self.isl_cached:
+                yield Problem("workload.isl_cached", "the file says what prompts share.", "set it to 0.")
+            return
+        if self.isl_cached >= self.isl:
+            cause = f"{self.isl_cached} leaves nothing unique in a prompt of workload.isl={self.isl}."
+            fix = f"isl includes the prefix: for {self.isl} more tokens, set it to {self.isl + self.isl_cached}."
+            yield Problem("workload.isl_cached", cause, fix)
+            return
+        for key, length in (("isl", self.input_length), ("osl", self.output_length)):
+            low, high = getattr(self, f"{key}_min") or 1, getattr(self, f"{key}_max") or MAX_TOKENS
+            by_bounds = self.distribution == "uniform" and high < MAX_TOKENS
+            if length.low > length.high or not (by_bounds or low <= length.mean <= high):
+                cause = f"{length.mean:,} does not lie between workload.{key}_min and workload.{key}_max."
+                yield Problem(f"workload.{key}", cause, "move it, or the bounds.")
+
+
+@dataclass(frozen=True)
+class Level:
+    """One point's load: users in a closed loop; or a rate, or a trace's speed, with concurrency as its cap."""
+
+    concurrency: int | None = None
+    rate: float | None = None
+    speed: float | None = None
+
+    @property
+    def open_loop(self) -> bool:
+        return bool(self.rate or self.speed)
+
+    def __str__(self) -> str:
+        if not self.open_loop:
+            return f"concurrency {self.concurrency}"
+        cap = f", at most {self.concurrency} at once" if self.concurrency else ""
+        return (f"{self.speed:g}x the trace's speed" if self.speed else f"{self.rate:g} requests/s") + cap
 
 
 @dataclass
 class Load:
-    concurrency: list[int] = setting(UNSET, at_least=1, at_most=60_000)
+    concurrency: list[int] = setting(UNSET, at_least=1, at_most=MAX_USERS)
     """Users at each point. Each sends its next request when the last has ended."""
-    requests_per_user: int = setting(UNSET, at_least=1)
-    min_requests: int = setting(UNSET, at_least=0)
-    warmup_per_user: int = setting(1, at_least=0)
-    timeout_s: float = setting(UNSET, above=0)
-    """For a point's measured requests, and again for its warm-up."""
-    ramp_s: float = setting(0.0, at_least=0)
-    """Users start evenly over this time."""
+    rate: list[float] = setting([], at_least=1e-4, at_most=1e6)
+    """Requests/s at each point, sent whether or not earlier ones have ended. Takes the place of concurrency."""
+    speed: list[float] = setting([], at_least=1e-4, at_most=1e9)
+    """Replays workload.trace at each of these multiples of its own pace."""
+    arrival: str = setting("poisson", one_of=("poisson", "constant", "bursty"))
+    burstiness: float = setting(3.0, above=0, at_most=100)
+    """For bursty arrivals: the gaps' standard deviation over their mean. Poisson has 1."""
+    max_concurrency: int | None = setting(None, at_least=1, at_most=MAX_USERS)
 
-    def requests_at(self, concurrency: int) -> int:
-        return max(self.min_requests, concurrency * self.requests_per_user)
+    requests: int | None = setting(None, at_least=1, at_most=MAX_REQUESTS)
+    duration_s: float | None = setting(None, above=0)
+    """Either one sets every point's size, in place of the next three."""
+    requests_per_user: int = setting(UNSET, at_least=1, at_most=MAX_REQUESTS)
+    seconds_per_rate: float = setting(UNSET, above=0)
+    min_requests: int = setting(UNSET, at_least=0, at_most=MAX_REQUESTS)
+
+    warmup_per_user: int = setting(1, at_least=0)
+    ramp_s: float | None = setting(None, at_least=0)
+    """Users start evenly over this time. Default: as long as the server took to get through the warm-up's prompts."""
+    timeout_s: float = setting(UNSET, above=0)
+    """For a point's warm-up, and again for its measured requests, beyond any time that its schedule takes."""
+    idle_timeout_s: float = setting(600.0, above=0)
+    """A request that goes this long without a token fails."""
+    request_timeout_s: float | None = setting(None, above=0)
+    clients: int | None = setting(None, at_least=1, at_most=256)
+    """Client processes. Default: one per 512 streams, up to half of the cores."""
+    probe: bool = True
+    """Check with a greedy known-answer request that the output is not garbage."""
 
     @property
-    def total_requests(self) -> int:
-        return sum(self.requests_at(users) + users * self.warmup_per_user for users in self.concurrency)
+    def levels(self) -> list[Level]:
+        if self.speed:
+            return [Level(self.max_concurrency, speed=speed) for speed in self.speed]
+        if self.rate:
+            return [Level(self.max_concurrency, rate=rate) for rate in self.rate]
+        return [Level(users) for users in self.concurrency]
 
-    def problems(self) -> Iterator[Problem]:
-        if not self.concurrency:
+    def requests_at(self, level: Level) -> int | None:
+        """None if a duration or a trace decides."""
+        if self.requests or self.duration_s or level.speed:
+            return self.requests
+        if level.rate:
+            return max(1, self.min_requests, round(level.rate * self.seconds_per_rate))
+        return max(self.min_requests, (level.concurrency or 0) * self.requests_per_user)
+
+    def problems(self, workload: Workload) -> Iterator[Problem]:
+        open_loop = self.rate or self.speed
+        if not self.levels:
             yield Problem("load.concurrency", "the list is empty.", "give at least one point, such as [1,8,64].")
-        if self.ramp_s >= self.timeout_s > 0:
-            cause = f"a ramp of {self.ramp_s:g} s cannot end within load.timeout_s={self.timeout_s:g}."
-            yield Problem("load.ramp_s", cause, "shorten the ramp or raise the limit.")
+        if self.speed and (self.rate or not workload.trace):
+            yield Problem("load.speed", "it paces a trace's own arrivals.", "give workload.trace, and no load.rate.")
+        if self.requests and self.duration_s:
+            yield Problem("load.duration_s", "load.requests also sets a point's size.", "give one of the two.")
+        if self.max_concurrency and not open_loop:
+            yield Problem("load.max_concurrency", "it caps a rate, and there is none.", "give load.rate, or remove it.")
+        if self.requests and not open_loop and self.requests < max(self.concurrency, default=0):
+            cause = f"{self.requests} requests cannot keep {max(self.concurrency)} users busy."
+            yield Problem("load.requests", cause, "raise it, or use load.requests_per_user.")
+        if max(self.rate, default=0) * (self.duration_s or self.seconds_per_rate) > MAX_REQUESTS and not self.requests:
+            yield Problem(
+                "load.rate", f"a point would have over {MAX_REQUESTS:,} requests.", "shorten load.duration_s."
+            )
+        if self.ramp_s and self.ramp_s >= (self.duration_s or self.timeout_s):
+            cause = (
+                f"a ramp of {self.ramp_s:g} s cannot end within the point's {self.duration_s or self.timeout_s:g} s."
+            )
+            yield Problem("load.ramp_s", cause, "shorten it, or raise load.duration_s or load.timeout_s.")
 
 
 @dataclass

@@ -1,35 +1,43 @@
 """Measures one load point after another against a server, however it was started."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Protocol
 
-import orjson
 import pandas as pd
 
-from sweeps.audits import FAILED, Evidence, audit, flags
-from sweeps.bodies import Bodies
-from sweeps.closed_loop import ClosedLoop
-from sweeps.connection import request_bytes
-from sweeps.dialect import negotiate
-from sweeps.metrics import summarise
-from sweeps.records import Recorder
+from sweeps.audits.engine import MAX_IDLE_KV_SHARE
+from sweeps.audits.evidence import FAILED, PASSED, Counters, Evidence, Finding, Subject
+from sweeps.audits.probe import Probe, worst
+from sweeps.audits.verdict import audit, verdict
+from sweeps.client.dialect import negotiate
+from sweeps.client.fleet import clients_for, run_phase
+from sweeps.client.phase import Phase
+from sweeps.client.pool import call
+from sweeps.client.records import Recording
+from sweeps.client.stream import Reply
+from sweeps.client.target import Target
+from sweeps.metrics import PERCENTILES, score, steady_window, summarise, summarise_steady
+from sweeps.phases import asked_rate, measured_phase, natural_ramp_s, warmup_phase
 from sweeps.results import Point, request_table
-from sweeps.settings import Load, Slo, Workload
-from sweeps.stream import Reply
-from sweeps.target import Dialect, Target
+from sweeps.settings import Load, Slo
+from sweeps.traffic.material import Material
+from sweeps.traffic.sources import traffic_for
 
-PROBE_TOKENS = 2
-PROBE_TIMEOUT_S = 30
+MIN_CALL_TIMEOUT_S = 30
+SETTLE_POLL_S = 0.2
+SETTLE_S = 5
+SETTLE_AFTER_FAILURES_S = 40  # prefill holds the blocks of a cancelled request for 30 s
+FLUSH_TRIES = 5
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Running totals from the server's side."""
+    """The server's side, at one moment."""
 
-    counters: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
-    """By role, worker and name."""
+    counters: Counters = field(default_factory=dict)
+    kv_usage: dict[str, float] = field(default_factory=dict)
+    """By worker."""
     cpu_s: dict[str, dict[str, float]] = field(default_factory=dict)
     """By kind (router, simulator) and process."""
 
@@ -37,85 +45,108 @@ class Snapshot:
 class Observer(Protocol):
     def snapshot(self) -> Snapshot: ...
 
+    def flush_caches(self) -> list[str] | None:
+        """Returns the workers that refused; None if this run does not flush."""
+
     def tick(self) -> None:
         """Called often. It raises to end the sweep."""
 
-    def progress(self, warmup: bool, done: int, total: int, errors: int) -> None: ...
+    def sleep(self, seconds: float) -> None: ...
 
-
-@dataclass(frozen=True)
-class Subject:
-    """The server, and what the figures and audits need to know of it."""
-
-    target: Target
-    gpus: int | None
-    block_size: int = 0
-    prefix_caching: bool = True
+    def progress(self, warmup: bool, done: int, total: int | None, errors: int) -> None: ...
 
 
 class Sweep:
-    def __init__(self, subject: Subject, workload: Workload, load: Load, slo: Slo, observer: Observer) -> None:
-        self._subject, self._workload, self._load, self._slo, self._observer = subject, workload, load, slo, observer
-        self._dialect = negotiate(subject.target, workload.api, self._ask)
-        self._bodies = Bodies(workload, subject.target, self._dialect, load.total_requests)
+    def __init__(self, subject: Subject, material: Material, load: Load, slo: Slo, observer: Observer) -> None:
+        self._subject, self._material, self._load, self._slo, self._observer = subject, material, load, slo, observer
+        self._dialect = negotiate(
+            subject.target, material.workload, lambda request: self._call(subject.target, request)
+        )
+        sessions = sum((load.requests_at(level) or 0) + (level.concurrency or 0) for level in load.levels)
+        self._traffic = traffic_for(material, subject.target, self._dialect, sessions)
+        self._probe = (
+            Probe(subject, self._dialect, self._call) if load.probe and subject.real_model is not False else None
+        )
+        self._last_probe = self._probe.run() if self._probe else None
+        self._had_failures = False
         self._origin_ns = time.time_ns()
 
-    def measure(self, index: int) -> tuple[Point, pd.DataFrame]:
-        """A warm-up at the point's concurrency, left to drain, and then the measured requests."""
-        load, subject, users = self._load, self._subject, self._load.concurrency[index]
-        recorder = Recorder(index, self._origin_ns, subject.target.api_key)
-        loop = ClosedLoop(users, load.requests_at(users), load.timeout_s, load.ramp_s)
-        self._run(replace(loop, requests=users * load.warmup_per_user, ramp_s=0), recorder, warmup=True)
+    def measure(self, index: int) -> tuple[Point, list[pd.DataFrame]]:
+        """A warm-up, left to drain, and then the measured requests. Returns the requests of both."""
+        load, level, workload = self._load, self._load.levels[index], self._material.workload
+        phase = measured_phase(load, level, self._material.trace, self._traffic.mean_turns, workload.seed or 0)
+        rate = asked_rate(level, phase)
+        flushed = self._flush()
+        warmup = request_table(self._run(warmup_phase(load, level, phase), 1, warmup=True), index, warmup=True)
+        if load.ramp_s is None and not level.open_loop:
+            phase = replace(phase, ramp_s=natural_ramp_s(warmup, phase))
+        streams = (rate or 0) * (warmup.duration_s.mean() if len(warmup) else 1) if level.open_loop else phase.users
+        clients = load.clients or clients_for(streams or 1)
 
-        before, began, client_cpu = self._observer.snapshot(), time.monotonic(), time.process_time()
-        self._run(loop, recorder, warmup=False)
-        duration_s, client_cpu = time.monotonic() - began, time.process_time() - client_cpu
+        before = self._settle()
+        recording = self._run(phase, clients, warmup=False)
         after = self._observer.snapshot()
+        probed, self._last_probe = self._last_probe, self._probe.run() if self._probe else None
 
-        requests = request_table(recorder.records)
-        measured = requests[~requests.warmup]
-        cpu_s = {kind: max(_growth(before.cpu_s[kind], now).values(), default=0) for kind, now in after.cpu_s.items()}
+        measured, gpus = request_table(recording, index, warmup=False), self._subject.gpus
+        figures = {"point": index, "concurrency": level.concurrency, "rate": rate, "speed": level.speed}
+        figures |= {
+            "ramp_s": None if level.open_loop else phase.ramp_s,
+            "clients": min(clients, phase.users or clients),
+        }
+        figures |= summarise(measured, recording.gaps.statistics_ms(PERCENTILES), gpus)
+        figures |= summarise_steady(
+            measured, steady_window(measured, None if level.open_loop else phase.users, phase.ramp_s)
+        )
+        figures |= score(measured, figures, gpus, self._slo)
         evidence = Evidence(
-            workload=self._workload,
-            users=users,
-            planned_requests=loop.requests,
-            measured=measured,
-            duration_s=duration_s,
-            cpu_shares={kind: seconds / duration_s for kind, seconds in (cpu_s | {"client": client_cpu}).items()},
+            *(self._subject, workload, phase, recording, measured, figures, self._dialect.overhead),
             counters={
                 role: {name: _growth(before.counters[role][name], now) for name, now in workers.items()}
                 for role, workers in after.counters.items()
             },
-            block_size=subject.block_size,
-            prefix_caching=subject.prefix_caching,
-            template_tokens=self._dialect.overhead,
+            kv_at_start=before.kv_usage,
+            cpu_s={
+                kind: max(_growth(before.cpu_s[kind], now).values(), default=0) for kind, now in after.cpu_s.items()
+            },
         )
-        audits = audit(evidence)
-        figures = {"point": index, "concurrency": users, "rate": None}
-        verdict = {"valid": all(audit.outcome != FAILED for audit in audits), "flags": flags(audits)}
-        summary = summarise(measured, recorder.gaps_ms, subject.gpus, self._slo)
-        return Point(figures | summary | verdict, audits, evidence.counters), requests
+        audits = audit(evidence, probe=worst(self._last_probe, probed), cache_flush=flushed)
+        return Point(figures | verdict(audits), audits, evidence.counters), [warmup, measured]
 
-    def _run(self, loop: ClosedLoop, recorder: Recorder, warmup: bool) -> None:
-        errors = 0
-        self._observer.progress(warmup, 0, loop.requests, errors)
-        exchanges = loop.run(
-            self._subject.target.url, self._request(self._dialect, self._bodies.draw), self._observer.tick
-        )
-        for done, exchange in enumerate(exchanges, 1):
-            errors += recorder.add(exchange, warmup).error is not None
-            self._observer.progress(warmup, done, loop.requests, errors)
+    def _run(self, phase: Phase, clients: int, warmup: bool) -> Recording:
+        turns = 1 if warmup else self._traffic.mean_turns
+        total = None if phase.sessions is None else round(phase.sessions * turns)
 
-    def _ask(self, dialect: Dialect, prompt: Any) -> Reply:
-        target = self._subject.target
-        request = self._request(dialect, lambda: orjson.dumps(dialect.body(target.model, prompt, PROBE_TOKENS)))
-        (exchange,) = ClosedLoop(1, 1, max(self._load.timeout_s, PROBE_TIMEOUT_S)).run(
-            target.url, request, self._observer.tick
-        )
-        return exchange.reply(target.api_key)
+        def tick(ended: int, failed: int) -> None:
+            self._observer.progress(warmup, ended, total, failed)
+            self._observer.tick()
 
-    def _request(self, dialect: Dialect, body: Callable[[], bytes]) -> Callable[[], bytes]:
-        return lambda: request_bytes(self._subject.target, dialect.path, body())
+        recording = run_phase(phase, self._subject.target, self._traffic.session, clients, self._origin_ns, tick)
+        self._traffic.end_phase(recording.next_session)
+        self._had_failures |= recording.failures > 0
+        return recording
+
+    def _settle(self) -> Snapshot:
+        """Waits, within a bound, for the workers to free the KV of requests that have ended."""
+        limit_s, self._had_failures = SETTLE_AFTER_FAILURES_S if self._had_failures else SETTLE_S, False
+        for _ in range(round(limit_s / SETTLE_POLL_S)):
+            snapshot = self._observer.snapshot()
+            if max(snapshot.kv_usage.values(), default=0) <= MAX_IDLE_KV_SHARE:
+                break
+            self._observer.sleep(SETTLE_POLL_S)
+        return snapshot
+
+    def _flush(self) -> Finding:
+        """An engine refuses while any block is still in use."""
+        for _ in range(FLUSH_TRIES):
+            if not (refused := self._observer.flush_caches()):
+                return None if refused is None else (PASSED, "Every worker emptied its prefix cache.")
+            self._observer.sleep(1)
+        return FAILED, f"{', '.join(refused or [])} refused {FLUSH_TRIES} times to empty its prefix cache. See its log."
+
+    def _call(self, target: Target, request: bytes) -> Reply:
+        timeout_s = max(MIN_CALL_TIMEOUT_S, min(self._load.timeout_s, self._load.idle_timeout_s))
+        return call(target, request, timeout_s, self._observer.tick)
 
 
 def _growth(before: dict[str, float], after: dict[str, float]) -> dict[str, float]:

@@ -10,7 +10,11 @@ from engines.http.server import HttpError, Request, Response, Routes, healthy, l
 from engines.proxy.handoff import decode_body, prefill_body
 from engines.proxy.routing import PIN_HEADER, POLICIES, Balancer
 
-PASSED_HEADERS = ("authorization", "x-request-id", "traceparent")
+# They describe one connection or one body, which the proxy makes anew.
+OWN_HEADERS = frozenset(
+    {"host", "connection", "keep-alive", "te", "upgrade", "expect", "accept-encoding", PIN_HEADER}
+    | {"content-length", "content-type", "transfer-encoding"}
+)
 
 
 class Proxy:
@@ -49,7 +53,7 @@ class Proxy:
 
     async def _forward(self, worker: str, request: Request, body: bytes, sink: Sink) -> None:
         """Never retries: that would hide a failure inside a measured request."""
-        headers = {name: request.headers[name] for name in PASSED_HEADERS if name in request.headers}
+        headers = {name: value for name, value in request.headers.items() if name not in OWN_HEADERS}
         try:
             await self._pools[worker].request(request.method, request.path, body, headers, sink)
         except OSError as error:

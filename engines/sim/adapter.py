@@ -12,7 +12,7 @@ from engines.sim.cost import RATES, cost_model
 from engines.sim.scheduler import Limits
 from engines.sim.spec import WorkerSpec
 from engines.topology import Role
-from engines.vllm_metrics import COUNTERS
+from engines.vllm_metrics import COUNTERS, FLUSH_PATH, KV_USAGE
 
 MAX_WORKERS = 128
 
@@ -20,6 +20,8 @@ MAX_WORKERS = 128
 class Simulator(Engine):
     simulated = True
     counters = COUNTERS
+    kv_usage = KV_USAGE
+    flush_path = FLUSH_PATH
 
     def problems(self) -> Iterator[Problem]:
         hardware, topology = self.serving.hardware, self.serving.topology

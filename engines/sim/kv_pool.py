@@ -62,6 +62,14 @@ class KvPool:
                 else:
                     self._blank.append(block)
 
+    def forget(self) -> bool:
+        if self.used:
+            return False
+        self._blank += self._evictable
+        for table in (self._evictable, self._block_of, self._hash_of):
+            table.clear()
+        return True
+
     def _take(self) -> int:
         if self._blank:
             return self._blank.pop()

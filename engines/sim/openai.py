@@ -3,6 +3,7 @@
 import time
 import uuid
 import zlib
+from functools import cache
 from typing import Any
 
 import orjson
@@ -30,7 +31,10 @@ class Exchange:
         self._final_usage = bool(options.get("include_usage"))
         self._running_usage = self._final_usage and bool(options.get("continuous_usage_stats"))
         self._with_ids = bool(body.get("return_token_ids"))
-        self._seed = hash(tuple(self.prompt))  # the same prompt gets the same text from every worker
+        # The same prompt gets the same text from every worker, and that text tokenises back to these ids.
+        seed, ids = hash(tuple(self.prompt)), _word_ids(spec.vocab)
+        self._words = [hash((seed, position)) % len(WORDS) for position in range(self.max_tokens)]
+        self.output = [ids[word] for word in self._words]
         kind = "chat.completion.chunk" if self.stream else "chat.completion"
         self._envelope = {
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex[:16]}",
@@ -60,14 +64,13 @@ class Exchange:
         }
 
     def _choice(self, positions: range, chat_key: str) -> dict[str, Any]:
-        ids = [hash((self._seed, position)) % len(WORDS) for position in positions]
-        text = "".join([f" {WORDS[token]}" for token in ids])
+        text = "".join([f" {WORDS[self._words[position]]}" for position in positions])
         role = {"role": "assistant"} if chat_key == "message" else {}
         return {
             "index": 0,
             **({chat_key: {**role, "content": text}} if self.chat else {"text": text}),
             "finish_reason": "length" if positions.stop == self.max_tokens else None,
-            "token_ids": ids if self._with_ids else None,
+            "token_ids": self.output[positions.start : positions.stop] if self._with_ids else None,
         }
 
     def _chunk(self, choice: dict[str, Any], count: int) -> bytes:
@@ -94,6 +97,11 @@ def _mapping(body: dict[str, Any], key: str) -> dict[str, Any]:
 
 def _tokenise(text: str, vocab: int) -> list[int]:
     return [zlib.crc32(word.encode()) % vocab for word in text.split()]
+
+
+@cache
+def _word_ids(vocab: int) -> list[int]:
+    return _tokenise(" ".join(WORDS), vocab)
 
 
 def _prompt_tokens(body: dict[str, Any], vocab: int) -> list[int]:

@@ -46,6 +46,10 @@ class Lane:
         self._scheduler.release(sequence)
         self._wake()
 
+    def flush_cache(self) -> bool:
+        """Refused while any block is in use, as in vLLM."""
+        return self._scheduler.pool.forget()
+
     def _wake(self) -> None:
         if not self._stepping:
             self._begin_step(time.monotonic())

@@ -28,7 +28,7 @@ class Sequence:
     prompt_tokens: int
     max_tokens: int
     hashes: list[int] = field(default_factory=list)
-    """Of the prompt's full blocks; empty without prefix caching."""
+    """Of the full blocks of the prompt and the output; empty without prefix caching."""
     pulls_kv: bool = False
     holds_kv: bool = False
 

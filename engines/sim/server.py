@@ -14,6 +14,7 @@ from engines.sim.realtime import Lane, Listener
 from engines.sim.scheduler import Sequence
 from engines.sim.side_channel import SideChannel
 from engines.sim.spec import WorkerSpec
+from engines.vllm_metrics import FLUSH_PATH
 
 EVENT_STREAM = "text/event-stream; charset=utf-8"
 
@@ -30,12 +31,17 @@ class SimulatedWorker:
             ("GET", "/health"): healthy,
             ("GET", "/metrics"): self._metrics,
             ("GET", "/v1/models"): self._models,
+            ("POST", FLUSH_PATH): self._flush,
             ("POST", "/v1/completions"): self._generate,
             ("POST", "/v1/chat/completions"): self._generate,
         }
 
     async def _metrics(self, request: Request, response: Response) -> None:
         response.send(200, self._registry.render(), "text/plain; version=0.0.4")
+
+    async def _flush(self, request: Request, response: Response) -> None:
+        emptied = [lane.flush_cache() for lane in self._lanes]
+        response.send_json({"success": all(emptied)})
 
     async def _models(self, request: Request, response: Response) -> None:
         spec = self._spec
@@ -48,7 +54,9 @@ class SimulatedWorker:
         sequence = Sequence(
             prompt_tokens=len(exchange.prompt),
             max_tokens=exchange.max_tokens,
-            hashes=block_hashes(exchange.prompt, spec.limits.block_size) if spec.prefix_caching else [],
+            hashes=block_hashes(exchange.prompt + exchange.output, spec.limits.block_size)
+            if spec.prefix_caching
+            else [],
             pulls_kv=bool(channel and exchange.handoff.get("do_remote_prefill")),
             holds_kv=bool(channel and exchange.handoff.get("do_remote_decode") and not exchange.stream),
         )

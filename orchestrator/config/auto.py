@@ -1,9 +1,11 @@
 """What `auto` comes to on this machine, for the engine, hardware, workload and load."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
+from engines.problems import BadInput, Problem
 from orchestrator.config.compose import Composer
 from orchestrator.config.schema import Config
 from orchestrator.facts.gpus import Gpu
@@ -44,12 +46,32 @@ def settle(composer: Composer, overrides: list[str], config: DictConfig, gpus: l
             notes.append(f"No GPU was found, so this plan is for hardware={ASSUMED_GPU}.")
 
     composer.fill(config, "workload", "short" if on_cpu else "standard")
+    _settle_load_shape(config, overrides)
     composer.fill(config, "load", "minimal" if on_cpu else "quick" if simulated else "full")
+    for key in ("out", "workload.trace", "workload.prompts"):
+        if (path := OmegaConf.select(config, key)) and path.startswith("~/"):
+            OmegaConf.update(config, key, str(Path(path).expanduser()))
     if not launches:
-        notes, chosen = [], {}
+        unused = [
+            word for word in overrides if word.startswith(("topology", "model=", "engine", "hardware", "launcher"))
+        ]
+        notes, chosen = [f"{word} has no effect on an endpoint." for word in unused], {}
     own = [override for override in overrides if override.partition("=")[0] not in chosen]
     arguments = [*composer.flags, *own, *(f"{group}={name}" for group, name in chosen.items())]
     return Request(composer.to_object(config), arguments, notes)
+
+
+def _settle_load_shape(config: DictConfig, overrides: list[str]) -> None:
+    """A trace is replayed at its own pace unless told otherwise, and a concurrency beside a rate is its cap."""
+    load = config.load
+    typed = any(override.lstrip("+").startswith("load.concurrency=") for override in overrides)
+    if config.workload.trace and not (typed or load.rate or load.speed):
+        load.speed = [1.0]
+    elif typed and (load.rate or load.speed):
+        if len(load.concurrency) != 1:
+            cause = "beside a rate or a speed it is a cap, so it takes one value."
+            raise BadInput(Problem("load.concurrency", cause, "to compare caps, use -m load.max_concurrency=8,16."))
+        load.max_concurrency = load.concurrency[0]
 
 
 def _preset_for(composer: Composer, gpu: Gpu) -> str | None:

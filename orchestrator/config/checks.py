@@ -1,5 +1,6 @@
 """What can be told from the config alone."""
 
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,7 @@ from engines.problems import Problem
 from engines.settings import limit_problems
 from engines.topology import ROLES, Role
 from orchestrator.config.schema import Config
+from sweeps.settings import Workload
 
 API_KEY_ENV = "PDRUN_API_KEY"
 _SECRET_NAME = re.compile(r"(^|[_.-])(token|secret|password|passwd|credentials?|(api|access|secret)[_-]?key)$", re.I)
@@ -18,13 +20,13 @@ _URL_WITH_PASSWORD = re.compile(r"://[^/\s]*:[^/\s]*@")
 def config_problems(config: Config) -> Iterator[Problem]:
     yield from limit_problems(config)
     yield from config.workload.problems()
-    yield from config.load.problems()
+    yield from config.load.problems(config.workload)
+    yield from _secret_problems("workload.extra_body", config.workload.extra_body)
+    yield from _header_problems(config.workload)
     for name in ROLES:
         role = getattr(config.topology, name)
         yield from _secret_problems(f"topology.{name}.args", role.args)
         yield from _secret_problems(f"topology.{name}.env", role.env)
-    if config.out == "":
-        yield Problem("out", "it is empty.", "name a folder, or leave out unset to get a new one.")
     if config.endpoint is not None:
         yield from _endpoint_problems(config.endpoint)
         return
@@ -52,6 +54,26 @@ def _secret_problems(key: str, values: dict[str, Any]) -> Iterator[Problem]:
             yield Problem(
                 f"{key}.{name}", "this looks like a secret, and the config is written to the run folder.", fix
             )
+
+
+def _header_problems(workload: Workload) -> Iterator[Problem]:
+    for name, value in workload.headers.items():
+        if _SECRET_NAME.search(name) or re.search("auth|cookie|-key$", name, re.I):
+            fix = f"export it, and name its variable: workload.header_env.{name}=MY_VARIABLE."
+            yield Problem(f"workload.headers.{name}", "this looks like a secret, and the config is recorded.", fix)
+        elif not is_header_value(value):
+            yield Problem(f"workload.headers.{name}", "a header's value must be one line of ASCII.", "rewrite it.")
+    for name in (*workload.headers, *workload.header_env):
+        if not re.fullmatch(r"[A-Za-z0-9_-]+", name) or name.lower() in ("content-length", "transfer-encoding"):
+            yield Problem("workload.headers", f"'{name}' is not a header that can be set.", "remove it.")
+    for name, variable in workload.header_env.items():
+        if not is_header_value(os.environ.get(variable, "").strip()):  # it may be the secret itself, so it is not shown
+            cause = "the environment variable that it names is not set, or is not one line of ASCII."
+            yield Problem(f"workload.header_env.{name}", cause, "export the value, and give the variable's name here.")
+
+
+def is_header_value(value: str) -> bool:
+    return bool(re.fullmatch(r"[ -~]+", value))
 
 
 def _endpoint_problems(endpoint: str) -> Iterator[Problem]:

@@ -36,9 +36,11 @@ from orchestrator.config.sources import NamedTopologies, UserFiles
 OUR_FOLDER = Path(conf.__file__).parent
 HELP = Path(__file__).with_name("help.txt")
 GROUPS = ("topology", "model", "engine", "hardware", "launcher", "workload", "load", "slo", "experiment")
-_FREE_MAP = re.compile(r"(topology\.\w+\.(args|env)|model\.checkpoints)(\..+)?")
+_FREE_MAP = re.compile(
+    r"(topology\.\w+\.(args|env)|model\.checkpoints|workload\.(extra_body|headers|header_env))(\..+)?"
+)
 _PLAIN_TEXT = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z/][a-z0-9/:._-]*", re.I | re.A)
-_TEXT_KEYS = ("out", "endpoint", "model.path", "model.name", "engine.python")
+_TEXT_KEYS = ("out", "endpoint", "model.path", "model.name", "engine.python", "workload.trace", "workload.prompts")
 
 
 class Composer:
@@ -151,14 +153,15 @@ class Composer:
             return f"++{key}={value}"
         if key == "experiment":
             return f"{key}={value}"
-        if key == "load.concurrency" and not value.startswith(("[", "$")):
+        if key in ("load.concurrency", "load.rate", "load.speed") and not value.startswith(("[", "$")):
             return f"{key}=[{value}]"  # the points of one sweep, also under -m
         is_sweep = self.args.multirun and key != "out" and "," in value
         if key in _TEXT_KEYS and value not in ("", "null") and not value.startswith(("'", '"')) and not is_sweep:
-            value = str(Path(value).expanduser()) if value.startswith("~/") else value
+            value = os.path.expanduser(value)  # noqa: PTH111  (Path would also drop a URL's second slash)
             if not _PLAIN_TEXT.fullmatch(value):
                 escaped = re.sub(r"(\\*)('|$)", lambda match: match[1] * 2 + ("\\'" if match[2] else ""), value)
-                return f"{key}='{escaped}'"
+                value = f"'{escaped}'"
+            return f"{key}={value}"
         return override
 
     @contextlib.contextmanager

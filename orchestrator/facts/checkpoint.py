@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+import conf
 from engines.hf_config import read_shape, read_weight_format
 from engines.model import Model
 from engines.problems import BadInput, Problem
@@ -43,7 +44,8 @@ def _with_checkpoint(model: Model) -> Model:
     if hub.is_folder(path):
         model = replace(model, path=str(Path(path).expanduser().resolve()))
     if presets and stored_as is None:  # another model than the preset's, so nothing of the preset describes it
-        model = replace(model, name=None, checkpoints={})
+        inherited = Path(conf.__file__).with_name("model").joinpath(f"{model.name}.yaml").is_file()
+        model = replace(model, name=None if inherited else model.name, checkpoints={})
     elif model.shape.layers:
         return replace(model, checkpoint_format=model.checkpoint_format or stored_as or "bf16")
     config = hub.read_config(model.path or "")

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from engines.adapter import SIMULATOR_OWNER
 from engines.problems import BadInput, Problem
-from orchestrator.config.checks import API_KEY_ENV
+from orchestrator.config.checks import API_KEY_ENV, is_header_value
+from sweeps.settings import Workload
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,16 @@ class Endpoint:
     simulated: bool = False
 
 
-def api_key(variable: str | None) -> str | None:
-    return os.environ.get(variable or "", "").strip() or None
+def request_headers(workload: Workload, key_variable: str | None) -> tuple[dict[str, str], tuple[str, ...]]:
+    """The headers of every request, and the secrets among their values. Only this process's memory holds those."""
+    secret = {name.lower(): os.environ[variable].strip() for name, variable in workload.header_env.items()}
+    key = os.environ.get(key_variable or "", "").strip()
+    if key and not is_header_value(key):
+        raise BadInput(Problem(key_variable or "", "the key is not one line of ASCII.", "export it again."))
+    plain = {name.lower(): value for name, value in workload.headers.items()}
+    bearer = {"authorization": f"Bearer {key}"} if key else {}
+    # A server may quote "Token abc" whole, or the part after the scheme.
+    return plain | bearer | secret, tuple(filter(None, (key, *(value.split()[-1] for value in secret.values()))))
 
 
 def base_of(url: str) -> str:
@@ -27,15 +36,11 @@ def base_of(url: str) -> str:
     return re.sub(r"(/v1(/models|/completions|/chat/completions)?)?/*$", "", url, count=1)
 
 
-def describe(url: str, wanted_model: str | None) -> Endpoint:
+def describe(url: str, wanted_model: str | None, workload: Workload) -> Endpoint:
     import httpx
 
-    base, key = base_of(url), api_key(API_KEY_ENV)
-    if key and not re.fullmatch(r"[!-~]+", key):
-        raise BadInput(
-            Problem(API_KEY_ENV, "the key holds spaces or letters that HTTP cannot carry.", "export it again.")
-        )
-    models_url, headers = f"{base}/v1/models", {"authorization": f"Bearer {key}"} if key else {}
+    base, (headers, _) = base_of(url), request_headers(workload, API_KEY_ENV)
+    models_url = f"{base}/v1/models"
     try:
         response = httpx.get(
             models_url, headers=headers, trust_env=False, verify=ssl.create_default_context(), timeout=15

@@ -4,6 +4,7 @@ import csv
 import os
 import re
 import subprocess
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +36,9 @@ def detect_gpus() -> list[Gpu]:
         return []
     except subprocess.TimeoutExpired:
         raise BadInput(Problem("hardware", "nvidia-smi did not answer in 60 s.", "check the GPU driver.")) from None
+    if result.returncode:  # such as a driver that does not match its library
+        reason = (result.stdout + result.stderr).strip().partition("\n")[0]
+        print(f"Note: nvidia-smi failed, so no GPU can be used: {reason}", file=sys.stderr)
     rows = csv.reader(result.stdout.splitlines(), skipinitialspace=True)
     return [
         Gpu(int(row[0]), row[1], row[2], _gib(row[3]), _gib(row[4]))

@@ -74,12 +74,16 @@ def fetch(model: Model) -> str:
                     break
     if not model.dummy_weights and not _has_weights(folder):
         fix = "download them there, or measure with random ones: model.dummy_weights=true."
-        raise BadInput(Problem("model.path", f"{folder} has no weights.", fix))
+        raise BadInput(Problem("model.path", f"{folder} lacks some or all of its weights.", fix))
     return str(folder)
 
 
 def _has_weights(folder: Path) -> bool:
-    return any(file.suffix in (".safetensors", ".bin", ".pt") for file in folder.iterdir())
+    """All of them, where an index lists the shards."""
+    index = folder / "model.safetensors.index.json"
+    if index.is_file() and any(folder.glob("*.safetensors")):
+        return all((folder / shard).is_file() for shard in set(_read_json(index).get("weight_map", {}).values()))
+    return any(any(folder.glob(pattern)) for pattern in ("*.safetensors", "pytorch_model*.bin", "*.pt"))
 
 
 @contextlib.contextmanager

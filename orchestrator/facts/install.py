@@ -59,4 +59,5 @@ def _probe(engine: type[Engine], python: Path) -> Install:
         cause = f"{python} does not run as a Python interpreter."
         raise BadInput(Problem("engine.python", cause, "give the interpreter of the engine's environment.")) from None
     command = python.with_name(engine.command) if engine.command else None
+    found["env"] = {name: os.environ[name] for name in engine.watched_env if name in os.environ}
     return Install(str(python), str(command) if command and os.access(command, os.X_OK) else None, **found)

@@ -9,7 +9,7 @@ import traceback
 from engines.problems import BadInput
 from engines.process import NodeBinding
 from orchestrator.config.checks import API_KEY_ENV
-from orchestrator.facts.endpoint import api_key
+from orchestrator.facts.endpoint import request_headers
 from orchestrator.job import Job
 from orchestrator.launch import ports
 from orchestrator.launch.channel import SERVING, STOPPING, Channel
@@ -17,8 +17,8 @@ from orchestrator.launch.deployment import Deployment
 from orchestrator.launch.keeper import Keeper
 from orchestrator.launch.watch import Failed, Stopped, Watch
 from orchestrator.plan import LOCAL_NODE, LOOPBACK, PLACEHOLDER_BINDINGS
+from sweeps.client.target import Target
 from sweeps.run_folder import RunFolder
-from sweeps.target import Target
 
 MAX_OPEN_FILES = 2**20
 
@@ -48,6 +48,8 @@ def run_agent(job: Job, folder: RunFolder, terminal_pid: int) -> None:
 
 def _work(job: Job, folder: RunFolder, watch: Watch, teardown: contextlib.ExitStack) -> None:
     deployment, config = None, job.config
+    headers, secrets = request_headers(config.workload, job.engine.api_key_env if job.engine else API_KEY_ENV)
+    extra_body = config.workload.extra_body
     if job.engine:
         count = sum(len(process.ports) for process in job.plan(PLACEHOLDER_BINDINGS).processes)
         first_port = teardown.enter_context(
@@ -58,13 +60,13 @@ def _work(job: Job, folder: RunFolder, watch: Watch, teardown: contextlib.ExitSt
         watch.progress.pids.append(keeper.pid)
         watch.publish()
         target = Target(
-            plan.router.url, config.model.path or "", config.model.shape.vocab, api_key(job.engine.api_key_env)
+            plan.router.url, config.model.path or "", config.model.shape.vocab, headers, secrets, extra_body
         )
         deployment = Deployment(plan, job.engine, folder, keeper, watch)
         deployment.bring_up(target, config.launcher.startup_timeout_s)
     else:
         assert job.endpoint
-        target = Target(job.endpoint.url, job.endpoint.model, api_key=api_key(API_KEY_ENV))
+        target = Target(job.endpoint.url, job.endpoint.model, None, headers, secrets, extra_body)
 
     watch.progress.url = target.url
     folder.update(status="running", url=target.url)

@@ -23,7 +23,7 @@ class Progress:
     point: int = 0
     warmup: bool = False
     done: int = 0
-    total: int = 0
+    total: int | None = None
     errors: int = 0
 
 

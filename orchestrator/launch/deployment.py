@@ -12,8 +12,8 @@ from orchestrator.launch.diagnosis import describe_exit, diagnose, find_symptom,
 from orchestrator.launch.keeper import Keeper
 from orchestrator.launch.watch import Failed, Watch
 from orchestrator.plan import Plan
+from sweeps.client.target import Target
 from sweeps.run_folder import RunFolder, write_json
-from sweeps.target import Target
 
 HEALTH_POLL_S = 0.1
 HEALTH_TIMEOUT_S = 2
@@ -42,9 +42,13 @@ class Deployment:
                 self._advance(process)
             self._watch.sleep(HEALTH_POLL_S)
         self._watch.enter(PROBING)
-        for headers in self.plan.probe_routes:
-            self._probe(target, headers, max(1, deadline - time.monotonic()))
+        self.probe(target, max(1, deadline - time.monotonic()))
         self._states |= dict.fromkeys(self._states, "ready")
+
+    def probe(self, target: Target, timeout_s: float) -> None:
+        """Raises Failed, naming the worker, unless a request gets through every route."""
+        for headers in self.plan.probe_routes:
+            self._probe(target, headers, timeout_s)
 
     def _advance(self, process: Process) -> None:
         log = self._folder.log_file(process.name)
@@ -78,13 +82,21 @@ class Deployment:
                 return
             outcome = f"HTTP {response.status_code}: {response.text[:300]}"
         except httpx.TimeoutException:
-            outcome = "no answer within launcher.startup_timeout_s"
+            outcome = f"no answer within {timeout_s:.0f} s"
         except httpx.HTTPError as error:
             outcome = str(error)
         self._watch.sleep(LOG_GRACE_S)  # if a worker died of it, that is the better explanation
         path = [name for value in route.values() for name in value.split(",") if name in self._states] or ["router"]
-        culprit = next((name for name in path if name in outcome), path[-1])
-        raise self._failure(culprit, f"failed the first request through {' and '.join(path)} ({outcome})")
+        processes = {process.name: process for process in self.plan.processes}
+        culprit = next(
+            (
+                name
+                for name in path
+                if name in outcome or not self._watch.call(partial(self._is_healthy, processes[name]))
+            ),
+            path[-1],
+        )
+        raise self._failure(culprit, f"failed a test request through {' and '.join(path)} ({outcome})")
 
     def _check_exits(self) -> None:
         known = len(self.pids)

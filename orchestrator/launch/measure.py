@@ -1,93 +1,61 @@
 """The agent's sweep: feeds it what only the launcher can see, and saves each point as it ends."""
 
-import contextlib
-from functools import partial
-
-import httpx
-import psutil
-from prometheus_client.parser import text_string_to_metric_families
-
-from engines.adapter import Counter
 from engines.memory import block_size
-from engines.process import Process
 from orchestrator.job import Job
 from orchestrator.launch.channel import SWEEPING
 from orchestrator.launch.deployment import LOG_GRACE_S, Deployment
+from orchestrator.launch.observer import LaunchObserver
 from orchestrator.launch.watch import Failed, Watch
-from sweeps.dialect import Unusable
+from sweeps.audits.evidence import Subject
+from sweeps.client.dialect import Unusable
+from sweeps.client.target import Target
 from sweeps.results import ResultWriter
 from sweeps.run_folder import RunFolder
-from sweeps.sweep import Snapshot, Subject, Sweep
-from sweeps.target import Target
+from sweeps.sweep import Sweep
 
-SCRAPE_TIMEOUT_S = 10
+RECOVERY_S = 120
 
 
 def measure(job: Job, target: Target, folder: RunFolder, watch: Watch, deployment: Deployment | None) -> None:
-    config, subject = job.config, Subject(target, job.gpus)
-    if deployment:
-        reads_prompts = next(iter(config.topology.roles.values()))
-        subject = Subject(target, job.gpus, block_size(config.hardware, reads_prompts), reads_prompts.prefix_caching)
+    config = job.config
+    assert job.material
     watch.enter(SWEEPING)
     try:
-        sweep = Sweep(subject, config.workload, config.load, config.slo, _Observer(watch, deployment))
+        observer = LaunchObserver(watch, deployment, target.headers)
+        sweep = Sweep(_subject(job, target, deployment), job.material, config.load, config.slo, observer)
     except Unusable as error:
         watch.sleep(LOG_GRACE_S)
         other = "completions" if config.workload.api == "chat" else "chat"
         raise Failed(f"{error}\n  Fix: see the server's log; if it lacks this API, set workload.api={other}.") from None
     results = ResultWriter(folder)
-    for index in range(len(config.load.concurrency)):
+    for index in range(len(config.load.levels)):
         watch.progress.point = index
         point, requests = sweep.measure(index)
         if point.figures["errors"]:
             watch.sleep(LOG_GRACE_S)  # a point that a dying worker cut short is not a finished point
         results.add(point, requests)
+        if (
+            deployment and point.figures["errors"] == point.figures["requests"]
+        ):  # a hung worker would waste every later point
+            deployment.probe(target, min(config.load.timeout_s, RECOVERY_S))
+        del requests  # or they would stay in memory through the next point
 
 
-def read_counters(metrics: str, counters: dict[str, Counter]) -> dict[str, float]:
-    """Those of the counters that this Prometheus text has."""
-    samples = [sample for family in text_string_to_metric_families(metrics) for sample in family.samples]
-    found = {
-        name: [s.value for s in samples if s.name == counter.name and counter.labels.items() <= s.labels.items()]
-        for name, counter in counters.items()
-    }
-    return {name: sum(values) for name, values in found.items() if values}
-
-
-class _Observer:
-    def __init__(self, watch: Watch, deployment: Deployment | None) -> None:
-        self._watch, self._deployment = watch, deployment
-
-    def tick(self) -> None:
-        self._watch.check()
-
-    def progress(self, warmup: bool, done: int, total: int, errors: int) -> None:
-        progress = self._watch.progress
-        progress.warmup, progress.done, progress.total, progress.errors = warmup, done, total, errors
-
-    def snapshot(self) -> Snapshot:
-        snapshot, deployment = Snapshot(), self._deployment
-        if deployment:
-            for worker in deployment.plan.workers:
-                counters = self._watch.call(partial(_scrape, deployment, worker))
-                snapshot.counters.setdefault(worker.role, {})[worker.name] = counters
-            snapshot.cpu_s["router"] = _cpu_s(deployment, [deployment.plan.router])
-            if deployment.engine.simulated:
-                snapshot.cpu_s["simulator"] = _cpu_s(deployment, deployment.plan.workers)
-        return snapshot
-
-
-def _scrape(deployment: Deployment, worker: Process) -> dict[str, float]:
-    try:
-        response = deployment.client.get(f"{worker.url}/metrics", timeout=SCRAPE_TIMEOUT_S)
-        return read_counters(response.raise_for_status().text, deployment.engine.counters)
-    except (httpx.HTTPError, ValueError):
-        return {}
-
-
-def _cpu_s(deployment: Deployment, processes: list[Process]) -> dict[str, float]:
-    seconds = {}
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            seconds[process.name] = sum(psutil.Process(deployment.pids[process.name]).cpu_times()[:2])
-    return seconds
+def _subject(job: Job, target: Target, deployment: Deployment | None) -> Subject:
+    config = job.config
+    if deployment is None:
+        return Subject(target, job.gpus, real_model=False if job.simulated else None)
+    reads_prompts = next(iter(config.topology.roles.values()))
+    return Subject(
+        target,
+        job.gpus,
+        devices={
+            worker.name: tuple(f"GPU {gpu} of {worker.node}" for gpu in worker.gpus) or (f"the CPU of {worker.node}",)
+            for worker in deployment.plan.workers
+        },
+        on_cpu=config.hardware.is_cpu,
+        routes=deployment.plan.probe_routes,
+        real_model=not job.simulated and not config.model.dummy_weights,
+        block_size=block_size(config.hardware, reads_prompts),
+        prefix_caching=reads_prompts.prefix_caching,
+    )

@@ -6,37 +6,44 @@ from dataclasses import replace
 from typing import Any
 
 from engines.words import WORDS
-from sweeps.prompts import as_text, plain_token_ids
-from sweeps.stream import Reply
-from sweeps.target import Dialect, Target
+from sweeps.client.stream import Reply
+from sweeps.client.target import Dialect, Target
+from sweeps.settings import Workload
+from sweeps.traffic.tokens import as_text, plain_token_ids
 
 EXTENSIONS = (("running_usage", "ignore_eos", "usage"), ("ignore_eos", "usage"), ("usage",), ())
 WORDS_PER_PROBE = 32  # a launched server's context always has room for these
 
-Ask = Callable[[Dialect, Any], Reply]
-"""Sends one prompt and waits for the reply."""
+OUTPUT_TOKENS = 2
 
 
 class Unusable(Exception):
     """The server answered no form of request."""
 
 
-def negotiate(target: Target, api: str, ask: Ask) -> Dialect:
-    """The richest dialect that the server accepts."""
-    for extensions, token_ids in itertools.product(EXTENSIONS, (True, False) if api == "completions" else (False,)):
+def negotiate(target: Target, workload: Workload, call: Callable[[bytes], Reply]) -> Dialect:
+    """The richest dialect that the server accepts. call sends one request and waits for its reply."""
+
+    def ask(dialect: Dialect, prompt: Any) -> Reply:
+        return call(dialect.request(target, prompt, OUTPUT_TOKENS))
+
+    api = workload.api
+    may_use_ids = api == "completions" and not workload.prompts
+    for extensions, token_ids in itertools.product(EXTENSIONS, (True, False) if may_use_ids else (False,)):
         dialect, ids = Dialect(api, token_ids, extensions), plain_token_ids(target.vocab)
         reply = ask(dialect, [ids[0], ids[1], ids[-1]] if token_ids else as_text([]))
         if reply.error is None:
             if not token_ids:
                 return _with_single_token_words(replace(dialect, overhead=reply.input_tokens or 0), ask)
             if reply.input_tokens in (3, None):  # otherwise it added to the ids, or read them as text
-                return dialect
+                with_ids = replace(dialect, extensions=("output_ids", *extensions))
+                return with_ids if workload.turns > 1 and ask(with_ids, [ids[2]]).token_ids else dialect
         elif reply.status not in (200, 400, 422, 500):  # not a complaint about the body
             break
     raise Unusable(f"POST {target.url}{dialect.path} failed: {reply.error}")
 
 
-def _with_single_token_words(dialect: Dialect, ask: Ask) -> Dialect:
+def _with_single_token_words(dialect: Dialect, ask: Callable[[Dialect, Any], Reply]) -> Dialect:
     """The server's own count is the tokenizer here, so none has to be downloaded."""
 
     def single(words: Sequence[str]) -> list[str]:

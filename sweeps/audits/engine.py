@@ -1,0 +1,99 @@
+"""Audits from the engines' own counters. Never from usage's cached_tokens, which under disaggregation means little."""
+
+from collections import Counter
+
+from sweeps.audits.evidence import FAILED, PASSED, UNKNOWN, WARNING, Evidence, Finding
+
+MAX_RECOMPUTED_SHARE = 0.02
+CHANCE_MATCH_TOKENS = 8
+MAX_IDLE_KV_SHARE = 0.02
+MIN_REQUESTS_PER_WORKER = 4
+MIN_LINK_GB_S = 1.0
+MIN_TRANSFER_BYTES = 16 * 2**20  # a smaller one measures latency, not bandwidth
+
+
+def kv_transfer(evidence: Evidence) -> Finding:
+    if "agg" in evidence.counters:
+        return None
+    moved, computed = (evidence.total("decode", name) for name in ("tokens_transferred", "tokens_computed"))
+    if moved is None or computed is None or not evidence.successes:
+        return UNKNOWN, "There are no counters from decode workers to tell by."
+    failures = evidence.total("decode", "failed_transfers") or 0
+    seen = f"Decode received {moved:,.0f} prompt tokens and computed {computed:,.0f}; {failures:.0f} transfers failed."
+    if evidence.total("prefill", "requests") == 0:
+        return FAILED, f"{seen} No request reached prefill: check that the router hands requests over."
+    normal = len(evidence.measured) + evidence.recomputed_tokens("decode")  # it may rerun each prompt's last token
+    if not moved or failures or computed > normal + MAX_RECOMPUTED_SHARE * (moved + computed):
+        return FAILED, f"{seen} Look for transfer errors in the decode workers' logs."
+    return PASSED, seen
+
+
+def cache_hits(evidence: Evidence) -> Finding:
+    role = "agg" if "agg" in evidence.counters else "prefill"
+    subject, workload, shared = evidence.subject, evidence.workload, evidence.measured.shared_tokens
+    hits, requests = evidence.total(role, "tokens_cached"), len(evidence.measured)
+    if hits is None or not evidence.successes:
+        return UNKNOWN, "There are no counters of prefix cache hits to tell by."
+    seen = f"{hits / requests:,.0f} tokens a prompt came from the prefix cache"
+    if shared.isna().any():
+        return UNKNOWN, f"{seen}; how much these prompts share is not known."
+    asked = float(shared.mean()) if subject.prefix_caching else 0.0
+    seen = f"{seen}; the workload shares {asked:,.0f}."
+    # Hits are rounded down to whole blocks, so rounding never adds to them.
+    if hits > requests * (asked + evidence.template_tokens + CHANCE_MATCH_TOKENS) + evidence.recomputed_tokens(role):
+        return FAILED, f"{seen} The workers have seen these prompts before; set another workload.seed."
+    # Each worker misses each prefix once. What turns and traces share is hit or not as routing has it.
+    repeats = evidence.successes - len(evidence.counters[role]) * workload.prefix_groups
+    prefix = min(asked, workload.isl_cached) - subject.block_size - evidence.template_tokens
+    if hits < max(0, repeats) * max(0, prefix) / 2:
+        return FAILED, f"{seen} The prefixes are being evicted; give the {role} workers more KV memory."
+    return PASSED, seen
+
+
+def idle_worker(evidence: Evidence) -> Finding:
+    shares = []
+    for role, workers in evidence.counters.items():
+        if len(workers) == 1:
+            continue
+        if (total := evidence.total(role, "requests")) is None:
+            return UNKNOWN, "The workers' request counters are missing."
+        shares += [f"{name} {counters['requests'] / max(1, total):.0%}" for name, counters in workers.items()]
+        idle = [name for name, counters in workers.items() if not counters["requests"]]
+        if idle and total >= MIN_REQUESTS_PER_WORKER * len(workers):
+            return FAILED, f"{', '.join(idle)} served none of {total:,.0f} requests. Try engine.routing=round_robin."
+    return (PASSED, f"Shares of the requests: {', '.join(shares)}.") if shares else None
+
+
+def transfer_link(evidence: Evidence) -> Finding:
+    size, seconds, count = (evidence.total("decode", name) for name in ("bytes_transferred", "transfer_s", "transfers"))
+    if not (size and seconds and count):
+        return None
+    # Transfers that overlap share the link, so the point's whole time bounds the time that it was busy.
+    gb_s = size / min(seconds, evidence.duration_s * len(evidence.counters["decode"])) / 1e9
+    seen = f"{count:,.0f} transfers of {size / count / 2**20:,.1f} MiB ran at {gb_s:.2f} GB/s."
+    if gb_s < MIN_LINK_GB_S and size / count >= MIN_TRANSFER_BYTES and not evidence.subject.on_cpu:
+        return WARNING, f"{seen} That is the pace of TCP; check UCX_TLS, UCX_NET_DEVICES and the RDMA devices."
+    return PASSED, seen
+
+
+def kv_freed(evidence: Evidence) -> Finding:
+    if not evidence.kv_at_start:
+        return (UNKNOWN, "The workers' KV gauges are missing.") if evidence.counters else None
+    worker, share = max(evidence.kv_at_start.items(), key=lambda item: item[1])
+    if share > MAX_IDLE_KV_SHARE:
+        fix = "Requests that were cancelled may have kept their blocks; measure this point in a run of its own."
+        return FAILED, f"{worker} had {share:.0%} of its KV in use with no request in flight. {fix}"
+    return PASSED, f"At most {share:.1%} of a worker's KV was in use at the start."
+
+
+def shared_device(evidence: Evidence) -> Finding:
+    devices = evidence.subject.devices
+    if len(devices) < 2:
+        return None
+    device, users = Counter(device for own in devices.values() for device in own).most_common(1)[0]
+    if users == 1:
+        return PASSED, "Each worker has devices of its own."
+    seen = f"{', '.join(name for name, own in devices.items() if device in own)} share {device}"
+    if evidence.subject.on_cpu:
+        return WARNING, f"{seen}, so their latencies do not rank topologies. Use GPUs for that."
+    return FAILED, f"{seen}. Give each worker its own, with launcher.visible_devices."

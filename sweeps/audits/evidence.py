@@ -1,0 +1,76 @@
+"""What the audits go by, and what they find."""
+
+from dataclasses import dataclass, field
+
+import pandas as pd
+
+from sweeps.client.phase import Phase
+from sweeps.client.records import Recording
+from sweeps.client.target import Target
+from sweeps.metrics import Figures
+from sweeps.settings import Workload
+
+PASSED, FAILED, WARNING, UNKNOWN = "passed", "failed", "warning", "unknown"
+"""Only FAILED makes a point invalid. WARNING marks a true measurement of a deployment that may not be as meant."""
+
+Finding = tuple[str, str] | None
+"""An outcome, and what was seen with what to try; None if the audit does not apply."""
+Counters = dict[str, dict[str, dict[str, float]]]
+"""By role, worker and name."""
+
+
+@dataclass(frozen=True)
+class Audit:
+    name: str
+    outcome: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The server, and what the figures and audits need to know of it."""
+
+    target: Target
+    gpus: int | None = None
+    devices: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """What each worker computes on. Empty for an endpoint."""
+    on_cpu: bool = False
+    routes: tuple[dict[str, str], ...] = ({},)
+    """Headers for requests that together pass through every worker."""
+    real_model: bool | None = None
+    """Whether its text should make sense; None if that is not known."""
+    block_size: int = 0
+    prefix_caching: bool = True
+
+
+@dataclass(frozen=True)
+class Evidence:
+    subject: Subject
+    workload: Workload
+    phase: Phase
+    recording: Recording
+    measured: pd.DataFrame
+    figures: Figures
+    template_tokens: int = 0
+    counters: Counters = field(default_factory=dict)
+    """How far the engine's counters moved during the measured requests."""
+    kv_at_start: dict[str, float] = field(default_factory=dict)
+    """The share of each worker's KV that was still in use when they began."""
+    cpu_s: dict[str, float] = field(default_factory=dict)
+    """Of the router, and of the busiest simulated worker, where pdrun runs them."""
+
+    @property
+    def successes(self) -> int:
+        return int(self.figures["requests"] - self.figures["errors"])
+
+    @property
+    def duration_s(self) -> float:
+        return float(self.figures["duration_s"] or 0)
+
+    def total(self, role: str, counter: str) -> float | None:
+        values = [worker.get(counter) for worker in self.counters.get(role, {}).values()]
+        return None if not values or None in values else sum(filter(None, values))
+
+    def recomputed_tokens(self, role: str) -> float:
+        """A preempted request goes through its prompt again, which is normal at saturation."""
+        return (self.total(role, "preemptions") or 0) * float(self.measured.input_tokens.fillna(0).max())

@@ -1,0 +1,58 @@
+"""A greedy request with a known answer. Corrupt KV gives garbage with status 200 and normal timings."""
+
+import itertools
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from sweeps.audits.evidence import FAILED, PASSED, UNKNOWN, Finding, Subject
+from sweeps.client.stream import Reply
+from sweeps.client.target import Dialect, Target
+
+COUNTING = ", ".join(map(str, range(11, 27))) + ","
+ANSWER = "27"
+OUTPUT_TOKENS = 8
+MAX_ROUTES = 16
+_ONE_CHARACTER = re.compile(r"(\S)\1{5,}")
+
+
+class Probe:
+    def __init__(self, subject: Subject, dialect: Dialect, call: Callable[[Target, bytes], Reply]) -> None:
+        self._subject, self._dialect, self._call = subject, dialect, call
+        self._serial = itertools.count(1)
+        self._routes = itertools.cycle(subject.routes)
+        self._must_know = bool(subject.real_model)
+
+    def run(self) -> tuple[str, str]:
+        """The worst finding over the routes."""
+        findings = [self._ask(next(self._routes)) for _ in self._subject.routes[:MAX_ROUTES]]
+        return worst(*findings) or findings[0]
+
+    def _ask(self, route: dict[str, str]) -> tuple[str, str]:
+        target = replace(self._subject.target, headers=self._subject.target.headers | route)
+        target = replace(target, extra_body=target.extra_body | {"temperature": 0})
+        # The number in front keeps it out of the prefix cache, so that its KV really is computed and moved.
+        prompt = f"List {next(self._serial)}: {COUNTING}"
+        dialect = self._dialect if self._subject.real_model is None else replace(self._dialect, api="completions")
+        if dialect.api == "chat":
+            prompt = f"{prompt} Reply with the next number only."
+        reply = self._call(target, dialect.request(target, prompt, OUTPUT_TOKENS))
+        if reply.error:
+            return UNKNOWN, f"The probe failed: {reply.error}"
+        text, through = reply.text, "".join(f" through {names}" for names in route.values())
+        for secret in target.secrets:
+            text = text.replace(secret, "***")
+        seen = f"Asked to count on from 26{through}, it said {text[:80]!r}."
+        if ANSWER in text:
+            self._must_know = True
+            return PASSED, seen
+        if self._must_know or _ONE_CHARACTER.fullmatch(text.strip()):
+            return (
+                FAILED,
+                f"{seen} Compare the roles' KV dtype and block size; if this model cannot count, set load.probe=false.",
+            )
+        return UNKNOWN, seen
+
+
+def worst(*findings: Finding) -> Finding:
+    return min(filter(None, findings), key=lambda finding: (FAILED, UNKNOWN, PASSED).index(finding[0]), default=None)

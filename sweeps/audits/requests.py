@@ -1,0 +1,103 @@
+"""Audits of what the client saw, which hold for any server."""
+
+from sweeps.audits.evidence import FAILED, PASSED, UNKNOWN, Evidence, Finding
+
+MAX_ERROR_SHARE = 0.01
+LENGTH_TOLERANCE = 0.01
+MIN_LOAD_SHARE = 0.9
+MAX_CPU_SHARE = 0.9
+MAX_STALLED_SHARE = 0.05
+MAX_MERGED_SHARE = 0.02
+MAX_LATE_MS, MAX_LATE_SHARE_OF_TTFT = 10.0, 0.1
+MIN_WINDOW_S = 1.0  # over less, a burst of work is no sign of saturation
+
+
+def errors(evidence: Evidence) -> Finding:
+    failures, requests = evidence.measured.error.dropna(), len(evidence.measured)
+    seen = f"{len(failures):,} of {requests:,} requests failed."
+    if len(failures) > MAX_ERROR_SHARE * requests:
+        return FAILED, f"{seen} The most common cause: {failures.mode()[0]}"
+    return PASSED, seen
+
+
+def lengths(evidence: Evidence) -> Finding:
+    requests = evidence.measured
+    counted = requests.error.isna() & requests.input_tokens.notna()
+    if not counted.any():
+        return UNKNOWN, "No reply gave its token counts, so chunks were counted in their place."
+    fixes = {
+        "output": "Check that the server honours ignore_eos, and that its context has room.",
+        "input": "The server rewrites prompts; try the other workload.api.",
+    }
+    notes = []
+    for side, fix in fixes.items():
+        known = counted & requests[f"asked_{side}_tokens"].notna()
+        if known.any():
+            real, asked = requests[f"{side}_tokens"][known], requests[f"asked_{side}_tokens"][known]
+            notes.append(f"The {side} averaged {real.mean():,.1f} tokens, of {asked.mean():,.1f} asked for.")
+            if (real - asked).abs().mean() > LENGTH_TOLERANCE * asked.mean():
+                return FAILED, f"{notes[-1]} {fix}"
+    return PASSED, " ".join(notes)
+
+
+def load(evidence: Evidence) -> Finding:
+    phase, requests, peak = evidence.phase, evidence.measured, evidence.figures["peak_concurrency"]
+    if evidence.recording.cut_short:
+        return FAILED, f"Time ran out after {len(requests):,} requests. Raise load.timeout_s, or ask for fewer."
+    if phase.arrivals_s is not None:
+        waited_s = requests.send_delay_ms.max() / 1000
+        seen = (
+            f"Up to {peak:,} requests were in flight; the latest was sent {waited_s * 1000:,.1f} ms after it was due."
+        )
+        due_s = requests.start_s.max() - requests.start_s.min()
+        sent_s = (requests.start_s + requests.send_delay_ms / 1000).max() - requests.start_s.min()
+        if due_s < MIN_LOAD_SHARE * sent_s and waited_s > MIN_WINDOW_S:
+            fix = "Raise load.max_concurrency or lower the rate." if phase.users else "See the client audit."
+            return FAILED, f"{seen} Only {due_s / sent_s:.0%} of the rate reached the server. {fix}"
+        return PASSED, seen
+    seen = f"{peak:,} of {phase.users:,} users were in flight at once."
+    thinking = evidence.workload.turns > 1 and evidence.workload.think_s
+    if peak < MIN_LOAD_SHARE * (phase.users or 0) and not thinking:
+        return FAILED, f"{seen} Shorten load.ramp_s or raise load.requests_per_user."
+    return PASSED, seen
+
+
+def client(evidence: Evidence) -> Finding:
+    """A pause in the client matters only if it delayed a send or blurred a token's time."""
+    recording, requests, phase = evidence.recording, evidence.measured, evidence.phase
+    late_ms = requests.client_late_ms.quantile(0.99) if len(requests) else 0.0
+    merged = float((requests.first_gap_ms == 0).sum() / max(1, len(requests)))  # a stamp is of a read's last packet
+    seen = (
+        f"The client used {recording.cpu_share:.0%} of a core, paused for {recording.stalled_share:.1%} of the time, "
+        f"and sent 99% of requests within {late_ms:,.1f} ms."
+        + ("" if recording.kernel_stamps else " It had no kernel stamps.")
+    )
+    if phase.arrivals_s is None:
+        sent_late = (
+            requests.client_late_ms.sum() / 1000 > (1 - MIN_LOAD_SHARE) * (phase.users or 0) * evidence.duration_s
+        )
+    else:
+        allowed_ms = (MAX_LATE_SHARE_OF_TTFT * requests.ttft_ms).fillna(float("inf")).clip(lower=MAX_LATE_MS)
+        sent_late = (requests.client_late_ms > allowed_ms).sum() > max(1, 0.05 * len(requests))
+    blurred = recording.stalled_share > MAX_STALLED_SHARE and (merged > MAX_MERGED_SHARE or not recording.kernel_stamps)
+    if evidence.duration_s >= MIN_WINDOW_S and (recording.cpu_share > MAX_CPU_SHARE or sent_late or blurred):
+        return FAILED, f"{seen} The client was the limit: raise load.clients, or give it cores of its own."
+    return PASSED, seen
+
+
+def router(evidence: Evidence) -> Finding:
+    return _cpu(evidence, "router") or (UNKNOWN, "The router is not pdrun's to watch.")
+
+
+def simulator(evidence: Evidence) -> Finding:
+    return _cpu(evidence, "simulator")
+
+
+def _cpu(evidence: Evidence, process: str) -> Finding:
+    if process not in evidence.cpu_s:
+        return None
+    share = evidence.cpu_s[process] / max(evidence.duration_s, MIN_WINDOW_S)
+    seen = f"The {process} used {share:.0%} of a core."
+    if share > MAX_CPU_SHARE:
+        return FAILED, f"{seen} It, and not the engine, set the pace; lower the load or use a faster CPU."
+    return PASSED, seen

@@ -1,0 +1,23 @@
+"""Every audit of a point, and what they come to."""
+
+from sweeps.audits import engine, requests
+from sweeps.audits.evidence import FAILED, PASSED, Audit, Evidence, Finding
+from sweeps.metrics import Figures
+
+CHECKS = (
+    *(requests.errors, requests.lengths, requests.load),
+    *(engine.kv_transfer, engine.cache_hits, engine.idle_worker, engine.transfer_link, engine.kv_freed),
+    *(engine.shared_device, requests.client, requests.router, requests.simulator),
+)
+
+
+def audit(evidence: Evidence, **made_already: Finding) -> list[Audit]:
+    findings = {check.__name__: check(evidence) for check in CHECKS} | made_already
+    return [Audit(name, *finding) for name, finding in findings.items() if finding]
+
+
+def verdict(audits: list[Audit]) -> Figures:
+    return {
+        "valid": all(audit.outcome != FAILED for audit in audits),
+        "flags": ";".join(f"{audit.name}:{audit.outcome}" for audit in audits if audit.outcome != PASSED),
+    }

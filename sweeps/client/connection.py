@@ -1,0 +1,195 @@
+"""One HTTP connection on a bare socket, with every read stamped by the kernel where it can be."""
+
+import contextlib
+import errno
+import os
+import select
+import socket
+import struct
+import sys
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import httptools
+
+from sweeps.client.stream import Piece, Reply
+from sweeps.client.tls import Tls
+
+READ_BYTES = 32768
+PIECES_PER_PARSE = 256  # bounds both a stream's memory and the pause that parsing it causes
+# The kernel notes when a packet arrived, so time spent on other streams does not count as the server's.
+SO_TIMESTAMPNS = 35 if sys.platform == "linux" else None
+_TIMESPEC = struct.Struct("ll")
+_STAMP_SPACE = socket.CMSG_SPACE(_TIMESPEC.size)
+READABLE, WRITABLE = select.POLLIN, select.POLLOUT  # epoll's have the same values
+
+
+@dataclass(eq=False, slots=True)
+class Exchange:
+    """One request. Times are on the wall clock, as the kernel's stamps are."""
+
+    request: bytes
+    reply: Reply
+    sent_ns: int
+    """When its first byte was written; until then, when it was handed over."""
+    ended_ns: int = 0
+    broken: str | None = None
+    pieces: list[Piece] = field(default_factory=list)
+    """Not yet parsed."""
+
+    def parse(self) -> Reply:
+        self.reply.feed(self.pieces)
+        self.pieces.clear()
+        return self.reply
+
+
+class Connection:
+    """Nothing here blocks. The poller's owner calls on_event. Once closed, it stays closed."""
+
+    def __init__(self, poller: Any, by_descriptor: dict[int, "Connection"], address: Any, tls_host: str | None) -> None:
+        """address is an entry of getaddrinfo's."""
+        self._poller, self._by_descriptor = poller, by_descriptor
+        self._tls = Tls(tls_host) if tls_host else None
+        self._parser = httptools.HttpResponseParser(self)
+        self._unsent = memoryview(b"")
+        self._connected = self._complete = self._framed = self._keep_alive = False
+        self._watching_writes = True
+        self._stamp = 0
+        self.exchange: Exchange | None = None
+        self.ready = self.closed = self.used = self.unstamped = False
+        self.idle_since_ns = time.time_ns()
+        self._socket = sock = socket.socket(*address[:3])
+        try:
+            sock.setblocking(False)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if SO_TIMESTAMPNS:
+                with contextlib.suppress(OSError):  # some sandboxes have no stamps
+                    sock.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
+            if (code := sock.connect_ex(address[4])) not in (0, errno.EINPROGRESS):
+                raise OSError(code, os.strerror(code))
+        except OSError:
+            sock.close()
+            raise
+        poller.register(sock.fileno(), READABLE | WRITABLE)
+        by_descriptor[sock.fileno()] = self
+
+    def send(self, exchange: Exchange) -> Exchange | None:
+        """Returns the exchange only if it has already failed. Connecting is not on its clock."""
+        self.exchange, self.used = exchange, True
+        self._complete = self._framed = False
+        try:
+            if self.ready:
+                self._begin(exchange)
+        except OSError as error:
+            return self.close(f"could not send: {error}")
+        return None
+
+    def close(self, reason: str | None = None) -> Exchange | None:
+        """Returns the request that this cut short, if any."""
+        if not self.closed:
+            self.closed = True
+            self._poller.unregister(self._socket.fileno())
+            del self._by_descriptor[self._socket.fileno()]
+            self._socket.close()
+        return self._end(time.time_ns(), reason)
+
+    def on_event(self, events: int) -> Exchange | None:
+        """Returns the exchange once it has ended, well or badly. This runs once per token."""
+        try:
+            if events != READABLE and not self._on_other_event(events):
+                return None
+            data, control, _, _ = self._socket.recvmsg(READ_BYTES, _STAMP_SPACE)
+            if control:
+                seconds, nanoseconds = _TIMESPEC.unpack(control[0][2])
+                self._stamp = seconds * 1_000_000_000 + nanoseconds
+            elif data:
+                self._stamp, self.unstamped = time.time_ns(), True
+            if not data:
+                ends_by_closing = self.exchange and self.exchange.reply.status and not self._framed
+                return self.close(None if ends_by_closing else "the connection closed before the reply was complete")
+            if self._tls and not (data := self._decrypt(self._tls, data)):
+                return None
+            if self.exchange is None:  # such as a 408 on an idle connection
+                return self.close()
+            self._parser.feed_data(data)
+            return self._on_complete() if self._complete else None
+        except BlockingIOError:
+            return None
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            return self.close(f"not HTTP: {error}")
+        except OSError as error:
+            return self.close(f"{'connection lost' if self.ready else 'could not connect'}: {error}")
+
+    def _on_other_event(self, events: int) -> bool:
+        """Returns whether there is something to read too."""
+        if not self._connected:
+            if code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                raise OSError(code, os.strerror(code))
+            self._connected = True
+            self._write(self._tls.shake_hands() if self._tls else b"")
+            if not self._tls:
+                self._become_ready()
+        elif events == WRITABLE:  # an early reply, such as a 413, is read before more is written
+            self._write(b"")
+        return events != WRITABLE
+
+    def _decrypt(self, tls: Tls, data: bytes) -> bytes:
+        if tls.established:
+            return tls.unseal(data)
+        self._write(tls.shake_hands(data))
+        if tls.established:
+            self._become_ready()
+        return b""
+
+    def _become_ready(self) -> None:
+        self.ready = True
+        if self.exchange:
+            self._begin(self.exchange)
+
+    def _begin(self, exchange: Exchange) -> None:
+        data, exchange.request = self._tls.seal(exchange.request) if self._tls else exchange.request, b""
+        self._pieces = exchange.pieces
+        exchange.sent_ns = time.time_ns()
+        self._write(data)
+
+    def _write(self, more: bytes) -> None:
+        unsent = bytes(self._unsent) + more if self._unsent and more else more or self._unsent
+        try:
+            sent = self._socket.send(unsent) if unsent else 0
+        except BlockingIOError:
+            sent = 0
+        self._unsent = memoryview(unsent)[sent:] if sent < len(unsent) else memoryview(b"")
+        if bool(self._unsent) != self._watching_writes:
+            self._watching_writes = not self._watching_writes
+            self._poller.modify(self._socket.fileno(), READABLE | (WRITABLE if self._unsent else 0))
+
+    def _on_complete(self) -> Exchange | None:
+        exchange = self._end(self._stamp, None)
+        if not self._keep_alive or self._unsent:
+            self.close()
+        return exchange
+
+    def _end(self, stamp: int, broken: str | None) -> Exchange | None:
+        exchange, self.exchange, self.idle_since_ns = self.exchange, None, stamp
+        if exchange:
+            exchange.ended_ns, exchange.broken = stamp, broken
+        return exchange
+
+    # The parser's callbacks.
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._framed = self._framed or name.lower() in (b"content-length", b"transfer-encoding")
+
+    def on_headers_complete(self) -> None:
+        assert self.exchange
+        self.exchange.reply.status = self._parser.get_status_code()
+
+    def on_body(self, body: bytes) -> None:
+        self._pieces.append((self._stamp, body))
+        if len(self._pieces) >= PIECES_PER_PARSE and self.exchange:
+            self.exchange.parse()
+
+    def on_message_complete(self) -> None:
+        self._complete = self._parser.get_status_code() >= 200
+        self._keep_alive = self._parser.should_keep_alive()

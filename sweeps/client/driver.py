@@ -1,0 +1,239 @@
+"""The event loop of one client process: sends each request when it is due, and stamps what comes back."""
+
+import heapq
+import itertools
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sweeps.client.connection import Exchange
+from sweeps.client.phase import Phase, Shard
+from sweeps.client.pool import Pool
+from sweeps.client.records import Recording
+from sweeps.client.stream import Reply
+from sweeps.client.target import Target
+from sweeps.traffic.ask import Ask, Session
+
+MS, S = 10**6, 10**9
+TICK_NS = 100 * MS
+LONGEST_POLL_NS = 20 * MS  # short enough that oversleeping shows when the process was not running
+STALL_NS = 5 * MS
+OPEN_LOOP_LOOKAHEAD = 256
+SPARE_CONNECTIONS = 64
+
+Tick = Callable[[int, int], None]
+"""Given the requests ended and failed so far, about every TICK_NS. It may raise to stop the loop."""
+
+
+@dataclass(slots=True)
+class _Turn:
+    number: int
+    """Of its session."""
+    session: Session
+    ask: Ask
+    due_ns: int = 0
+    free_ns: int = 0
+
+
+class Driver:
+    def __init__(
+        self,
+        phase: Phase,
+        shard: Shard,
+        target: Target,
+        pool: Pool,
+        sessions: Callable[[int], Session],
+        origin_ns: int,
+        tick: Tick,
+    ) -> None:
+        self._phase, self._shard, self._target, self._pool, self._sessions = phase, shard, target, pool, sessions
+        self._recording = Recording(origin_ns)
+        self._report = tick
+        self._open_loop = phase.arrivals_s is not None
+        self._cap = len(shard.users(phase)) or math.inf
+        self._numbers, self._unclaimed = shard.sessions(phase), shard.session_count(phase)
+        self._lookahead = OPEN_LOOP_LOOKAHEAD if self._open_loop else len(shard.users(phase))
+        self._prepared: deque[_Turn] = deque()
+        self._all_prepared = False
+        self._due: list[tuple[int, int, _Turn | None]] = []
+        """A heap by time. None stands for the next new session."""
+        self._order = itertools.count()
+        self._in_flight: dict[Exchange, _Turn] = {}
+        self._ended: deque[tuple[Exchange, _Turn]] = deque()
+        self._slot_freed_ns = self._stalled_ns = self._start_ns = self._stop_ns = 0
+
+    def get_ready(self) -> None:
+        """Request bytes and connections, before the clock starts."""
+        while self._prepare_one():
+            self._tick()
+        spare = min(SPARE_CONNECTIONS, self._cap) if self._open_loop else self._cap
+        self._pool.connect_ahead(int(min(spare, self._unclaimed)), self._tick)
+
+    def run(self, start_ns: int) -> Recording:
+        """Requests that are in flight, or overdue, at the time limit end as failures."""
+        phase, cpu_s = self._phase, time.process_time()
+        self._start_ns, self._stop_ns = start_ns, start_ns + int((phase.duration_s or 1e9) * S)
+        deadline_ns, tick_ns = start_ns + int((phase.schedule_s + phase.timeout_s) * S), 0
+        if self._open_loop:
+            self._schedule_arrival()
+        else:
+            for user in self._shard.users(phase):
+                self._claim_session(start_ns + int(phase.ramp_s * S * user / (phase.users or 1)))
+
+        now = awake_ns = time.time_ns()
+        while self._due or self._in_flight or self._ended:
+            if now >= deadline_ns:
+                self._abandon(now)
+                break
+            self._send_due(now)
+            if now >= tick_ns:
+                self._housekeep(now)
+                tick_ns = now + TICK_NS
+            # Parsing and prompt building come after sending, a little at a time, so that no read waits for long.
+            busy = self._record_some() | self._prepare_one()
+            can_send = self._due and len(self._in_flight) < self._cap
+            wake_ns = min(tick_ns, deadline_ns, self._due[0][0] if can_send else tick_ns)
+            now = awake_ns = self._read_until(0 if busy else wake_ns, awake_ns)
+
+        recording, elapsed_ns = self._recording, max(1, time.time_ns() - start_ns)
+        recording.cpu_share = (time.process_time() - cpu_s) * S / elapsed_ns
+        recording.stalled_share = self._stalled_ns / elapsed_ns
+        return recording
+
+    def _read_until(self, wake_ns: int, awake_ns: int) -> int:
+        """Reads until then, or until a request ends, and returns the time. The loop runs once per batch of tokens."""
+        poll, connections, clock, ended = self._pool.poll, self._pool.connections, time.time_ns, self._ended
+        while True:
+            before = clock()
+            wait_ns = max(0, min(wake_ns - before, LONGEST_POLL_NS))
+            if wait_ns >= MS:
+                ready = poll((wait_ns // MS - 0.5) / 1000)  # it rounds up to whole milliseconds
+            else:
+                ready = poll(0)
+                if not ready and wait_ns:
+                    time.sleep(min(wait_ns, 0.2 * MS) / S)
+            now = clock()
+            if (pause_ns := before - awake_ns + max(0, now - before - wait_ns)) > STALL_NS:
+                self._stalled_ns += pause_ns
+            awake_ns = now
+            for descriptor, events in ready:
+                connection = connections[descriptor]
+                if exchange := connection.on_event(events):
+                    self._recording.kernel_stamps &= not connection.unstamped
+                    self._pool.release(connection)
+                    self._on_end(exchange)
+            if ended or now >= wake_ns:
+                return now
+
+    def _tick(self) -> None:
+        self._report(len(self._recording.errors), self._recording.failures)
+
+    def _claim_session(self, due_ns: int) -> None:
+        if self._unclaimed > 0 and due_ns < self._stop_ns:
+            self._unclaimed -= 1
+            heapq.heappush(self._due, (due_ns, next(self._order), None))
+
+    def _schedule_arrival(self) -> None:
+        if self._phase.arrivals_s is not None and (self._prepared or self._prepare_one()):
+            self._claim_session(self._start_ns + int(self._phase.arrivals_s[self._prepared[0].number] * S))
+
+    def _prepare_one(self) -> bool:
+        if self._all_prepared or len(self._prepared) >= self._lookahead:
+            return False
+        if (number := next(self._numbers, None)) is None:
+            self._all_prepared = True
+            return False
+        session = self._sessions(number)
+        self._prepared.append(_Turn(number, session, next(session)))
+        return True
+
+    def _take_due(self) -> tuple[Exchange, _Turn]:
+        due_ns, _, turn = heapq.heappop(self._due)
+        if turn is None:
+            if not self._prepared:
+                self._prepare_one()
+            turn = self._prepared.popleft()
+            self._recording.next_session = turn.number + 1
+            self._schedule_arrival()
+        turn.due_ns, turn.free_ns = due_ns, max(due_ns, self._slot_freed_ns)
+        exchange = Exchange(turn.ask.request, Reply(keep_output=not turn.ask.last), time.time_ns())
+        turn.ask.request = b""
+        return exchange, turn
+
+    def _send_due(self, now: int) -> None:
+        # A burst is cut into slices, between which the first replies are read.
+        while self._due and self._due[0][0] <= now and len(self._in_flight) < self._cap:
+            exchange, turn = self._take_due()
+            self._in_flight[exchange] = turn
+            if self._pool.send(exchange):
+                self._on_end(exchange)
+            if exchange.sent_ns > now + 2 * MS:
+                break
+
+    def _on_end(self, exchange: Exchange) -> None:
+        if self._open_loop and len(self._in_flight) >= self._cap:
+            self._slot_freed_ns = exchange.ended_ns
+        turn = self._in_flight.pop(exchange)
+        self._ended.append((exchange, turn))
+        if not self._open_loop and (turn.ask.last or self._phase.first_turns_only):
+            self._claim_session(exchange.ended_ns)
+
+    def _record_some(self) -> bool:
+        """Returns whether it did anything."""
+        if not self._ended:
+            return False
+        stop_ns = time.time_ns() + MS
+        while self._ended and time.time_ns() < stop_ns:
+            exchange, turn = self._ended.popleft()
+            reply = self._record(exchange, turn)
+            if turn.ask.last or self._phase.first_turns_only:
+                continue
+            if reply.error:  # the conversation cannot go on
+                if not self._open_loop:
+                    self._claim_session(exchange.ended_ns)
+                continue
+            turn.ask = turn.session.send(reply)
+            if (due_ns := exchange.ended_ns + int(turn.ask.think_s * S)) < self._stop_ns:
+                heapq.heappush(self._due, (due_ns, next(self._order), turn))
+        return True
+
+    def _record(self, exchange: Exchange, turn: _Turn) -> Reply:
+        reply = exchange.parse().finish(exchange.broken, self._target.secrets)
+        self._recording.add(turn.ask, exchange, turn.due_ns if self._open_loop else exchange.sent_ns, turn.free_ns)
+        return reply
+
+    def _housekeep(self, now: int) -> None:
+        self._tick()
+        phase = self._phase
+        if self._open_loop and self._due:
+            self._pool.keep_spare(int(min(SPARE_CONNECTIONS, self._cap - len(self._in_flight))))
+        limit_s = min(phase.idle_timeout_s, phase.request_timeout_s or math.inf)
+        oldest = next(iter(self._in_flight), None)
+        if oldest is None or now - oldest.sent_ns < limit_s * S:
+            return
+        for connection in list(self._pool.connections.values()):
+            if (exchange := connection.exchange) is None or now - exchange.sent_ns < limit_s * S:
+                continue
+            if now - exchange.sent_ns >= (phase.request_timeout_s or math.inf) * S:
+                reason = f"timed out: no end within load.request_timeout_s={phase.request_timeout_s:g}"
+            elif now - (exchange.parse().chunk_times_ns or [0])[-1] >= phase.idle_timeout_s * S:
+                reason = f"timed out: no token within load.idle_timeout_s={phase.idle_timeout_s:g}"
+            else:
+                continue
+            connection.close(reason)
+            self._on_end(exchange)
+
+    def _abandon(self, now: int) -> None:
+        reason = f"timed out: the point's load.timeout_s={self._phase.timeout_s:g} ran out"
+        self._recording.cut_short = True
+        for connection in list(self._pool.connections.values()):
+            connection.close(reason)
+        for exchange, turn in (*self._ended, *self._in_flight.items()):
+            self._record(exchange, turn)
+        while self._open_loop and self._due and self._due[0][0] <= now:  # held back by the cap, and owed an answer
+            exchange, turn = self._take_due()
+            exchange.sent_ns = exchange.ended_ns = turn.free_ns = now
+            exchange.broken = f"{reason} before it could be sent"
+            self._record(exchange, turn)

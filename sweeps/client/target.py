@@ -1,0 +1,66 @@
+"""The server under test, and the dialect of the OpenAI API that it speaks."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+from urllib.parse import urlsplit
+
+import orjson
+
+from engines.words import WORDS
+
+
+@dataclass(frozen=True)
+class Target:
+    url: str
+    """The base, without /v1."""
+    model: str
+    vocab: int | None = None
+    headers: dict[str, str] = field(default_factory=dict, repr=False)
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+    """Masked where a server's error quotes them."""
+    extra_body: dict[str, Any] = field(default_factory=dict)
+
+    def request(self, path: str, body: dict[str, Any]) -> bytes:
+        content = orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
+        prefix, headers = self._head
+        return f"POST {prefix}{path} HTTP/1.1\r\n{headers}content-length: {len(content)}\r\n\r\n".encode() + content
+
+    @cached_property
+    def _head(self) -> tuple[str, str]:
+        address = urlsplit(self.url)
+        headers = {"host": address.netloc, "content-type": "application/json", "accept-encoding": "identity"}
+        return address.path, "".join(f"{name}: {value}\r\n" for name, value in (headers | self.headers).items())
+
+
+@dataclass(frozen=True)
+class Dialect:
+    api: str
+    token_ids: bool
+    extensions: tuple[str, ...]
+    """Those of output_ids, running_usage, ignore_eos and usage that the server accepts."""
+    words: tuple[str, ...] = WORDS
+    """For text prompts: words that are one token each on this server."""
+    overhead: int = 0
+    """Tokens in a text prompt beyond its words: BOS, the chat template, the opening word."""
+
+    def request(self, target: Target, prompt: Any, max_tokens: int) -> bytes:
+        """The prompt is text or token ids; for chat, text or a list of messages."""
+        body = {"model": target.model, "max_tokens": max_tokens, "temperature": 0, "stream": True}
+        if self.api == "chat":
+            body["messages"] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        else:
+            body["prompt"] = prompt
+        if "ignore_eos" in self.extensions:
+            body["ignore_eos"] = True
+        if "output_ids" in self.extensions:
+            body["return_token_ids"] = True
+        if "usage" in self.extensions:
+            # A running count is what tells a token with empty text from a chunk with no token.
+            running = {"continuous_usage_stats": True} if "running_usage" in self.extensions else {}
+            body["stream_options"] = {"include_usage": True, **running}
+        return target.request(self.path, body | target.extra_body)
+
+    @property
+    def path(self) -> str:
+        return "/v1/chat/completions" if self.api == "chat" else "/v1/completions"

@@ -1,0 +1,1 @@
+"""What is sent and when: synthetic prompts, traces, the user's own conversations, and arrival times."""

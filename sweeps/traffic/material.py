@@ -1,0 +1,92 @@
+"""A workload with its file read, and what preflight needs to know of it."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sweeps.settings import Workload
+
+if TYPE_CHECKING:  # they bring numpy, which a dry run has no time for
+    from sweeps.datasets.types import Conversation, Trace, Turn
+
+TURN_TEMPLATE_TOKENS = 16
+BYTES_PER_TOKEN = 4
+LEAST_BYTES_PER_TOKEN = 2
+
+
+@dataclass(frozen=True)
+class Material:
+    workload: Workload
+    trace: "Trace | None" = None
+    conversations: "list[Conversation] | None" = None
+
+    @property
+    def longest_request(self) -> tuple[int, str]:
+        """In tokens, and in words for an error. For the user's own text it is a generous guess."""
+        workload = self.workload
+        if self.trace:
+            totals = self.trace.input_tokens + self.trace.output_tokens
+            longest = int(totals.argmax())
+            return int(totals[longest]), f"the request on line {self.trace.lines[longest]} of {workload.trace}"
+        if self.conversations:
+            return max(map(self._guess_tokens, self.conversations)), f"the longest conversation in {workload.prompts}"
+        prompt, output = workload.input_length.high, workload.output_length.high
+        per_turn = output + workload.later_turn_tokens + TURN_TEMPLATE_TOKENS
+        prompt += (workload.turns - 1) * per_turn
+        return prompt + output, f"a {'last turn' if workload.turns > 1 else 'request'} of {prompt:,} + {output:,}"
+
+    @property
+    def description(self) -> str:
+        workload = self.workload
+        turns = f", {'up to ' if self.conversations else ''}{workload.turns} turns" if workload.turns > 1 else ""
+        if self.trace:
+            inputs, outputs = self.trace.input_tokens, self.trace.output_tokens
+            means = f"{inputs.mean():,.0f} tokens in and {outputs.mean():,.0f} out on average"
+            return f"{len(inputs):,} requests of {Path(workload.trace or '').name}, {means}"
+        if self.conversations:
+            return f"{len(self.conversations):,} prompts of {Path(workload.prompts or '').name}{turns}"
+        sizes = [
+            f"{length.mean:,}"
+            if length.low == length.high
+            else f"{length.low:,} to {length.high:,}"
+            if workload.distribution == "uniform"
+            else f"{length.mean:,} ± {length.stdev:,.0f}"
+            for length in (workload.input_length, workload.output_length)
+        ]
+        groups = f" in {workload.prefix_groups} groups" if workload.prefix_groups > 1 else ""
+        shared = f" ({workload.isl_cached:,} shared{groups})" if workload.isl_cached else ""
+        return f"{sizes[0]} tokens in{shared}, {sizes[1]} out{turns}"
+
+    @property
+    def warnings(self) -> list[str]:
+        skipped = self.trace.skipped if self.trace else 0
+        return (
+            [f"{skipped:,} rows of the trace have no input or no output tokens, and are left out."] if skipped else []
+        )
+
+    def output_tokens(self, turn: "Turn") -> int:
+        """What the file says; else about the length of its recorded reply; else osl."""
+        recorded = turn.reply and -(-len(turn.reply.encode()) // BYTES_PER_TOKEN)
+        tokens = turn.output_tokens or recorded or self.workload.osl
+        return min(max(tokens, self.workload.osl_min or 1), self.workload.osl_max or tokens)
+
+    def _guess_tokens(self, conversation: "Conversation") -> int:
+        turns = conversation.turns[: self.workload.turns]
+        text = (conversation.system or "") + "".join(turn.text for turn in turns)
+        outputs = sum(self.output_tokens(turn) + TURN_TEMPLATE_TOKENS for turn in turns)
+        return len(text.encode()) // LEAST_BYTES_PER_TOKEN + outputs
+
+
+def load_material(workload: Workload) -> Material:
+    if workload.trace:
+        from sweeps.datasets.traces import read_trace
+
+        trace = read_trace(Path(workload.trace), workload.trace_limit, workload.date_order)
+        inputs = trace.input_tokens.clip(workload.isl_min or 1, workload.isl_max)
+        outputs = trace.output_tokens.clip(workload.osl_min or 1, workload.osl_max)
+        return Material(workload, trace=replace(trace, input_tokens=inputs, output_tokens=outputs))
+    if workload.prompts:
+        from sweeps.datasets.conversations import read_conversations
+
+        return Material(workload, conversations=read_conversations(Path(workload.prompts)))
+    return Material(workload)
