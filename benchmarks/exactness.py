@@ -34,43 +34,44 @@ def attempt(measure: Callable[[str, Load], Trial], name: str, load: Load) -> Tri
         return None
 
 
+def alternate(measure: Callable[[str, Load], Trial], loads: dict[str, Load], repeats: int) -> dict[str, Trial | None]:
+    """The tools take turns, because a shared machine's speed drifts by more than they differ."""
+    runs: dict[str, list[Trial | None]] = {name: [] for name in loads}
+    for repeat in range(repeats):
+        for name, load in loads.items():
+            if not repeat or (name not in SLOW_CLIENTS and load.streams > 1):
+                runs[name].append(attempt(measure, name, load))
+    return {name: None if None in seen else trial.median(list(filter(None, seen))) for name, seen in runs.items()}
+
+
 def label(name: str) -> str:
     return f"{name} {peers.VERSIONS.get(name, '')}".strip()
 
 
-def client_tables(names: list[str], streams: list[int], rounds: int, slope: bool) -> Results:
+def client_table(names: list[str], streams: list[int], rounds: int, repeats: int) -> Results:
     results: Results = {}
-    columns = ["streams", "peak streams", "requests", "TTFT p50 error, ms", "TTFT p99 error, ms", "TPOT p50 error, ms"]
-    columns += ["delivered", "CPU µs/token", "peak RSS, MiB", *(["CPU µs/token, slope"] if slope else [])]
-    for name in names:
-        table(label(name), *columns, *(["flags"] if name == "pdrun" else []))
-        for count in streams:
-            load = Load(count, min(rounds, SLOW_ROUNDS) if name in SLOW_CLIENTS and count >= BUSY else rounds)
-            seen = results[name, count] = attempt(trial.of_client, name, load)
+    columns = ("client", "streams", "TTFT p50 error, ms", "TTFT p99 error, ms", "TPOT p50 error, ms")
+    table("Clients", *columns, "delivered", "CPU µs/token", "peak RSS, MiB")
+    for count in streams:
+        few = min(rounds, SLOW_ROUNDS) if count >= BUSY else rounds
+        loads = {name: Load(count, few if name in SLOW_CLIENTS else rounds) for name in names}
+        for name, seen in alternate(trial.of_client, loads, repeats).items():
+            results[name, count] = seen
             if not seen:
-                row(count, "failed")
+                row(label(name), count, "failed")
                 continue
-            cells = [count, seen.peak_streams, seen.requests, *(f"{ms:+.3f}" for ms in seen.error)]
-            cells += [f"{seen.delivered:.1%}", f"{seen.cpu_us_per_token:.1f}", f"{seen.peak_rss_mib:.0f}"]
-            if slope:  # at one stream, the noise of start-up is more than all the tokens cost
-                short = attempt(trial.of_client, name, Load(count, 1)) if count > 1 else None
-                cells.append(f"{slope_us(short, seen):.1f}" if short else "")
-            row(*cells, *([seen.flags] if name == "pdrun" else []))
+            cells = [f"{seen.delivered:.1%}", f"{seen.cpu_us_per_token:.1f}", f"{seen.peak_rss_mib:.0f}"]
+            row(label(name), count, *(f"{ms:+.3f}" for ms in seen.error), *cells)
     return results
 
 
-def slope_us(short: Trial, long: Trial) -> float:
-    """Also counts the work per token that a client does before its first request or after its last."""
-    return (long.total_cpu_s - short.total_cpu_s) / (long.tokens - short.tokens) * 1e6
-
-
-def proxy_table(names: list[str], streams: list[int], rounds: int) -> Results:
+def proxy_table(names: list[str], streams: list[int], rounds: int, repeats: int) -> Results:
     results: Results = {}
     columns = ("added TTFT p50, ms", "added TTFT p99, ms", "delivered", "CPU µs/token", "peak RSS, MiB")
     table("Proxies (added TTFT includes the error of the client, pdrun)", "proxy", "streams", *columns)
     for count in streams:
-        for name in names:
-            seen = results[name, count] = attempt(trial.of_proxy, name, Load(count, rounds))
+        for name, seen in alternate(trial.of_proxy, dict.fromkeys(names, Load(count, rounds)), repeats).items():
+            results[name, count] = seen
             if not seen:
                 row(label(name), count, "failed")
                 continue
@@ -127,14 +128,10 @@ def main() -> None:
     parser.add_argument("--proxies", nargs="+", choices=PROXIES, default=list(PROXIES))
     parser.add_argument("--streams", nargs="+", type=int, default=[1, 64, BUSY], help="default: 1 64 256")
     parser.add_argument("--rounds", type=int, default=6, help="requests per stream, 1.32 s each; default: 6")
-    parser.add_argument(
-        "--slope",
-        action="store_true",
-        help="add each client's CPU from launch to exit, less that of a run of one round; use 20 rounds or more",
-    )
+    parser.add_argument("--repeats", type=int, default=3, help="of the fast tools under load; default: 3")
     args = parser.parse_args()
-    if min(args.streams) < 1 or not 1 + args.slope <= args.rounds <= 200:
-        parser.error("--streams must be at least 1, and --rounds 1 to 200 (at least 2 with --slope)")
+    if min(args.streams) < 1 or args.repeats < 1 or not 1 <= args.rounds <= 200:
+        parser.error("--streams and --repeats must be at least 1, and --rounds 1 to 200")
     client_names = [] if args.only == "proxies" else args.clients
     proxy_names = [] if args.only == "clients" else args.proxies
     for name in client_names + proxy_names:
@@ -147,9 +144,10 @@ def main() -> None:
     print(f"TTFT {trial.TTFT_MS} ms, TPOT {trial.TPOT_MS} ms, {Load.isl} tokens in and {Load.osl} out, closed loop.")
     print("The server has one core and the measured tool another. An error is the tool's figure less the server's.")
     print("CPU is counted from the first request to the last token. CPU and RSS are summed over a tool's processes.")
+    print(f"Under load, the figures of pdrun and vLLM's tools are medians of {args.repeats} alternating runs.")
     print(f"Load average at the start: {os.getloadavg()[0]:.1f}.")
-    clients = client_tables(client_names, args.streams, args.rounds, args.slope)
-    proxies = proxy_table(proxy_names, args.streams, args.rounds) if proxy_names else {}
+    clients = client_table(client_names, args.streams, args.rounds, args.repeats) if client_names else {}
+    proxies = proxy_table(proxy_names, args.streams, args.rounds, args.repeats) if proxy_names else {}
     print_targets(clients, proxies, args.streams)
     sys.exit(None in (*clients.values(), *proxies.values()))
 

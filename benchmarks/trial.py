@@ -20,14 +20,16 @@ class Trial:
     """The client's figure less the true one."""
     delivered: float
     """Tokens per second, as a share of what a client that never pauses would get."""
-    requests: int
-    peak_streams: int
-    tokens: int
     cpu_us_per_token: float
     """From the first request's arrival to the last token, so without start-up and the final report."""
-    total_cpu_s: float
     peak_rss_mib: float
-    flags: str
+
+
+def median(trials: list[Trial]) -> Trial:
+    """Of each figure."""
+    rows = [(*seen.error, seen.delivered, seen.cpu_us_per_token, seen.peak_rss_mib) for seen in trials]
+    figures = np.median(rows, axis=0).tolist()
+    return Trial(Latency(*figures[:3]), *figures[3:])
 
 
 def of_client(name: str, load: Load) -> Trial:
@@ -66,11 +68,6 @@ def compare(client: str, load: Load, folder: Path, url: str, measured: Tree) -> 
     return Trial(
         error=Latency(*(float(said - real) for said, real in zip(reported, true, strict=True))),
         delivered=ideal_s / (end - start),
-        requests=load.requests,
-        peak_streams=truth["peak_concurrent"],
-        tokens=tokens,
         cpu_us_per_token=measured.cpu_s(start, end) / tokens * 1e6,
-        total_cpu_s=measured.cpu_s(),
         peak_rss_mib=measured.peak_rss_mib,
-        flags=clients.pdrun_summary(folder)["flags"] if client == "pdrun" else "",
     )

@@ -30,7 +30,7 @@ def measured_phase(load: Load, level: Level, trace: Trace | None, mean_turns: fl
         users=level.concurrency,
         sessions=sessions if due is None else len(due),
         arrivals_s=due,
-        duration_s=load.duration_s,
+        duration_s=None if level.open_loop else load.duration_s,  # the arrivals already end in time
         ramp_s=load.ramp_s or 0.0,
         timeout_s=load.timeout_s,
         idle_timeout_s=load.idle_timeout_s,

@@ -61,6 +61,13 @@ def test_topologies_need_no_file(line, label, gpus):
         ("hydra.run.dir=here", "use out=here"),
         ("serv", "the commands are serve and report"),
         ("endpoint=localhost:8000", "not an http or https URL"),
+        ("load.speed=2", "give workload.trace"),
+        ("load.rate=5 load.concurrency=[1,2]", "it is a cap"),
+        ("load.requests=500 load.duration_s=5", "one of the two"),
+        ("workload.isl_stdev=10 workload.isl_max=500", "does not lie between"),
+        ("workload.extra_body.stream=false", "remove it"),
+        ("workload.header_env.x-key=NOT_EXPORTED", "is not set"),
+        ("workload.trace=nowhere.csv", "nowhere.csv"),
         ("gpus=4", "describes an endpoint"),
         ("--config-dir nowhere", "not a folder"),
     ],
@@ -75,6 +82,7 @@ def test_bad_input_gets_its_cause_and_fix(line, words):
     [
         "topology.prefill.env.HF_TOKEN=hunter2",
         "topology.decode.args.api-key=hunter2",
+        "workload.headers.Authorization=hunter2",
         "topology.decode.env.https_proxy='http://me:hunter2@proxy'",
         "endpoint=http://me:hunter2@127.0.0.1:1",
     ],
@@ -88,6 +96,22 @@ def test_a_secret_in_the_config_is_refused_and_not_repeated(line):
 @pytest.mark.parametrize("name", ["a b", "résumé", "a=b,c", "it's $(id)", "007", "1e3", "back\\slash\\", "true"])
 def test_a_path_arrives_as_typed(name):
     assert job_for("", f"out={name}").config.out == name
+
+
+def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert {job_for("", word).config.out for word in ("out=~/x", "out='~/x'")} == {f"{tmp_path}/x"}
+
+
+@pytest.mark.parametrize("name", ["chat", "rag", "summarisation", "summarization", "code", "reasoning"])
+def test_a_workload_preset_fits_the_default_deployment(name):
+    job = job_for(f"workload={name}")
+    assert job.config.workload.isl_stdev
+    assert job.material.longest_request[0] < job.config.model.max_len
+
+
+def test_m14_per_gpu_figures_divide_by_the_gpus_in_use():
+    assert job_for(VLLM_DRY_RUN, "topology=1p-tp4_5d-tp4", "hardware.gpus_per_node=32").gpus == 24
 
 
 def test_auto_without_a_gpu_is_a_quick_simulation():
@@ -114,7 +138,7 @@ def test_the_published_recipe(spelling):
     load = config.load
     assert (config.workload.isl, config.workload.isl_cached, config.workload.osl) == (3000, 0, 150)
     assert load.concurrency == [2**power for power in range(9)]
-    assert (load.requests_at(1), load.requests_at(256), load.timeout_s) == (20, 2560, 800)
+    assert (load.requests_at(load.levels[0]), load.requests_at(load.levels[-1]), load.timeout_s) == (20, 2560, 800)
 
 
 def test_a_multirun_is_the_product_of_its_sweeps():

@@ -3,14 +3,18 @@
 import json
 import shlex
 import shutil
+import sys
+from pathlib import Path
 
 import pandas as pd
 import pytest
 from playwright.sync_api import sync_playwright
 
+from engines.problems import BadInput
+from sweeps.results import load_runs
 from tests.rigs.command import ROOT, SHORT_SWEEP, Pdrun
 from tests.rigs.planning import job_for
-from tests.rigs.scripted_server import closed_port, healthy_stream, scripted_server
+from tests.rigs.scripted_server import all_at_once, closed_port, healthy_stream, scripted_server
 
 LATENCIES = [f"{name}_ms_{stat}" for name in ("ttft", "tpot", "itl", "e2e") for stat in ("mean", "p50", "p90", "p99")]
 CONTRACT = ["topology", "engine", "model", "source", "gpus", "concurrency", "rate", "requests", "errors", *LATENCIES]
@@ -115,6 +119,7 @@ def test_report_rescores_and_compares_without_touching_the_runs(pdrun, main_job,
     before = (main_job.folder / "summary.csv").read_bytes()
     run = pdrun.run("report", str(main_job.folder), str(multirun.folder), "slo.ttft_ms=0.001", "out=both")
     assert [row["goodput_req_s"] for row in run.summary()] == ["0.0"] * 6
+    assert "do not rank topologies" in run.stdout
     assert "different workloads" in (run.folder / "report.html").read_text()
     assert (main_job.folder / "summary.csv").read_bytes() == before
 
@@ -126,9 +131,12 @@ def test_a_folder_of_format_1_opens_and_a_damaged_one_is_named(pdrun, tmp_path):
     assert (folder / "summary.csv").read_text() == recorded
     (folder / "points.json").write_text('[{"figures"')
     assert "points.json: not valid JSON" in pdrun.run("report", "old", expect=2).stderr
+    (folder / "points.json").unlink()
+    with pytest.raises(BadInput, match=r"points\.json"):
+        list(load_runs(folder))
 
 
-def test_a_bad_endpoint_gives_exit_3_and_its_text_stays_text(pdrun, visit):
+def test_s11_a_bad_endpoint_gives_exit_3_and_its_text_stays_text(pdrun, visit):
     def reply(body):
         return (500, {"error": f"{MARKUP} hunter2"}) if body["max_tokens"] == 4 else healthy_stream(body)
 
@@ -152,3 +160,24 @@ def test_a_bad_endpoint_gives_exit_3_and_its_text_stays_text(pdrun, visit):
     page = visit(run)
     assert MARKUP in page.inner_text("h1")
     assert MARKUP in page.inner_text(".banner.bad")
+
+
+def test_an_open_loop_of_conversations_on_the_simulator(pdrun, visit):
+    workload = ("workload.isl=256", "workload.osl=4", "workload.turns=2", "engine.flush_cache=true")
+    run = pdrun.run("topology=agg", *workload, "load.rate=[20,40]", "load.duration_s=0.4", "load.clients=2")
+    rows = [(row["concurrency"], row["rate"], row["requests"], row["flags"]) for row in run.summary()]
+    assert rows == [("", "20.0", "8", ""), ("", "40.0", "16", "")]
+    assert run.json("points.json")[1]["counters"]["agg"]["agg-0"]["tokens_cached"] == 8 * 256
+    assert "requests/s asked for" in visit(run, 390).locator("figure").first.text_content()
+
+
+@pytest.mark.parametrize(("limit", "status"), [("-Sn", 0), ("-n", 2)])
+def test_m8_the_limit_on_open_files_is_raised_or_refused(tmp_path, limit, status):
+    command = ("-c", f'ulimit {limit} 256; exec "$@"', "sh", Path(sys.executable).with_name("pdrun"))
+    load = ("workload.isl=8", "workload.osl=2", "load.concurrency=400", "load.requests=400", "load.warmup_per_user=0")
+    with (
+        scripted_server(all_at_once(400, lambda body: len(body["prompt"]) == 8)) as server,
+        Pdrun(tmp_path, "sh") as shell,
+    ):
+        run = shell.run(*command, f"endpoint={server.url}", *load, expect=status)
+    assert "hard limit here is 256" in run.stderr if status else run.summary()[0]["peak_concurrency"] == "400"

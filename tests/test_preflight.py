@@ -26,6 +26,8 @@ from tests.rigs.scripted_server import scripted_server
         ("topology.prefill.block_size=32", "topology.decode.block_size", "blocks of 32"),
         ("topology=1p-tp16_1d hardware.gpus_per_node=32", "topology.prefill.tp", "8 KV heads"),
         ("topology.decode.args.tensor_parallel_size=2", "topology.decode.args", "use topology.decode.tp"),
+        ("topology.decode.args.tensor-parallel=2", "topology.decode.args", "use topology.decode.tp"),
+        ("topology.decode.env.PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True", "PYTORCH_CUDA_ALLOC_CONF", "unset"),
         ("topology.decode.env.CUDA_VISIBLE_DEVICES=3", "topology.decode.env", "launcher.visible_devices"),
         (
             "topology=agg topology.agg.chunked_prefill=false topology.agg.max_num_batched_tokens=512",
@@ -51,8 +53,9 @@ def test_all_problems_are_reported_at_once(machine):
 @pytest.mark.parametrize(
     ("installed", "line", "words"),
     [
-        ({}, "", "pip install 'vllm>=0.32,<0.36' nixl"),
-        ({"vllm": "0.33.0"}, "", "pip install nixl"),
+        ({}, "", "pip install 'vllm>=0.32,<0.36' 'nixl>=1.5'"),
+        ({"vllm": "0.33.0"}, "", "pip install 'nixl>=1.5'"),
+        ({"vllm": "0.33.0", "nixl": "0.7.1"}, "", "too old"),
         ({"vllm": "0.33.0+cpu", "nixl": "1.5"}, "", "not a GPU build"),
         ({"vllm": "0.33.0", "nixl": "1.5"}, "hardware=cpu model=tiny", "not a CPU build"),
     ],
@@ -120,6 +123,15 @@ def test_a_run_never_steps_outside_its_devices(machine, monkeypatch, inherited, 
 def test_bad_input_exits_2_and_starts_nothing(pdrun, tmp_path, line):
     assert "Fix: " in pdrun.run(*line.split(), expect=2).stderr
     assert not (tmp_path / "runs").exists()
+
+
+def test_a_trace_that_outgrows_the_context_is_named_by_its_line(tmp_path):
+    (tmp_path / "t.csv").write_text(
+        "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-01-01 00:00:00,9,9\n2024-01-01 00:00:01,9000,9\n"
+    )
+    assert "line 3 of t.csv" in str(refusal_for("model=tiny workload.trace=t.csv"))
+    config = job_for("model=tiny workload.trace=t.csv workload.isl_max=4000").config
+    assert (config.model.max_len, config.load.speed) == (4009 + 256, [1])
 
 
 def test_a_run_folder_is_never_overwritten(pdrun, main_job):

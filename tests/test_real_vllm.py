@@ -1,17 +1,28 @@
 """Real vLLM on the CPU, with real KV transfer."""
 
 import json
+import os
 import subprocess
+import time
+from dataclasses import replace
 
 import pandas as pd
 import pytest
 
+from engines.vllm_metrics import COUNTERS
+from orchestrator.launch.observer import read_counters
+from sweeps.audits.evidence import Subject
+from sweeps.client.target import Target
+from sweeps.settings import Workload
+from sweeps.sweep import Snapshot
 from tests.rigs.clients import client, complete, metric, prompt_tokens, samples
 from tests.rigs.command import ROOT, Pdrun, wait_until
 from tests.rigs.planning import PUBLISHED, VLLM_DRY_RUN, processes_for
+from tests.rigs.sweeping import Quiet, failed, measure
 
 pytestmark = pytest.mark.vllm
 LAUNCH_S = 900
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = ("model=tiny", "engine=vllm", "hardware=cpu")
 PROMPTS = [
     "The capital of France is",
@@ -77,7 +88,7 @@ def test_the_main_job(pdrun, vllm_python):
     run.wait_for("concurrency 1: ", LAUNCH_S)
     assert (run.finish(LAUNCH_S).status, run.leftovers()) == (0, []), run.stdout + run.stderr
     assert {(row["engine"], row["source"], row["errors"], row["flags"]) for row in run.summary()} == {
-        ("vllm", "measured", "0", "")
+        ("vllm", "measured", "0", "shared_device:warning")
     }
     requests = pd.read_parquet(run.folder / "requests.parquet")
     assert (set(requests.input_tokens), set(requests.output_tokens)) == ({128}, {16})
@@ -93,6 +104,7 @@ def test_the_main_job(pdrun, vllm_python):
         computed = [worker["tokens_computed"] for worker in point["counters"]["prefill"].values()]
         assert sum(computed) == 128 * sent
         assert min(computed) > 0
+        assert {audit["name"]: audit["outcome"] for audit in point["audits"]}["probe"] == "passed"
     assert "simulated" not in (run.folder / "report.html").read_text().lower()
 
 
@@ -103,68 +115,132 @@ def test_dummy_weights_need_no_hub(pdrun, vllm_python):
     assert [(row["input_tokens_mean"], row["flags"]) for row in run.summary()] == [("128.0", "")]
 
 
-class TestServed:
-    @pytest.fixture(scope="class")
-    def urls(self, vllm_python, tmp_path_factory):
-        """Two deployments at once, shared by the tests below."""
-        with Pdrun(tmp_path_factory.mktemp("vllm")) as pdrun:
-            common = ("serve", *TINY, f"engine.python={vllm_python}", "model.max_len=2048")
-            runs = {name: pdrun.start(*common, f"topology={name}", f"out={name}") for name in ("2p1d", "agg")}
-            routers = {name: run.url(LAUNCH_S) for name, run in runs.items()}
-            yield routers | {p["name"]: p["url"] for run in runs.values() for p in run.json("plan.json")["processes"]}
+@pytest.fixture(scope="module")
+def urls(vllm_python, tmp_path_factory):
+    """Two deployments at once, shared by the tests below."""
+    with Pdrun(tmp_path_factory.mktemp("vllm")) as pdrun:
+        common = ("serve", *TINY, f"engine.python={vllm_python}", "model.max_len=2048")
+        runs = {name: pdrun.start(*common, f"topology={name}", f"out={name}") for name in ("2p1d", "agg")}
+        routers = {name: run.url(LAUNCH_S) for name, run in runs.items()}
+        yield routers | {p["name"]: p["url"] for run in runs.values() for p in run.json("plan.json")["processes"]}
 
-    def test_greedy_text_equals_the_aggregated_servers_and_its_kv_was_transferred(self, urls):
-        def decode_counters():
-            return [prompt_tokens(urls["decode-0"], source) for source in ("external_kv_transfer", "local_compute")]
 
-        before = decode_counters()
-        replies = [complete(urls["2p1d"], prompt, 16).json() for prompt in PROMPTS]
-        texts = [reply["choices"][0]["text"] for reply in replies]
-        assert texts == [complete(urls["agg-0"], prompt, 16).json()["choices"][0]["text"] for prompt in PROMPTS]
-        assert len(set(texts)) == len(PROMPTS)
-        assert decode_counters() == [before[0] + sum(reply["usage"]["prompt_tokens"] for reply in replies), before[1]]
+def test_greedy_text_equals_the_aggregated_servers_and_its_kv_was_transferred(urls):
+    def decode_counters():
+        return [prompt_tokens(urls["decode-0"], source) for source in ("external_kv_transfer", "local_compute")]
 
-    def test_chat_and_models(self, urls):
-        body = {
-            "messages": [{"role": "user", "content": "Name a colour."}],
-            "max_completion_tokens": 8,
-            "temperature": 0,
-        }
-        ours, theirs = (
-            client.post(f"{urls[name]}/v1/chat/completions", json=body).json() for name in ("2p1d", "agg-0")
-        )
-        assert ours["choices"][0]["message"]["content"] == theirs["choices"][0]["message"]["content"] != ""
-        assert client.get(f"{urls['2p1d']}/v1/models").json()["data"][0]["id"] == "HuggingFaceTB/SmolLM2-135M-Instruct"
+    before = decode_counters()
+    replies = [complete(urls["2p1d"], prompt, 16).json() for prompt in PROMPTS]
+    texts = [reply["choices"][0]["text"] for reply in replies]
+    assert texts == [complete(urls["agg-0"], prompt, 16).json()["choices"][0]["text"] for prompt in PROMPTS]
+    assert len(set(texts)) == len(PROMPTS)
+    assert decode_counters() == [before[0] + sum(reply["usage"]["prompt_tokens"] for reply in replies), before[1]]
 
-    def test_a_reply_that_ends_at_its_first_token(self, urls):
-        first = complete(urls["agg-0"], PROMPTS[0], 1, return_token_ids=True).json()["choices"][0]
-        for stop in ({"stop": [first["text"]]}, {"stop_token_ids": first["token_ids"]}):
-            assert complete(urls["2p1d"], PROMPTS[0], 8, **stop).json()["choices"][0]["finish_reason"] == "stop"
 
-    def test_errors_pass_through(self, urls):
-        assert complete(urls["2p1d"], [5] * 3000).status_code == 400
-        assert complete(urls["2p1d"], "a", model="other").status_code == 404
+def test_chat_and_models(urls):
+    body = {
+        "messages": [{"role": "user", "content": "Name a colour."}],
+        "max_completion_tokens": 8,
+        "temperature": 0,
+    }
+    ours, theirs = (client.post(f"{urls[name]}/v1/chat/completions", json=body).json() for name in ("2p1d", "agg-0"))
+    assert ours["choices"][0]["message"]["content"] == theirs["choices"][0]["message"]["content"] != ""
+    assert client.get(f"{urls['2p1d']}/v1/models").json()["data"][0]["id"] == MODEL
 
-    def test_hanging_up_stops_the_decode(self, urls):
-        decode, body = urls["decode-0"], {"prompt": "Count:", "max_tokens": 2000, "ignore_eos": True, "stream": True}
-        before = metric(decode, "generation_tokens_total")
-        with client.stream("POST", f"{urls['2p1d']}/v1/completions", json=body) as response:
-            lines = response.iter_lines()
-            next(lines)
-            wait_until(lambda: metric(decode, "num_requests_running") == 1)
-        wait_until(lambda: metric(decode, "num_requests_running") == 0)
-        assert metric(decode, "generation_tokens_total") - before < 500
 
-    def test_an_endpoint_sweep_gives_chat_prompts_their_exact_length(self, urls, pdrun):
-        sweep = ("workload=short", "workload.api=chat", "workload.isl=200", "load=minimal", "load.concurrency=[2]")
-        run = pdrun.run(f"endpoint={urls['agg-0']}", *sweep, timeout_s=LAUNCH_S)
-        requests = pd.read_parquet(run.folder / "requests.parquet")
-        assert (set(requests.input_tokens), set(requests.output_tokens)) == ({200}, {16})
+def test_a_reply_that_ends_at_its_first_token(urls):
+    first = complete(urls["agg-0"], PROMPTS[0], 1, return_token_ids=True).json()["choices"][0]
+    for stop in ({"stop": [first["text"]]}, {"stop_token_ids": first["token_ids"]}):
+        assert complete(urls["2p1d"], PROMPTS[0], 8, **stop).json()["choices"][0]["finish_reason"] == "stop"
 
-    def test_the_simulator_exports_only_series_that_vllm_has(self, urls, pdrun):
-        def series(url):
-            return {(s.name, *sorted(s.labels), s.labels.get("source")) for s in samples(url)}
 
-        simulated = pdrun.start("serve", "engine=sim", "out=sim")
-        simulated.url()
-        assert series(simulated.planned("decode-0")["url"]) - series(urls["decode-0"]) == set()
+def test_errors_pass_through(urls):
+    assert complete(urls["2p1d"], [5] * 3000).status_code == 400
+    assert complete(urls["2p1d"], "a", model="other").status_code == 404
+
+
+def test_hanging_up_stops_the_decode(urls):
+    decode, body = urls["decode-0"], {"prompt": "Count:", "max_tokens": 2000, "ignore_eos": True, "stream": True}
+    before = metric(decode, "generation_tokens_total")
+    with client.stream("POST", f"{urls['2p1d']}/v1/completions", json=body) as response:
+        lines = response.iter_lines()
+        next(lines)
+        wait_until(lambda: metric(decode, "num_requests_running") == 1)
+    wait_until(lambda: metric(decode, "num_requests_running") == 0)
+    assert metric(decode, "generation_tokens_total") - before < 500
+
+
+def test_an_endpoint_sweep_gives_chat_prompts_their_exact_length(urls, pdrun):
+    sweep = ("workload=short", "workload.api=chat", "workload.isl=200", "load=minimal", "load.concurrency=[2]")
+    run = pdrun.run(f"endpoint={urls['agg-0']}", *sweep, timeout_s=LAUNCH_S)
+    requests = pd.read_parquet(run.folder / "requests.parquet")
+    assert (set(requests.input_tokens), set(requests.output_tokens)) == ({200}, {16})
+
+
+def test_the_simulator_exports_only_series_that_vllm_has(urls, pdrun):
+    def series(url):
+        return {(s.name, *sorted(s.labels), s.labels.get("source")) for s in samples(url)}
+
+    simulated = pdrun.start("serve", "engine=sim", "out=sim")
+    simulated.url()
+    assert series(simulated.planned("decode-0")["url"]) - series(urls["decode-0"]) == set()
+
+
+def audited(urls, entry, workload, seed, **load):
+    """One point sent to this URL, audited by the counters of the 2p1d deployment."""
+
+    def snapshot():
+        counters, usage = {}, {}
+        for name in ("prefill-0", "prefill-1", "decode-0"):
+            counters.setdefault(name[:-2], {})[name] = read_counters(samples(urls[name]), COUNTERS)
+            usage[name] = metric(urls[name], "kv_cache_usage_perc")
+        return Snapshot(counters, usage)
+
+    subject = Subject(Target(urls[entry], MODEL, 49152), on_cpu=True, block_size=128, real_model=True)
+    observer = Quiet(snapshot, sleep=time.sleep)
+    return measure(subject, replace(workload, seed=seed), observer, **{"timeout_s": 600, "probe": True} | load)[0][0]
+
+
+def test_requests_that_bypass_the_transfer_make_the_point_invalid(urls):
+    assert failed(audited(urls, "decode-0", Workload(isl=140, osl=2), 101)) == ["kv_transfer"]
+
+
+def test_prompts_that_hit_the_prefix_cache_unasked_make_the_point_invalid(urls):
+    points = [audited(urls, "2p1d", Workload(isl=140, osl=2), 102) for _ in range(3)]  # each prefill may miss once
+    assert failed(points[0]) == []
+    assert "cache_hits" in failed(points[1]) + failed(points[2])
+
+
+@pytest.mark.parametrize(
+    ("workload", "load"),
+    [
+        (Workload(isl=100, osl=6, api="chat", turns=2, turn_isl=60), {"concurrency": [2], "requests_per_user": 2}),
+        (Workload(isl=300, isl_cached=260, osl=2), {"concurrency": [2]}),
+        # The pool has 64 blocks. Each request starts in one and grows into a second, so decode must preempt.
+        (Workload(isl=16, osl=120), {"rate": [100.0], "requests": 48}),
+    ],
+    ids=["chat", "shared prefix", "overload"],
+)
+def test_a_healthy_run_passes_every_audit(urls, workload, load):
+    point = audited(urls, "2p1d", workload, 103 + workload.isl, **load)
+    assert (point.figures["flags"], point.figures["errors"]) == ("router:unknown", 0), point.audits
+    assert bool(point.counters["decode"]["decode-0"]["preemptions"]) == ("rate" in load)
+
+
+def test_token_counts_equal_those_of_vllm_bench_serve(urls, vllm_python, pdrun, tmp_path):
+    options = (
+        f"--base-url {urls['agg-0']} --model {MODEL} --dataset-name random --random-input-len 96 --random-output-len 12"
+    )
+    options += " --num-prompts 4 --max-concurrency 2 --ignore-eos --save-result --result-filename peer.json"
+    command = [vllm_python, "-m", "vllm.entrypoints.cli.main", "bench", "serve", *options.split()]
+    peer = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"VLLM_NO_USAGE_STATS": "1"})
+    assert peer.returncode == 0, peer.stderr
+    theirs = json.loads((tmp_path / "peer.json").read_text())
+    run = pdrun.run(
+        f"endpoint={urls['agg-0']}", "workload.isl=96", "workload.osl=12", "load.concurrency=2", "load.requests=4"
+    )
+    ours = pd.read_parquet(run.folder / "requests.parquet").query("not warmup")
+    assert (ours.input_tokens.sum(), ours.output_tokens.sum()) == (
+        theirs["total_input_tokens"],
+        theirs["total_output_tokens"],
+    )

@@ -12,8 +12,15 @@ from engines.vllm import Vllm
 from orchestrator.launch.diagnosis import diagnose
 from tests.rigs.command import CAPTURES, wait_until
 
-# The second point would take minutes.
-LONG_SWEEP = ("workload.osl=4", "load.concurrency=[1,400]", "load.requests_per_user=20", "out=run")
+# The second point is far longer than any test waits.
+LONG_SWEEP = (
+    "workload.osl=2",
+    "workload.isl=512",
+    "load.concurrency=[1,400]",
+    "load.requests_per_user=15",
+    "load.clients=2",
+    "out=run",
+)
 FIRST_POINT = "concurrency 1: "
 STUBBORN = """
 import os, signal, time
@@ -45,18 +52,17 @@ def assert_first_point_kept(run, status):
     assert run.json("run.json")["status"] == status
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_during_the_sweep(pdrun, number):
+def test_ctrl_c_again_and_again_during_the_sweep(pdrun):
     run = pdrun.start(*LONG_SWEEP)
     run.wait_for(FIRST_POINT)
 
     def keep_pressing():
         if run.process.poll() is None:
-            os.killpg(run.process.pid, number)
+            run.ctrl_c()
         return run.process.poll() is not None
 
     wait_until(keep_pressing)
-    assert (run.finish().status, run.leftovers()) == (128 + number, [])
+    assert (run.finish().status, run.leftovers()) == (130, [])
     assert_first_point_kept(run, "interrupted")
     assert run.stdout.splitlines()[-1] == str(run.folder / "report.html")
 
@@ -70,11 +76,11 @@ def test_ctrl_c_before_the_sweep_also_ends_a_multirun(pdrun, stage):
     assert run.json("run.json")["runs"] == ["0_1p1d"]
 
 
-def test_ctrl_c_ends_workers_that_ignore_sigterm_and_their_daemons(pdrun, stub, tmp_path):
+def test_sigterm_ends_workers_that_ignore_it_and_their_daemons(pdrun, stub, tmp_path):
     run = pdrun.start(*stub(STUBBORN))
     wait_until((tmp_path / "daemon-started").exists)
-    run.ctrl_c()
-    assert (run.finish().status, run.leftovers()) == (130, [])
+    run.process.terminate()
+    assert (run.finish().status, run.leftovers()) == (143, [])
 
 
 @pytest.mark.parametrize("victim", ["decode-0", "keeper", "agent"])
@@ -86,6 +92,15 @@ def test_a_process_killed_under_load_fails_the_run(pdrun, victim):
     assert (run.finish().status, run.leftovers()) == (1, [])
     assert ("decode-0 was killed by signal 9" if victim == "decode-0" else "agent") in run.stderr
     assert_first_point_kept(run, "failed")
+
+
+def test_a_frozen_worker_is_named_and_ends_the_sweep(pdrun):
+    run = pdrun.start("topology=agg", "workload.osl=4", "load.concurrency=[1,200,2]", "load.timeout_s=1", "out=run")
+    run.wait_for("agg-0: ready")
+    wait_until((run.folder / "points.json").exists)
+    psutil.Process(run.planned("agg-0")["pid"]).suspend()
+    assert (run.finish().status, run.leftovers()) == (1, [])
+    assert "agg-0 failed a test request" in run.stderr
 
 
 def test_nothing_outlives_a_sigkill_of_the_terminals_process_group(pdrun):

@@ -32,4 +32,5 @@ def end_descendants() -> None:
         for process in alive if overdue else fresh:
             with contextlib.suppress(psutil.Error):
                 process.kill() if overdue else process.terminate()
+                process.resume()  # a stopped process would not see SIGTERM
         time.sleep(0.02)

@@ -13,6 +13,7 @@ from sweeps.results import ResultWriter
 from sweeps.run_folder import RunFolder
 from sweeps.sweep import Sweep
 
+SCRAPE_S = 10
 RECOVERY_S = 120
 
 
@@ -21,7 +22,7 @@ def measure(job: Job, target: Target, folder: RunFolder, watch: Watch, deploymen
     assert job.material
     watch.enter(SWEEPING)
     try:
-        observer = LaunchObserver(watch, deployment, target.headers)
+        observer = LaunchObserver(watch, deployment, target.headers, min(config.load.timeout_s, SCRAPE_S))
         sweep = Sweep(_subject(job, target, deployment), job.material, config.load, config.slo, observer)
     except Unusable as error:
         watch.sleep(LOG_GRACE_S)

@@ -14,8 +14,6 @@ from orchestrator.launch.deployment import Deployment
 from orchestrator.launch.watch import Watch
 from sweeps.sweep import Snapshot
 
-TIMEOUT_S = 10
-
 
 def parse_metrics(text: str) -> list[Sample]:
     return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
@@ -33,8 +31,8 @@ def read_counters(samples: list[Sample], counters: dict[str, Counter]) -> dict[s
 class LaunchObserver:
     """With no deployment, as for an endpoint, it sees nothing."""
 
-    def __init__(self, watch: Watch, deployment: Deployment | None, headers: dict[str, str]) -> None:
-        self._watch, self._deployment, self._headers = watch, deployment, headers
+    def __init__(self, watch: Watch, deployment: Deployment | None, headers: dict[str, str], timeout_s: float) -> None:
+        self._watch, self._deployment, self._headers, self._timeout_s = watch, deployment, headers, timeout_s
 
     def tick(self) -> None:
         self._watch.check()
@@ -52,7 +50,7 @@ class LaunchObserver:
             return snapshot
         engine = deployment.engine
         for worker in deployment.plan.workers:
-            samples = self._watch.call(partial(_scrape, deployment, worker))
+            samples = self._watch.call(partial(_scrape, deployment, self._timeout_s, worker))
             snapshot.counters.setdefault(worker.role, {})[worker.name] = read_counters(samples, engine.counters)
             if ranks := [sample.value for sample in samples if sample.name == engine.kv_usage]:
                 snapshot.kv_usage[worker.name] = max(ranks)
@@ -65,21 +63,21 @@ class LaunchObserver:
         deployment = self._deployment
         if deployment is None or not deployment.engine.serving.engine.flush_cache:
             return None
-        flush = partial(_flush, deployment, self._headers)
+        flush = partial(_flush, deployment, self._timeout_s, self._headers)
         return [worker.name for worker in deployment.plan.workers if not self._watch.call(partial(flush, worker))]
 
 
-def _scrape(deployment: Deployment, worker: Process) -> list[Sample]:
+def _scrape(deployment: Deployment, timeout_s: float, worker: Process) -> list[Sample]:
     try:
-        return parse_metrics(deployment.client.get(f"{worker.url}/metrics", timeout=TIMEOUT_S).raise_for_status().text)
+        return parse_metrics(deployment.client.get(f"{worker.url}/metrics", timeout=timeout_s).raise_for_status().text)
     except (httpx.HTTPError, ValueError):
         return []
 
 
-def _flush(deployment: Deployment, headers: dict[str, str], worker: Process) -> bool:
+def _flush(deployment: Deployment, timeout_s: float, headers: dict[str, str], worker: Process) -> bool:
     try:
         reply = deployment.client.post(
-            f"{worker.url}{deployment.engine.flush_path}", headers=headers, timeout=TIMEOUT_S
+            f"{worker.url}{deployment.engine.flush_path}", headers=headers, timeout=timeout_s
         )
         return not reply.raise_for_status().content or reply.json().get("success") is not False
     except (httpx.HTTPError, ValueError):

@@ -14,12 +14,13 @@ import submitit
 from engines.process import own_python
 from orchestrator.interrupts import SIGNALS, Interrupts
 from orchestrator.job import Job
-from orchestrator.launch.channel import Channel, Progress
+from orchestrator.launch.channel import SWEEPING, Channel, Progress
 from orchestrator.launch.diagnosis import diagnose
 from orchestrator.launch.family import GRACE_S, KILL_WAIT_S
 from sweeps.run_folder import RunFolder
 
 FOLLOW_S = 0.05
+SWEEP_FOLLOW_S = 0.25  # the client may be sharing this core
 NO_TIME_LIMIT_MIN = 10**7
 # submitit appends its own words and the job's folder, which arrive here as arguments.
 _PYTHON = shlex.join(own_python("from submitit.core.submission import process_job; process_job(sys.argv[-1])"))
@@ -38,7 +39,7 @@ def launch(job: Job, folder: RunFolder, interrupts: Interrupts, show: Callable[[
             progress = channel.progress()
             _note_processes(progress, ours)
             show(progress)
-            time.sleep(FOLLOW_S)
+            time.sleep(SWEEP_FOLLOW_S if progress.stage == SWEEPING else FOLLOW_S)
     finally:
         # If the controller or the agent was killed, the rest are still tearing down.
         with contextlib.suppress(OSError):

@@ -13,7 +13,7 @@ from orchestrator.launch.channel import Channel, Progress
 
 T = TypeVar("T")
 CHECK_S = 0.05
-PUBLISH_S = 0.2
+PUBLISH_S = 0.3
 # submitit would ignore SIGTERM and requeue on SIGUSR2.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)
 

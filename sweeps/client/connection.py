@@ -17,7 +17,15 @@ from sweeps.client.stream import Piece, Reply
 from sweeps.client.tls import Tls
 
 READ_BYTES = 32768
-PIECES_PER_PARSE = 256  # bounds both a stream's memory and the pause that parsing it causes
+READS_PER_PARSE = 64  # bounds both a stream's memory and the pause that parsing it causes
+_END_OF_CHUNKS = b"\r\n\r\n"
+# Waking up costs more than reading. So the middle of a slow stream is read in rounds, with the others; its stamps are
+# still exact, since each read comes before the next chunk. Its first and last chunks are read as they come.
+ROUND_SHARE_OF_GAP = 0.45
+MIN_GAP_FOR_ROUNDS_NS = 4_000_000
+LONGEST_ROUND_NS = 10_000_000
+MIN_STREAMS_FOR_ROUNDS = 16
+EDGE_CHUNKS = 3
 # The kernel notes when a packet arrived, so time spent on other streams does not count as the server's.
 SO_TIMESTAMPNS = 35 if sys.platform == "linux" else None
 _TIMESPEC = struct.Struct("ll")
@@ -33,6 +41,7 @@ class Exchange:
     reply: Reply
     sent_ns: int
     """When its first byte was written; until then, when it was handed over."""
+    expected_chunks: int = 0
     ended_ns: int = 0
     broken: str | None = None
     pieces: list[Piece] = field(default_factory=list)
@@ -44,22 +53,40 @@ class Exchange:
         return self.reply
 
 
-class Connection:
-    """Nothing here blocks. The poller's owner calls on_event. Once closed, it stays closed."""
+class Pollers:
+    """epoll where there is one. Connections are in one of the two: prompt, or in_rounds."""
 
-    def __init__(self, poller: Any, by_descriptor: dict[int, "Connection"], address: Any, tls_host: str | None) -> None:
+    def __init__(self) -> None:
+        make: Any = getattr(select, "epoll", select.poll)
+        self.prompt, self.in_rounds = make(), make()
+        self.units_per_s = 1 if hasattr(select, "epoll") else 1000
+        self.connections: dict[int, Connection] = {}
+        """By descriptor."""
+        self.count_in_rounds = 0
+        self.round_ns = LONGEST_ROUND_NS
+        """Short enough for the fastest stream that has been read in rounds."""
+
+
+class Connection:
+    """Nothing here blocks. The pollers' owner calls on_event. Once closed, it stays closed."""
+
+    def __init__(self, pollers: Pollers, address: Any, tls_host: str | None) -> None:
         """address is an entry of getaddrinfo's."""
-        self._poller, self._by_descriptor = poller, by_descriptor
+        self._pollers, self._poller = pollers, pollers.prompt
+        self._reads: list[tuple[bytes, list[tuple[int, int, bytes]], int, Any]] = []
+        self._reads_to_defer = 0
         self._tls = Tls(tls_host) if tls_host else None
         self._parser = httptools.HttpResponseParser(self)
         self._unsent = memoryview(b"")
-        self._connected = self._complete = self._framed = self._keep_alive = False
+        self._connected = self._complete = self._framed = self._chunked = self._keep_alive = False
         self._watching_writes = True
         self._stamp = 0
         self.exchange: Exchange | None = None
         self.ready = self.closed = self.used = self.unstamped = False
         self.idle_since_ns = time.time_ns()
         self._socket = sock = socket.socket(*address[:3])
+        # Different for each, or streams that march in step would all be parsed at once.
+        self._reads_per_parse = READS_PER_PARSE // 2 + sock.fileno() % READS_PER_PARSE
         try:
             sock.setblocking(False)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -71,13 +98,13 @@ class Connection:
         except OSError:
             sock.close()
             raise
-        poller.register(sock.fileno(), READABLE | WRITABLE)
-        by_descriptor[sock.fileno()] = self
+        self._poller.register(sock.fileno(), READABLE | WRITABLE)
+        pollers.connections[sock.fileno()] = self
 
     def send(self, exchange: Exchange) -> Exchange | None:
         """Returns the exchange only if it has already failed. Connecting is not on its clock."""
         self.exchange, self.used = exchange, True
-        self._complete = self._framed = False
+        self._complete = self._framed = self._chunked = False
         try:
             if self.ready:
                 self._begin(exchange)
@@ -89,37 +116,92 @@ class Connection:
         """Returns the request that this cut short, if any."""
         if not self.closed:
             self.closed = True
+            self.catch_up()
+            self._read_in_rounds(False)
             self._poller.unregister(self._socket.fileno())
-            del self._by_descriptor[self._socket.fileno()]
+            del self._pollers.connections[self._socket.fileno()]
             self._socket.close()
+            del self._parser  # it refers back to us, and nothing collects cycles during a phase
         return self._end(time.time_ns(), reason)
+
+    def catch_up(self) -> None:
+        """Parses all that has been read."""
+        with contextlib.suppress(httptools.HttpParserError):  # the next read meets it again
+            self._unframe()
+        if self.exchange:
+            self.exchange.parse()
 
     def on_event(self, events: int) -> Exchange | None:
         """Returns the exchange once it has ended, well or badly. This runs once per token."""
         try:
             if events != READABLE and not self._on_other_event(events):
                 return None
-            data, control, _, _ = self._socket.recvmsg(READ_BYTES, _STAMP_SPACE)
-            if control:
-                seconds, nanoseconds = _TIMESPEC.unpack(control[0][2])
-                self._stamp = seconds * 1_000_000_000 + nanoseconds
-            elif data:
-                self._stamp, self.unstamped = time.time_ns(), True
+            read = data, stamp, _, _ = self._socket.recvmsg(READ_BYTES, _STAMP_SPACE)
+            self._reads.append(read)
+            # A chunked body ends in a blank line, so until one comes the parser can wait.
+            if len(self._reads) < self._reads_to_defer and stamp and len(data) > 4 and data[-4:] != _END_OF_CHUNKS:
+                return None
+            unexpected = self._unframe()
             if not data:
                 ends_by_closing = self.exchange and self.exchange.reply.status and not self._framed
                 return self.close(None if ends_by_closing else "the connection closed before the reply was complete")
-            if self._tls and not (data := self._decrypt(self._tls, data)):
-                return None
-            if self.exchange is None:  # such as a 408 on an idle connection
-                return self.close()
-            self._parser.feed_data(data)
-            return self._on_complete() if self._complete else None
+            if self.exchange is None:
+                return self.close() if unexpected else None  # such as a 408 on an idle connection
+            if self._complete:
+                return self._on_complete()
+            self._plan_reads(self.exchange)
+            return None
         except BlockingIOError:
             return None
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             return self.close(f"not HTTP: {error}")
         except OSError as error:
             return self.close(f"{'connection lost' if self.ready else 'could not connect'}: {error}")
+
+    def _unframe(self) -> bool:
+        """Gives the reads so far to the HTTP parser. Returns whether some came when there was no request."""
+        reads, self._reads, unexpected = self._reads, [], False
+        for data, control, _, _ in reads:
+            if control:
+                seconds, nanoseconds = _TIMESPEC.unpack(control[0][2])
+                self._stamp = seconds * 1_000_000_000 + nanoseconds
+            elif data:
+                self._stamp, self.unstamped = time.time_ns(), True
+            if self._tls and data:
+                data = self._decrypt(self._tls, data)
+            if self.exchange and self.ready:
+                self._parser.feed_data(data)
+            elif data:
+                unexpected = True
+        return unexpected
+
+    def _plan_reads(self, exchange: Exchange) -> None:
+        """How the stream's next reads are handled."""
+        pieces = exchange.pieces
+        seen = len(pieces) + len(exchange.reply.chunk_times_ns)
+        until_last = exchange.expected_chunks - EDGE_CHUNKS - seen
+        if until_last <= 0 or self.unstamped:
+            self._read_in_rounds(False)
+        elif len(pieces) >= EDGE_CHUNKS and len(self._pollers.connections) >= MIN_STREAMS_FOR_ROUNDS:
+            gaps = (pieces[-1][0] - pieces[-2][0], pieces[-2][0] - pieces[-3][0])
+            self._read_in_rounds(slow := min(gaps) >= MIN_GAP_FOR_ROUNDS_NS)
+            if slow:
+                self._pollers.round_ns = min(self._pollers.round_ns, int(ROUND_SHARE_OF_GAP * sum(gaps) / 2))
+        if self._chunked and not self._tls:
+            in_rounds = self._poller is self._pollers.in_rounds
+            self._reads_to_defer = min(
+                self._reads_per_parse, until_last if in_rounds else max(EDGE_CHUNKS - seen, seen)
+            )
+        if len(pieces) >= READS_PER_PARSE // 2:
+            exchange.parse()
+
+    def _read_in_rounds(self, wanted: bool) -> None:
+        poller = self._pollers.in_rounds if wanted else self._pollers.prompt
+        if poller is not self._poller and not (wanted and self._unsent):
+            self._poller.unregister(self._socket.fileno())
+            poller.register(self._socket.fileno(), READABLE)
+            self._poller = poller
+            self._pollers.count_in_rounds += 1 if wanted else -1
 
     def _on_other_event(self, events: int) -> bool:
         """Returns whether there is something to read too."""
@@ -165,7 +247,8 @@ class Connection:
             self._poller.modify(self._socket.fileno(), READABLE | (WRITABLE if self._unsent else 0))
 
     def _on_complete(self) -> Exchange | None:
-        exchange = self._end(self._stamp, None)
+        exchange, self._reads_to_defer = self._end(self._stamp, None), 0
+        self._read_in_rounds(False)
         if not self._keep_alive or self._unsent:
             self.close()
         return exchange
@@ -179,7 +262,8 @@ class Connection:
     # The parser's callbacks.
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._framed = self._framed or name.lower() in (b"content-length", b"transfer-encoding")
+        self._chunked |= name.lower() == b"transfer-encoding" and b"chunked" in value.lower()
+        self._framed |= self._chunked or name.lower() == b"content-length"
 
     def on_headers_complete(self) -> None:
         assert self.exchange
@@ -187,8 +271,6 @@ class Connection:
 
     def on_body(self, body: bytes) -> None:
         self._pieces.append((self._stamp, body))
-        if len(self._pieces) >= PIECES_PER_PARSE and self.exchange:
-            self.exchange.parse()
 
     def on_message_complete(self) -> None:
         self._complete = self._parser.get_status_code() >= 200

@@ -62,7 +62,7 @@ class Driver:
         self._order = itertools.count()
         self._in_flight: dict[Exchange, _Turn] = {}
         self._ended: deque[tuple[Exchange, _Turn]] = deque()
-        self._slot_freed_ns = self._stalled_ns = self._start_ns = self._stop_ns = 0
+        self._next_round_ns = self._slot_freed_ns = self._stalled_ns = self._start_ns = self._stop_ns = 0
 
     def get_ready(self) -> None:
         """Request bytes and connections, before the clock starts."""
@@ -104,20 +104,25 @@ class Driver:
 
     def _read_until(self, wake_ns: int, awake_ns: int) -> int:
         """Reads until then, or until a request ends, and returns the time. The loop runs once per batch of tokens."""
-        poll, connections, clock, ended = self._pool.poll, self._pool.connections, time.time_ns, self._ended
+        pollers, connections, clock, ended = self._pool.pollers, self._pool.connections, time.time_ns, self._ended
+        poll, units_per_ms = pollers.prompt.poll, pollers.units_per_s / 1000
         while True:
             before = clock()
-            wait_ns = max(0, min(wake_ns - before, LONGEST_POLL_NS))
-            if wait_ns >= MS:
-                ready = poll((wait_ns // MS - 0.5) / 1000)  # it rounds up to whole milliseconds
+            round_ns = self._next_round_ns if pollers.count_in_rounds else before + LONGEST_POLL_NS
+            wait_ns = max(0, min(wake_ns, round_ns) - before)
+            if wait_ns >= MS or 0 < wait_ns < wake_ns - before - MS:
+                ready = poll((max(1, wait_ns // MS) - 0.5) * units_per_ms)  # it rounds up to whole milliseconds
             else:
                 ready = poll(0)
-                if not ready and wait_ns:
+                if not ready and wait_ns:  # a send is due sooner than poll can wait
                     time.sleep(min(wait_ns, 0.2 * MS) / S)
             now = clock()
             if (pause_ns := before - awake_ns + max(0, now - before - wait_ns)) > STALL_NS:
                 self._stalled_ns += pause_ns
             awake_ns = now
+            if pollers.count_in_rounds and now >= self._next_round_ns - MS // 2:
+                ready += pollers.in_rounds.poll(0)
+                self._next_round_ns = now + pollers.round_ns
             for descriptor, events in ready:
                 connection = connections[descriptor]
                 if exchange := connection.on_event(events):
@@ -158,7 +163,9 @@ class Driver:
             self._recording.next_session = turn.number + 1
             self._schedule_arrival()
         turn.due_ns, turn.free_ns = due_ns, max(due_ns, self._slot_freed_ns)
-        exchange = Exchange(turn.ask.request, Reply(keep_output=not turn.ask.last), time.time_ns())
+        exchange = Exchange(
+            turn.ask.request, Reply(keep_output=not turn.ask.last), time.time_ns(), turn.ask.output_tokens
+        )
         turn.ask.request = b""
         return exchange, turn
 
@@ -216,9 +223,10 @@ class Driver:
         for connection in list(self._pool.connections.values()):
             if (exchange := connection.exchange) is None or now - exchange.sent_ns < limit_s * S:
                 continue
+            connection.catch_up()
             if now - exchange.sent_ns >= (phase.request_timeout_s or math.inf) * S:
                 reason = f"timed out: no end within load.request_timeout_s={phase.request_timeout_s:g}"
-            elif now - (exchange.parse().chunk_times_ns or [0])[-1] >= phase.idle_timeout_s * S:
+            elif now - (exchange.reply.chunk_times_ns or [0])[-1] >= phase.idle_timeout_s * S:
                 reason = f"timed out: no token within load.idle_timeout_s={phase.idle_timeout_s:g}"
             else:
                 continue

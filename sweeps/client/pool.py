@@ -1,7 +1,6 @@
 """The connections to one server: as many as the load needs, opened ahead of it."""
 
 import contextlib
-import select
 import socket
 import time
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
 
-from sweeps.client.connection import Connection, Exchange
+from sweeps.client.connection import Connection, Exchange, Pollers
 from sweeps.client.stream import Reply
 from sweeps.client.target import Target
 
@@ -38,18 +37,15 @@ class Pool(contextlib.AbstractContextManager["Pool"]):
         self._host, secure = parts.hostname or "", parts.scheme == "https"
         self._port, self._tls_host = parts.port or (443 if secure else 80), self._host if secure else None
         self._idle: list[Connection] = []
-        self.connections: dict[int, Connection] = {}
-        """By descriptor."""
-        self._poller: Any = select.epoll() if hasattr(select, "epoll") else select.poll()
-        self.poll: Callable[[float], list[tuple[int, int]]] = (
-            self._poller.poll if hasattr(select, "epoll") else lambda seconds: self._poller.poll(seconds * 1000)
-        )
+        self.pollers = Pollers()
+        self.connections = self.pollers.connections
 
     def __exit__(self, *error: object) -> None:
         for connection in list(self.connections.values()):
             connection.close()
-        if hasattr(self._poller, "close"):
-            self._poller.close()
+        for poller in (self.pollers.prompt, self.pollers.in_rounds):
+            if hasattr(poller, "close"):
+                poller.close()
 
     def connect_ahead(self, count: int, tick: Callable[[], None]) -> None:
         """Before the clock starts. A failure is left for send() to meet again, and record."""
@@ -87,11 +83,11 @@ class Pool(contextlib.AbstractContextManager["Pool"]):
             self._idle.append(connection)
 
     def wait(self, seconds: float) -> None:
-        for descriptor, events in self.poll(seconds):
+        for descriptor, events in self.pollers.prompt.poll(seconds * self.pollers.units_per_s):
             self.connections[descriptor].on_event(events)
 
     def _connect(self) -> Connection:
-        return Connection(self._poller, self.connections, _address(self._host, self._port), self._tls_host)
+        return Connection(self.pollers, _address(self._host, self._port), self._tls_host)
 
 
 def _is_usable(connection: Connection, now_ns: int) -> bool:

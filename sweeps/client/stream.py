@@ -1,5 +1,6 @@
 """From the stamped bytes of one streamed reply to the times of its tokens."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,6 +11,9 @@ MAX_ERROR_BODY_BYTES = 2**16
 MAX_EVENT_BYTES = 2**28
 _OUTPUT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls", "function_call", "refusal")
 _ABNORMAL_ENDS = ("abort", "error", "cancel", "timeout", "fail")
+_TEXT = re.compile(rb'"(text|content|reasoning|reasoning_content)":"(?!")')
+_MORE_TEXT = re.compile(rb'[^"].*?"finish_reason":null.*}\n').match
+_ERROR = b'"error"'
 _BOM = b"\xef\xbb\xbf"
 
 Piece = tuple[int, bytes]
@@ -34,27 +38,45 @@ class Reply:
         self._ended = self._done = self._after_cr = False
         self._partial, self._name = bytearray(), b""
         self._data: list[bytes] = []
-        self._stamp = 0
+        self._stamp, self._opening = 0, b""
 
     def feed(self, pieces: Iterable[Piece]) -> None:
         if self.status != 200:
             self._partial += b"".join(piece for _, piece in pieces)
             del self._partial[MAX_ERROR_BODY_BYTES:]
             return
-        between_events = not (self._partial or self._data or self._name or self._after_cr)
+        between_events, opening, times, skimmed = self._between_events(), self._opening, self.chunk_times_ns, None
         for stamp, piece in pieces:
             # Nearly every piece is exactly one event on one line, which needs no splitting.
+            whole = between_events and piece.find(10) == len(piece) - 2 and piece[-1] == 10 and 13 not in piece
+            # And nearly every such event opens like the last token's, with more text and nothing that ends the stream.
             if (
-                between_events
-                and piece[:7] == b"data: {"
-                and piece.find(10) == len(piece) - 2
-                and piece[-1] == 10
-                and 13 not in piece
+                whole
+                and opening
+                and piece.startswith(opening)
+                and _MORE_TEXT(piece, len(opening))
+                and piece.find(_ERROR, len(opening)) < 0
             ):
+                times.append(stamp)
+                skimmed = piece
+                continue
+            if skimmed:  # its running count is needed to judge this one
+                self._event(times.pop(), b"", skimmed[6:])
+                skimmed = None
+            if whole and piece.startswith(b"data: {"):
+                tokens = len(times)
                 self._event(stamp, b"", piece[6:])
+                if len(times) > tokens and not self._keep_output and (text := _TEXT.search(piece)):
+                    self._opening = piece[: text.end()]
             else:
                 self._split(stamp, piece)
-                between_events = not (self._partial or self._data or self._name or self._after_cr)
+                between_events = self._between_events()
+            opening = self._opening
+        if skimmed:
+            self._event(times.pop(), b"", skimmed[6:])
+
+    def _between_events(self) -> bool:
+        return not (self._partial or self._data or self._name or self._after_cr)
 
     def finish(self, broken: str | None = None, secrets: Sequence[str] = ()) -> "Reply":
         """broken says why the body is incomplete, if it is."""
@@ -128,7 +150,7 @@ class Reply:
             if name.lower() == b"error":
                 self.error = self.error or f"error event: {_message(data)}"
             elif data == b"[DONE]":
-                self._ended = self._done = True
+                self._ended, self._done, self._opening = True, True, b""
             elif name in (b"", b"message"):  # an event of another type, such as a ping, may hold anything
                 self.error = self.error or f"malformed event: {_message(data)}"
 

@@ -8,10 +8,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 def sse(*chunks):
-    return b"".join(b"data: %b\n\n" % (c if isinstance(c, bytes) else json.dumps(c).encode()) for c in chunks)
+    return b"".join(
+        b"data: %b\n\n" % (c if isinstance(c, bytes) else json.dumps(c, separators=(",", ":")).encode()) for c in chunks
+    )
 
 
-def token(text="a", finish=None, **more):
+def token(text=" a", finish=None, **more):
     return {"choices": [{"text": text, "finish_reason": finish}], **more}
 
 
@@ -20,9 +22,21 @@ def usage(prompt, completion):
 
 
 def healthy_stream(body):
-    prompt, count = body["prompt"], body["max_tokens"]
+    prompt, count = body.get("prompt") or " ".join(m["content"] for m in body["messages"]), body["max_tokens"]
     length = len(prompt.split() if isinstance(prompt, str) else prompt)
     return [sse(*[token()] * (count - 1), token(finish="length"), usage(length, count), b"[DONE]")]
+
+
+def all_at_once(count, counts=lambda body: True):
+    """A reply that waits until that many requests are open."""
+    everyone = threading.Barrier(count)
+
+    def reply(body):
+        if counts(body):
+            everyone.wait(20)
+        return healthy_stream(body)
+
+    return reply
 
 
 def closed_port():
@@ -34,6 +48,10 @@ def closed_port():
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+
+    def setup(self):
+        self.timeout = self.server.idle_s
+        super().setup()
 
     def do_GET(self):
         self._send(*self.server.get(self.path))
@@ -78,10 +96,10 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextlib.contextmanager
-def scripted_server(reply=healthy_stream, model="m", tls=None, get=None):
+def scripted_server(reply=healthy_stream, model="m", tls=None, get=None, idle_s=None):
     """reply(body) gives (status, JSON), or the pieces of a stream, in which None cuts the connection."""
     with _Server(("127.0.0.1", 0), _Handler) as server:
-        server.reply, server.requests = reply, []
+        server.reply, server.requests, server.idle_s = reply, [], idle_s
         server.get = get or (lambda path: (200, {"data": [{"id": model}]}))
         server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         if tls:
