@@ -1,4 +1,4 @@
-"""What is sent, and when. A name such as s4 or m7 is that of a known fault of other tools; see docs/audits.md."""
+"""What is sent, and when."""
 
 import json
 from dataclasses import replace
