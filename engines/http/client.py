@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import Protocol, cast
 from urllib.parse import urlsplit
 
@@ -18,6 +19,8 @@ class Sink(Protocol):
     def start(self, status: int, content_type: str) -> None: ...
     def write(self, data: bytes) -> None: ...
     def end(self) -> None: ...
+    def take_over(self) -> Callable[[bytes], None] | None:
+        """A function that takes the response's bytes as they are, in place of the three above, if the sink can."""
 
 
 class Buffer:
@@ -32,6 +35,9 @@ class Buffer:
 
     def end(self) -> None:
         pass
+
+    def take_over(self) -> None:
+        return None
 
 
 class Pool:
@@ -67,10 +73,12 @@ class _Connection(asyncio.Protocol):
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append
         self._parser = httptools.HttpResponseParser(self)  # it looks its callbacks up now
+        self._copy: Callable[[bytes], None] | None = None
         self.last_used = 0.0
 
     def exchange(self, request: bytes, sink: Sink) -> asyncio.Future[None]:
-        self._sink, self._content_type = sink, JSON
+        self._copy = sink.take_over()
+        self._sink, self._content_type = Buffer() if self._copy else sink, JSON
         self._done = asyncio.get_running_loop().create_future()
         self.transport.write(request)
         return self._done
@@ -84,10 +92,15 @@ class _Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserError:
+            if self._copy:  # the parser then only looks for the end
+                self._copy(data)
+                self._parser.feed_data(data)
+                self._pieces.clear()
+            else:
+                self._parser.feed_data(data)
+                self._flush()
+        except (httptools.HttpParserError, RuntimeError):  # uvloop's, for a client that has just gone
             self.transport.abort()
-        self._flush()
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if name.lower() == b"content-type":
@@ -99,6 +112,7 @@ class _Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         self._flush()
         self._sink.end()
+        self._copy = None
         self.last_used = time.monotonic()
         if not self._parser.should_keep_alive():
             self.transport.close()

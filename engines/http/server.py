@@ -72,6 +72,14 @@ class Response:
         if self.keep_alive:
             self._put(b"0\r\n\r\n")
 
+    def take_over(self) -> Callable[[bytes], None] | None:
+        """For relaying another HTTP/1.1 server's response byte for byte. Not for a client that needs it reframed."""
+        return self._relay if self.keep_alive else None
+
+    def _relay(self, data: bytes) -> None:
+        self.started = True
+        self._transport.write(data)
+
     def _head(self, status: int, content_type: str, framing: str) -> bytes:
         self.started = True
         closing = "" if self.keep_alive else "connection: close\r\n"
