@@ -19,6 +19,12 @@ class Worker:
     node: str
     gpus: tuple[Device, ...]
 
+    def process(
+        self, network: "Network", ports: tuple[int, ...], argv: tuple[str, ...], env: dict[str, str]
+    ) -> "Process":
+        """The first port is its HTTP port."""
+        return Process(self.name, self.role, self.node, argv, network.url(self.node, ports[0]), ports, self.gpus, env)
+
 
 @dataclass(frozen=True)
 class Process:

@@ -118,13 +118,9 @@ class Vllm(Engine):
             ports += side_channels
             env |= {"VLLM_NIXL_SIDE_CHANNEL_HOST": host, "VLLM_NIXL_SIDE_CHANNEL_PORT": str(side_channels[0])}
             flags["kv-transfer-config"] = self._connector(worker.role) | passed.pop("kv-transfer-config", {})
-        return Process(
-            name=worker.name,
-            role=worker.role,
-            node=worker.node,
-            gpus=worker.gpus,
-            ports=ports,
-            url=network.url(worker.node, ports[0]),
+        return worker.process(
+            network,
+            ports,
             argv=(*self._program(), "serve", self.serving.weights, *_spell_flags(flags | passed)),
             env=env | {name: _spell_value(value) for name, value in role.env.items() if value is not None},
         )

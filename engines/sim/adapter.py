@@ -77,13 +77,9 @@ class Simulator(Engine):
         options = ["--host", network.host(worker.node), "--port", str(ports[0])]
         if worker.role != "agg":
             options += ["--side-channel-port", str(ports[1])]
-        return Process(
-            name=worker.name,
-            role=worker.role,
-            node=worker.node,
-            gpus=worker.gpus,
-            ports=ports,
-            url=network.url(worker.node, ports[0]),
+        return worker.process(
+            network,
+            ports,
             argv=(*own_program("engines.sim.server"), *options, "--spec", self.spec(worker.settings).to_json()),
             env={name: str(value) for name, value in worker.settings.env.items()},
         )
