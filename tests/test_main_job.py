@@ -143,7 +143,8 @@ def test_s11_a_bad_endpoint_gives_exit_3_and_its_text_stays_text(pdrun, visit):
     nowhere = f"http://127.0.0.1:{closed_port()}"
     env = {"PDRUN_API_KEY": "hunter2", "http_proxy": nowhere, "HTTP_PROXY": nowhere, "no_proxy": "", "NO_PROXY": ""}
     with scripted_server(reply, model=MARKUP) as server:
-        run = pdrun.run(f"endpoint={server.url}", *SHORT_SWEEP, env=env, expect=3)
+        extras = ("workload.headers.X-Team=serving", "workload.header_env.X-Key=TEAM_KEY")
+        run = pdrun.run(f"endpoint={server.url}", *SHORT_SWEEP, *extras, env=env | {"TEAM_KEY": "hunter2b"}, expect=3)
     row = run.summary()[0]
     assert [row[key] for key in ("model", "source", "gpus", "ttft_ms_p50", "valid")] == [
         f"'{MARKUP}",
@@ -153,6 +154,7 @@ def test_s11_a_bad_endpoint_gives_exit_3_and_its_text_stays_text(pdrun, visit):
         "False",
     ]
     assert {headers["authorization"] for headers, _ in server.requests} == {"Bearer hunter2"}
+    assert {(headers["x-team"], headers["x-key"]) for headers, _ in server.requests} == {("serving", "hunter2b")}
     errors = json.dumps(list(pd.read_parquet(run.folder / "requests.parquet").error))
     files = b"".join(path.read_bytes() for path in run.folder.rglob("*") if path.is_file())
     assert b"hunter2" not in files + (errors + run.stdout + run.stderr).encode()
