@@ -70,8 +70,7 @@ def natural_ramp_s(warmup: pd.DataFrame, phase: Phase) -> float:
     """
     users = phase.users or 0
     first_tokens_ms = warmup.ttft_ms[:users].dropna()
-    if (
-        first_tokens_ms.empty or (phase.sessions or math.inf) < 2 * users
-    ):  # or the first would be gone before the last came
+    # With under two requests each, the first users would be gone before the last came.
+    if first_tokens_ms.empty or (phase.sessions or math.inf) < 2 * users:
         return 0.0
     return float(min(np.ptp(first_tokens_ms) / 1000, (phase.duration_s or phase.timeout_s) / 4))

@@ -35,9 +35,8 @@ def measure(job: Job, target: Target, folder: RunFolder, watch: Watch, deploymen
         if point.figures["errors"]:
             watch.sleep(LOG_GRACE_S)  # a point that a dying worker cut short is not a finished point
         results.add(point, requests)
-        if (
-            deployment and point.figures["errors"] == point.figures["requests"]
-        ):  # a hung worker would waste every later point
+        # A hung worker would waste every later point.
+        if deployment and point.figures["errors"] == point.figures["requests"]:
             deployment.probe(target, min(config.load.timeout_s, RECOVERY_S))
         del requests  # or they would stay in memory through the next point
 

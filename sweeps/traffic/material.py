@@ -1,10 +1,11 @@
 """A workload with its file read, and what preflight needs to know of it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sweeps.settings import Workload
+from sweeps.settings import Length, Workload
 
 if TYPE_CHECKING:  # they bring numpy, which a dry run has no time for
     from sweeps.datasets.types import Conversation, Trace, Turn
@@ -20,7 +21,7 @@ class Material:
     trace: "Trace | None" = None
     conversations: "list[Conversation] | None" = None
 
-    @property
+    @cached_property
     def longest_request(self) -> tuple[int, str]:
         """In tokens, and in words for an error. For the user's own text it is a generous guess."""
         workload = self.workload
@@ -45,17 +46,10 @@ class Material:
             return f"{len(inputs):,} requests of {Path(workload.trace or '').name}, {means}"
         if self.conversations:
             return f"{len(self.conversations):,} prompts of {Path(workload.prompts or '').name}{turns}"
-        sizes = [
-            f"{length.mean:,}"
-            if length.low == length.high
-            else f"{length.low:,} to {length.high:,}"
-            if workload.distribution == "uniform"
-            else f"{length.mean:,} ± {length.stdev:,.0f}"
-            for length in (workload.input_length, workload.output_length)
-        ]
+        inputs_text, outputs_text = map(self._length_text, (workload.input_length, workload.output_length))
         groups = f" in {workload.prefix_groups} groups" if workload.prefix_groups > 1 else ""
         shared = f" ({workload.isl_cached:,} shared{groups})" if workload.isl_cached else ""
-        return f"{sizes[0]} tokens in{shared}, {sizes[1]} out{turns}"
+        return f"{inputs_text} tokens in{shared}, {outputs_text} out{turns}"
 
     @property
     def warnings(self) -> list[str]:
@@ -69,6 +63,13 @@ class Material:
         recorded = turn.reply and -(-len(turn.reply.encode()) // BYTES_PER_TOKEN)
         tokens = turn.output_tokens or recorded or self.workload.osl
         return min(max(tokens, self.workload.osl_min or 1), self.workload.osl_max or tokens)
+
+    def _length_text(self, length: Length) -> str:
+        if length.low == length.high:
+            return f"{length.mean:,}"
+        if self.workload.distribution == "uniform":
+            return f"{length.low:,} to {length.high:,}"
+        return f"{length.mean:,} ± {length.stdev:,.0f}"
 
     def _guess_tokens(self, conversation: "Conversation") -> int:
         turns = conversation.turns[: self.workload.turns]
