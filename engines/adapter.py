@@ -1,9 +1,9 @@
 """What an engine must declare. Adapters do no I/O: the orchestrator carries out what they describe."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, Literal
 
 from engines.hardware import Hardware
 from engines.model import Model
@@ -24,9 +24,23 @@ class EngineSettings:
     """The adapter's class."""
     python: str | None = None
     """The interpreter of the engine's environment. Default: pdrun's own, or that of the engine's command on PATH."""
-    router: str = setting("builtin", one_of=("builtin",))
-    routing: str = setting("least_loaded", one_of=POLICIES)
+    router: str = setting("builtin", one_of=("builtin", "native"))
+    routing: str = setting("least_loaded", one_of=(*POLICIES, "kv_aware"))
+    router_args: dict[str, Any] = field(default_factory=dict)
+    """A native router's own flags."""
     transfer: str | None = None
+    backend: str | None = None
+    """What runs under Dynamo; for the simulator, whose protocol it speaks."""
+    discovery: str | None = setting(None, one_of=("file", "etcd"))
+    """Dynamo's. Default: file on one node, etcd on several."""
+    nats: bool = False
+    """Dynamo's requests and events go through NATS."""
+    mps: bool = False
+    """Run CUDA's Multi-Process Service for LightLLM."""
+    check_arguments: bool = True
+    """Have the engine's own parser read the command lines before launch."""
+    ignore_role_rules: bool = False
+    """Launch although prefill and decode do not match by the rules that pdrun knows."""
     flush_cache: bool = False
     """Empty the prefix caches before each point, shared prefixes included."""
 
@@ -43,6 +57,8 @@ class Install:
     platform: str = "linux"
     env: dict[str, str] = field(default_factory=dict)
     """Those of the adapter's watched variables that workers will inherit."""
+    programs: dict[str, str] = field(default_factory=dict)
+    """The paths of those of the adapter's programs that lie beside the interpreter or on PATH."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +72,7 @@ class Serving:
     weights: str
     """Where every role loads the model from."""
     install: Install | None = None
-    """None when the plan is for another machine, or the engine needs no environment."""
+    """None when the plan is for another machine, the engine is in a container, or the engine needs no environment."""
 
 
 @dataclass(frozen=True)
@@ -77,30 +93,66 @@ class Symptom:
     """The engine may stay alive after it, and never become ready."""
 
 
-class Engine(ABC):
-    simulated: ClassVar[bool] = False
-    command: ClassVar[str | None] = None
-    packages: ClassVar[tuple[str, ...]] = ()
+@dataclass(frozen=True)
+class Needs:
+    """What the orchestrator must find out or fetch before it can make an adapter."""
+
+    packages: tuple[str, ...] = ()
     """To look for in the engine's environment; the engine itself comes first."""
-    watched_env: ClassVar[tuple[str, ...]] = ()
-    api_key_env: ClassVar[str | None] = None
+    command: str | None = None
+    programs: tuple[str, ...] = ()
+    """Other programs that the plan starts, such as etcd."""
+    watched_env: tuple[str, ...] = ()
+    simulated: bool = False
+    """It needs no GPU, and its figures are labelled."""
+    model_files: Literal["none", "tokenizer", "weights"] = "weights"
+
+
+class Engine(ABC):
+    """A subclass sets these attributes in its body, or in __init__ where they depend on the settings."""
+
+    api_key_env: str | None = None
     """The inherited variable that makes the workers ask for a key."""
-    counters: ClassVar[dict[str, Counter]] = {}
+    counters: Mapping[str, Counter] = {}
     """The series behind the audits, by the names in sweeps.audits."""
-    kv_usage: ClassVar[str | None] = None
+    log_counters: Mapping[str, str] = {}
+    """Counters that only a worker's log has. Each match of the pattern adds its first group, or else 1."""
+    gauges: Mapping[str, Counter] = {}
+    """For telemetry: requests that are waiting, and running."""
+    kv_usage: str | None = None
     """The gauge of the share of KV in use."""
-    flush_path: ClassVar[str | None] = None
+    flush_path: str | None = None
     """A POST here empties a worker's prefix cache, unless the reply says {"success": false}."""
-    first_token_from: ClassVar[str] = "decode"
+    profile_paths: tuple[str, str] | None = None
+    """POSTs that start and stop a worker's profiler."""
+    self_report_path: str | None = None
+    """Where a running worker tells its settings, for must_agree."""
+    probe_entry: str = "router"
+    """The process that takes probe_routes: a second proxy, where the router cannot be told which workers to use."""
+    first_token_from: str = "decode"
     """Which role emits it, and so whether TTFT or the first gap holds the KV transfer."""
-    symptoms: ClassVar[tuple[Symptom, ...]] = ()
+    symptoms: tuple[Symptom, ...] = ()
+    parser: str | None = None
+    """Python for the engine's interpreter that defines parse(role, argv), which raises or exits on a bad command."""
 
     def __init__(self, serving: Serving) -> None:
         self.serving = serving
 
+    @classmethod
+    @abstractmethod
+    def needs(cls, settings: EngineSettings) -> Needs: ...
+
+    @property
+    def simulated(self) -> bool:
+        return self.needs(self.serving.engine).simulated
+
     @abstractmethod
     def problems(self) -> Iterator[Problem]:
-        """Settings, alone or across roles, that this engine or its install cannot serve."""
+        """Settings that this engine or its install cannot serve. One that it has no use for is refused too."""
+
+    def role_problems(self) -> Iterator[Problem]:
+        """Where prefill and decode do not match, which engine.ignore_role_rules turns into warnings."""
+        yield from ()
 
     def warnings(self) -> Iterator[str]:
         yield from ()
@@ -109,6 +161,24 @@ class Engine(ABC):
     def processes(self, workers: Sequence[Worker], network: Network) -> list[Process]:
         """Every process of the deployment. Clients talk to the one whose role is router."""
 
+    def is_ready(self, process: Process, health_reply: str) -> bool:
+        """Asked once its health path answers 200. A router is not ready until it counts every worker."""
+        return True
+
     @abstractmethod
-    def probe_routes(self, workers: Sequence[Worker]) -> list[dict[str, str]]:
+    def probe_routes(self, workers: Sequence[Worker]) -> Iterable[dict[str, str]]:
         """Headers for one request each, which together pass through every worker and prefill-decode pair."""
+
+    def must_agree(self, self_report: str) -> dict[str, str]:
+        """The settings in a worker's report that prefill and decode must share, by the config key that sets each."""
+        return {}
+
+    def profiled(self, process: Process, tool: Literal["torch", "nsys"], folder: str) -> Process | None:
+        """The worker's process with its profiler ready for profile_paths; None if the engine has no such profiler."""
+        return None
+
+    def unused_settings(self, *used: str) -> Iterator[Problem]:
+        """Refuses those settings of other engines that were given and are not among used."""
+        for name in {"router_args", "backend", "discovery", "nats", "mps"}.difference(used):
+            if getattr(self.serving.engine, name):
+                yield Problem(f"engine.{name}", f"{self.serving.engine.name} has no use for it here.", "remove it.")

@@ -2,11 +2,22 @@
 
 import sys
 from dataclasses import dataclass, field
+from typing import Any
 
 from engines.topology import Role
 
 Device = int | str
 """A GPU's index in PCI order, or its UUID."""
+LOOPBACK = "127.0.0.1"
+API_KEY_ENV = "PDRUN_API_KEY"
+
+
+@dataclass(frozen=True)
+class Share:
+    """The part of a worker that lies on one node."""
+
+    node: str
+    gpus: tuple[Device, ...]
 
 
 @dataclass(frozen=True)
@@ -16,14 +27,25 @@ class Worker:
     name: str
     role: str
     settings: Role
-    node: str
-    gpus: tuple[Device, ...]
+    shares: tuple[Share, ...]
+    """One, unless it is larger than a node. They are of equal size, and the first serves HTTP."""
+
+    @property
+    def node(self) -> str:
+        return self.shares[0].node
 
     def process(
-        self, network: "Network", ports: tuple[int, ...], argv: tuple[str, ...], env: dict[str, str]
+        self,
+        url: str,
+        ports: tuple[int, ...],
+        argv: tuple[str, ...],
+        env: dict[str, str],
+        node_rank: int = 0,
+        **declared: Any,
     ) -> "Process":
-        """The first port is its HTTP port."""
-        return Process(self.name, self.role, self.node, argv, network.url(self.node, ports[0]), ports, self.gpus, env)
+        """The one that runs this share. declared holds more of its fields."""
+        share, name = self.shares[node_rank], f"{self.name}.{node_rank}" if node_rank else self.name
+        return Process(name, self.role, share.node, argv, url, ports, share.gpus, env, node_rank, **declared)
 
 
 @dataclass(frozen=True)
@@ -33,50 +55,81 @@ class Process:
     node: str
     argv: tuple[str, ...]
     url: str
+    """Where the lead node reaches its HTTP. Empty if it has none: it then counts as healthy while it runs."""
     ports: tuple[int, ...]
     """Every port that it is known to open."""
     gpus: tuple[Device, ...] = ()
     env: dict[str, str] = field(default_factory=dict)
     """Added to the inherited environment, which is never recorded: secrets travel there."""
+    node_rank: int = 0
     health_path: str = "/health"
     waits_for: tuple[str, ...] = ()
+    on_host: bool = False
+    """Not of the engine's environment, so never put in its container."""
+    ipc_keys: tuple[int, ...] = ()
+    shm_patterns: tuple[str, ...] = ()
+    """System V objects, and globs under /dev/shm, that it may leave behind. Those that it made are removed."""
 
 
 @dataclass(frozen=True)
 class NodeBinding:
-    """What a node publishes: its address and the start of a block of free ports."""
+    """What a node publishes."""
 
     host: str
+    """The address at which the other nodes reach it; loopback if there are none."""
     first_port: int
+    """The start of a block of free ports."""
+    scratch: str = "/tmp/pdrun-XXXXXXXX"
+    """A private folder on the node, short enough for Unix sockets, which is removed with the deployment."""
+    interface: str = "lo"
+
+
+@dataclass(frozen=True)
+class Front:
+    """Where clients talk to the deployment, on the lead node."""
+
+    host: str = LOOPBACK
+    port: int | None = None
 
 
 class Network:
     """Hands out each node's ports in order, so that none is given twice."""
 
-    def __init__(self, bindings: dict[str, NodeBinding], front_port: int | None = None) -> None:
-        self._bindings = bindings
-        self._front_port = front_port
-        self._taken = dict.fromkeys(bindings, 0)
+    def __init__(self, bindings: dict[str, NodeBinding], front: Front) -> None:
+        self.bindings, self.front = bindings, front
+        self.lead = next(iter(bindings))
+        """The node of the client, the router and the services."""
+        self.taken = dict.fromkeys(bindings, 0)
 
     def host(self, node: str) -> str:
-        return self._bindings[node].host
+        """For what other workers connect to. Bind to it, and advertise it."""
+        return self.bindings[node].host
 
-    def url(self, node: str, port: int) -> str:
-        return base_url(self.host(node), port)
+    def http_host(self, node: str) -> str:
+        """For what only the lead node connects to, which on that node need not be exposed."""
+        if node != self.lead:
+            return self.host(node)
+        return "::1" if ":" in self.host(node) else LOOPBACK
 
     def take(self, node: str, count: int) -> tuple[int, ...]:
-        """Consecutive ports, for engines that derive one per rank from the first."""
-        first = self._bindings[node].first_port + self._taken[node]
-        self._taken[node] += count
+        """Consecutive ports, for engines that derive one per rank from the first.
+
+        How many a plan takes must not depend on their numbers: a plan with placeholders sizes the real block.
+        """
+        first = self.bindings[node].first_port + self.taken[node]
+        self.taken[node] += count
         return tuple(range(first, first + count))
 
-    def take_front_port(self, node: str) -> int:
-        """The port that clients talk to."""
-        return self._front_port or self.take(node, 1)[0]
+    def take_front_port(self) -> int:
+        return self.front.port or self.take(self.lead, 1)[0]
+
+
+def host_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def base_url(host: str, port: int) -> str:
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"http://{host_port(host, port)}"
 
 
 def own_python(statement: str) -> tuple[str, ...]:

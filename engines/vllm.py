@@ -3,13 +3,13 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from engines.adapter import Engine, Install, Symptom
+from engines.adapter import Engine, EngineSettings, Install, Needs, Symptom
 from engines.memory import batch_limits, block_size, memory_budget
 from engines.problems import Problem
-from engines.process import Network, Process, Worker
+from engines.process import Network, Process, Worker, base_url
 from engines.proxy.launch import pinned_routes, proxy_process
 from engines.topology import Role
 from engines.vllm_metrics import COUNTERS, FLUSH_PATH, KV_USAGE
@@ -51,6 +51,7 @@ MANAGED_FLAGS = {
     "data-parallel-rpc-port": "launcher.port",
 }
 MANAGED_ENV = ("CUDA_VISIBLE_DEVICES", "VLLM_NIXL_SIDE_CHANNEL_PORT", "VLLM_NIXL_SIDE_CHANNEL_HOST")
+WATCHED_ENV = ("PYTORCH_CUDA_ALLOC_CONF",)
 
 CPU_ENV = {
     # The NIXL connector pins each engine to the last core, where more threads only get in each other's way.
@@ -65,9 +66,6 @@ _MORE_MEMORY = "raise the role's tp or gpu_memory_utilization, or lower model.ma
 
 
 class Vllm(Engine):
-    command = "vllm"
-    packages = ("vllm", "nixl", "torch")
-    watched_env = ("PYTORCH_CUDA_ALLOC_CONF",)
     api_key_env = "VLLM_API_KEY"
     counters = COUNTERS
     kv_usage = KV_USAGE
@@ -87,17 +85,26 @@ class Vllm(Engine):
         ),
     )
 
+    @classmethod
+    def needs(cls, settings: EngineSettings) -> Needs:
+        return Needs(("vllm", "nixl", "torch"), command="vllm", watched_env=WATCHED_ENV)
+
     def processes(self, workers: Sequence[Worker], network: Network) -> list[Process]:
         servers = [self._server(worker, network) for worker in workers]
         return [*servers, proxy_process(servers, network, self.serving.engine.routing)]
 
-    def probe_routes(self, workers: Sequence[Worker]) -> list[dict[str, str]]:
+    def probe_routes(self, workers: Sequence[Worker]) -> Iterable[dict[str, str]]:
         return pinned_routes(workers)
 
     def _server(self, worker: Worker, network: Network) -> Process:
         role, host = worker.settings, network.host(worker.node)
         ports = network.take(worker.node, 1)
-        flags = {"host": host, "port": ports[0], **self._model_flags(), **self._role_flags(role)}
+        flags = {
+            "host": network.http_host(worker.node),
+            "port": ports[0],
+            **self._model_flags(),
+            **self._role_flags(role),
+        }
         env = {
             "VLLM_HOST_IP": host,
             "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "600",  # longer than the proxy keeps an idle connection
@@ -119,7 +126,7 @@ class Vllm(Engine):
             env |= {"VLLM_NIXL_SIDE_CHANNEL_HOST": host, "VLLM_NIXL_SIDE_CHANNEL_PORT": str(side_channels[0])}
             flags["kv-transfer-config"] = self._connector(worker.role) | passed.pop("kv-transfer-config", {})
         return worker.process(
-            network,
+            base_url(network.http_host(worker.node), ports[0]),
             ports,
             argv=(*self._program(), "serve", self.serving.weights, *_spell_flags(flags | passed)),
             env=env | {name: _spell_value(value) for name, value in role.env.items() if value is not None},
@@ -172,7 +179,10 @@ class Vllm(Engine):
     def _device_env(self, worker: Worker) -> dict[str, str]:
         if not self.serving.hardware.is_cpu:
             # CUDA's own order is fastest first, which need not be that of nvidia-smi.
-            return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, worker.gpus))}
+            return {
+                "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+                "CUDA_VISIBLE_DEVICES": ",".join(map(str, worker.shares[0].gpus)),
+            }
         if worker.settings.gpus_per_worker == 1:  # saves starting a second interpreter
             return CPU_ENV | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
         return CPU_ENV
@@ -197,8 +207,9 @@ class Vllm(Engine):
             )
         for name, role in serving.topology.roles.items():
             yield from _role_problems(f"topology.{name}", role)
-        if serving.topology.disaggregated:
-            yield from self._transfer_problems(serving.topology.prefill, serving.topology.decode)
+
+    def role_problems(self) -> Iterator[Problem]:
+        return self._transfer_problems(self.serving.topology.prefill, self.serving.topology.decode)
 
     def warnings(self) -> Iterator[str]:
         version = self.serving.install.versions.get("vllm") if self.serving.install else None
@@ -224,7 +235,7 @@ class Vllm(Engine):
 
     def _allocator_problems(self, name: str, role: Role) -> Iterator[Problem]:
         env = (self.serving.install.env if self.serving.install else {}) | role.env
-        for variable in self.watched_env:
+        for variable in WATCHED_ENV:
             if "expandable_segments:True" in str(env.get(variable)) and not _passed_flags(role).get(
                 "enable-cumem-allocator"
             ):

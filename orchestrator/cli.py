@@ -1,10 +1,20 @@
 """The pdrun command. Imports wait until a command needs them, so that --help and a dry run stay quick."""
 
 import os
+import pkgutil
 import sys
 
 from orchestrator.exit_status import BAD_INPUT, DONE, FAILED
 from orchestrator.interrupts import Interrupts
+
+COMMANDS = {
+    "serve": "orchestrator.run_command:serve",
+    "report": "orchestrator.report_command:report",
+    "doctor": "orchestrator.doctor.command:doctor",
+    "predict": "orchestrator.predict_command:predict",
+    "calibrate": "orchestrator.calibrate_command:calibrate",
+}
+"""Each takes its arguments and the Interrupts, and returns the exit status."""
 
 
 def main() -> None:
@@ -43,11 +53,6 @@ def _command(argv: list[str], interrupts: Interrupts) -> int:
 
         print(f"pdrun {version('pdrun')}")
         return DONE
-    if argv[:1] == ["report"]:
-        from orchestrator.report_command import report
-
-        return report(argv[1:])
-    from orchestrator.run_command import run
-
-    serve = argv[:1] == ["serve"]
-    return run(argv[1:] if serve else argv, serve, interrupts)
+    name = argv[0] if argv and argv[0] in COMMANDS else None
+    command = pkgutil.resolve_name(COMMANDS[name] if name else "orchestrator.run_command:run")
+    return int(command(argv[1:] if name else argv, interrupts))

@@ -11,17 +11,19 @@ from engines.adapter import Engine, Serving
 from engines.hardware import GIB, Hardware
 from engines.model import Model
 from engines.problems import BadInput, Problem, refuse_if_any
-from engines.process import Device
+from engines.process import LOOPBACK, Device
 from orchestrator.config.checks import config_problems, config_warnings
 from orchestrator.config.schema import Config
 from orchestrator.facts.checkpoint import resolve_model
 from orchestrator.facts.endpoint import Endpoint, base_of, describe
 from orchestrator.facts.gpus import Gpu, device_pool, find_gpu
 from orchestrator.facts.install import find_install
+from orchestrator.facts.parser import ParserUnavailable, parser_problems
 from orchestrator.fit import context_problems, fit_problems
 from orchestrator.job import Job
 from orchestrator.launch.ports import is_free
-from orchestrator.plan import LOOPBACK, place
+from orchestrator.placement import lay_out
+from orchestrator.plan import LOCAL_NODE
 from sweeps.traffic.material import Material, load_material
 
 SPARE_FILES = 64
@@ -73,13 +75,14 @@ def _endpoint_job(config: Config, material: Material | None, problems: list[Prob
 
 def _launch_job(config: Config, gpus: list[Gpu], material: Material | None, problems: list[Problem]) -> Job | None:
     adapter = _adapter(config)
+    needs = adapter.needs(config.engine)
     # A dry run may be for another machine: it then trusts the hardware group, and does not look for the engine.
-    real = not adapter.simulated and not config.dry_run
-    here = real or (not adapter.simulated and _describes(config.hardware, gpus))
+    real = not needs.simulated and not config.dry_run
+    here = real or (not needs.simulated and _describes(config.hardware, gpus))
     devices: list[Device] = []
     hardware, install = config.hardware, None
     with _collecting(problems):
-        devices = _devices(config, gpus if here else [], adapter.simulated, problems)
+        devices = _devices(config, gpus if here else [], needs.simulated, problems)
     if here:
         used = [gpu for device in devices if (gpu := find_gpu(device, gpus))]
         hardware = _as_found(hardware, used or gpus)
@@ -87,9 +90,9 @@ def _launch_job(config: Config, gpus: list[Gpu], material: Material | None, prob
         problems.append(
             Problem("hardware.memory_gib", f"{hardware.name} has no memory size.", "set it, in GiB per GPU.")
         )
-    if real and adapter.packages:
+    if needs.packages and not config.dry_run:
         with _collecting(problems):
-            install = find_install(adapter, config.engine.python)
+            install = find_install(needs, config.engine.python)
     if (port := config.launcher.port) and not config.dry_run and not is_free(LOOPBACK, port):
         problems.append(
             Problem("launcher.port", f"port {port} is taken.", "choose another, or remove it to get a free one.")
@@ -99,13 +102,23 @@ def _launch_job(config: Config, gpus: list[Gpu], material: Material | None, prob
     engine = adapter(Serving(model, hardware, config.topology, config.engine, model.path or "", install))
     problems += fit_problems(model, hardware, config.topology, material)
     problems += engine.problems()
+    mismatches = list(engine.role_problems()) if config.topology.disaggregated else []
+    if not config.engine.ignore_role_rules:
+        problems += mismatches
     if problems:
         return None
     config = replace(config, model=model, hardware=hardware)
     warnings = [*config_warnings(config), *engine.warnings(), *(material.warnings if material else ())]
-    job = Job(config, material, engine, None, place(config.topology, devices), warnings)
+    warnings += [f"A rule between the roles is ignored: {mismatch.cause}" for mismatch in mismatches]
+    layout = lay_out(config.topology, config.topology.gpus)
+    job = Job(config, material, engine, None, layout, {LOCAL_NODE: tuple(devices)}, warnings)
     if real:
         problems += _busy_problems(job, gpus)
+    if install and engine.parser and config.engine.check_arguments and not problems:
+        try:
+            problems += parser_problems(engine.parser, install, job.plan().processes)
+        except ParserUnavailable as error:
+            warnings.append(f"The engine's parser does not run here, so the commands are unchecked: {error}")
     return job
 
 
@@ -166,7 +179,7 @@ def _for_hardware(model: Model, hardware: Hardware) -> Model:
 
 def _busy_problems(job: Job, gpus: list[Gpu]) -> Iterator[Problem]:
     for worker in job.workers:
-        for gpu in filter(None, (find_gpu(device, gpus) for device in worker.gpus)):
+        for gpu in filter(None, (find_gpu(device, gpus) for device in worker.shares[0].gpus)):
             wanted = worker.settings.gpu_memory_utilization * (gpu.memory_gib or 0)
             if gpu.free_gib is not None and gpu.free_gib < wanted:
                 cause = (

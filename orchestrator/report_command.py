@@ -8,6 +8,7 @@ from engines.problems import BadInput, Problem, refuse_if_any, suggest
 from engines.settings import limit_problems
 from orchestrator import display
 from orchestrator.exit_status import DONE
+from orchestrator.interrupts import Interrupts
 from orchestrator.provenance import command_line, now
 from reports.comparison import Comparison
 from reports.html import write_report
@@ -39,7 +40,7 @@ def publish(folder: RunFolder) -> list[Run]:
     return comparison.runs
 
 
-def report(argv: list[str]) -> int:
+def report(argv: list[str], interrupts: Interrupts) -> int:
     if {"-h", "--help"} & set(argv):
         print(USAGE)
         return DONE

@@ -14,13 +14,16 @@ from orchestrator.facts.gpus import Gpu, detect_gpus
 from orchestrator.interrupts import Interrupts
 from orchestrator.job import Job
 from orchestrator.launch.channel import Channel
-from orchestrator.plan import PLACEHOLDER_BINDINGS
 from orchestrator.preflight import preflight
 from orchestrator.provenance import command_line, describe_run, now
 from sweeps.run_folder import RunFolder, file_name, out_problems, write_json
 
 
-def run(argv: list[str], serve: bool, interrupts: Interrupts) -> int:
+def serve(argv: list[str], interrupts: Interrupts) -> int:
+    return run(argv, interrupts, serve=True)
+
+
+def run(argv: list[str], interrupts: Interrupts, serve: bool = False) -> int:
     composer = Composer(argv)
     if composer.show_hydra_output():
         return DONE
@@ -106,9 +109,10 @@ def _check(request: Request, gpus: list[Gpu]) -> Job | BadInput:
 def _with_weights(job: Job) -> Job:
     """Downloads them once, so that every role is given the same folder."""
     model = job.config.model
-    if job.engine is None or job.simulated or job.config.dry_run or hub.needs_no_files(model):
+    files = job.engine.needs(job.config.engine).model_files if job.engine else "none"
+    if files == "none" or job.config.dry_run or hub.needs_no_files(model):
         return job
-    return _loading_from(job, hub.fetch(model))
+    return _loading_from(job, hub.fetch(replace(model, dummy_weights=True) if files == "tokenizer" else model))
 
 
 def _loading_from(job: Job, weights: str) -> Job:
@@ -123,7 +127,7 @@ def _create_folder(request: Request, job: Job | None, out: str | Path | None, va
 
 
 def _carry_out(job: Job, folder: RunFolder, interrupts: Interrupts) -> None:
-    plan = job.plan(PLACEHOLDER_BINDINGS)
+    plan = job.plan()
     if job.config.dry_run or job.endpoint:  # otherwise the agent writes it, with the real ports
         write_json(folder.plan_file, plan.to_json({}))
     if job.config.dry_run:
@@ -133,7 +137,11 @@ def _carry_out(job: Job, folder: RunFolder, interrupts: Interrupts) -> None:
     from orchestrator.launch.submit import launch
     from orchestrator.live import following
 
-    if job.engine and not job.simulated and hub.needs_no_files(job.config.model):
+    if (
+        job.engine
+        and job.engine.needs(job.config.engine).model_files != "none"
+        and hub.needs_no_files(job.config.model)
+    ):
         job = _loading_from(job, hub.write_dummy_model(job.config.model, Channel(folder).path / "model"))
     with following(job, plan, folder) as show:
         launch(job, folder, interrupts, show)

@@ -1,6 +1,7 @@
 """Measures one load point after another against a server, however it was started."""
 
 import time
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -45,6 +46,9 @@ class Snapshot:
 class Observer(Protocol):
     def snapshot(self) -> Snapshot: ...
 
+    def recording(self, point: int) -> AbstractContextManager[None]:
+        """Held around a point's measured requests."""
+
     def flush_caches(self) -> list[str] | None:
         """Returns the workers that refused; None if this run does not flush."""
 
@@ -84,7 +88,8 @@ class Sweep:
         clients = load.clients or clients_for(streams or 1)
 
         before = self._settle()
-        recording = self._run(phase, clients, warmup=False)
+        with self._observer.recording(index):
+            recording = self._run(phase, clients, warmup=False)
         after = self._observer.snapshot()
         probed, self._last_probe = self._last_probe, self._probe.run() if self._probe else None
 

@@ -11,6 +11,16 @@ settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are too slow or too large for CI")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
 def require(found, how):
     """A missing real component fails in CI, and skips elsewhere."""
     if not found:
@@ -25,6 +35,7 @@ def no_gpus(tmp_path_factory):
         FakeMachine(tmp_path_factory.mktemp("machine"), patch).set_gpus(0)
         for name in ("CUDA_VISIBLE_DEVICES", "VLLM_API_KEY", "PDRUN_API_KEY"):
             patch.delenv(name, raising=False)
+        patch.setenv("PDRUN_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
 
 

@@ -8,12 +8,13 @@ from hypothesis import strategies as st
 from engines.adapter import EngineSettings, Serving
 from engines.hardware import Hardware
 from engines.model import Model, Shape
-from engines.process import NodeBinding
+from engines.process import Front, NodeBinding
 from engines.sim.adapter import Simulator
 from engines.topology import Role, Topology
 from engines.vllm import CPU_ENV, Vllm
 from orchestrator.launch import ports
-from orchestrator.plan import LOCAL_NODE, make_plan, place
+from orchestrator.placement import lay_out, place
+from orchestrator.plan import LOCAL_NODE, make_plan
 from tests.rigs.planning import PUBLISHED, VLLM_DRY_RUN, flag, processes_for
 
 FP8_70B = "RedHatAI/Meta-Llama-3.1-70B-Instruct-FP8"
@@ -78,8 +79,9 @@ def test_a_cpu_plan_has_them_all():
 
 
 def test_tp_groups_keep_to_aligned_gpus():
-    workers = place(Topology(prefill=Role(workers=1), decode=Role(workers=1, tp=4)), range(8))
-    assert [worker.gpus for worker in workers] == [(4,), (0, 1, 2, 3)]
+    topology = Topology(prefill=Role(workers=1), decode=Role(workers=1, tp=4))
+    workers = place(topology, lay_out(topology, 8), {LOCAL_NODE: range(8)})
+    assert [worker.shares[0].gpus for worker in workers] == [(4,), (0, 1, 2, 3)]
 
 
 roles = st.builds(
@@ -95,7 +97,12 @@ def test_no_port_or_gpu_is_given_twice(topology, adapter):
     shape = Shape(layers=4, hidden=512, heads=8, kv_heads=8, head_dim=64, intermediate=1024, vocab=1000, context=512)
     hardware = Hardware(memory_gib=80, bf16_tflops=1, memory_gb_s=1, link_gb_s=1, network_gb_s=1)
     engine = adapter(Serving(Model(path="m", shape=shape), hardware, topology, EngineSettings(), "m"))
-    plan = make_plan(engine, place(topology, range(1000)), {LOCAL_NODE: NodeBinding("::1", 12000)}, None)
+    plan = make_plan(
+        engine,
+        place(topology, lay_out(topology, 1000), {LOCAL_NODE: range(1000)}),
+        {LOCAL_NODE: NodeBinding("::1", 12000)},
+        Front(),
+    )
     every_port = sorted(port for process in plan.processes for port in process.ports)
     assert every_port == list(range(12000, 12000 + len(every_port)))
     assert sorted(gpu for process in plan.processes for gpu in process.gpus) == list(range(topology.gpus))

@@ -1,8 +1,10 @@
 """A server whose handlers are cancelled when their client goes away."""
 
 import asyncio
+import hmac
 import http
 import logging
+import os
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -11,9 +13,12 @@ from typing import Any, cast
 import httptools
 import orjson
 
+from engines.process import API_KEY_ENV
+
 MAX_BODY_BYTES = 256 * 2**20
 BACKLOG = 8192
 JSON = "application/json"
+OPEN_PATHS = ("/health", "/metrics")
 
 
 class HttpError(Exception):
@@ -98,6 +103,24 @@ Routes = dict[tuple[str, str], Handler]
 
 async def listen(routes: Routes, host: str, port: int) -> asyncio.Server:
     return await asyncio.get_running_loop().create_server(lambda: _Connection(routes), host, port, backlog=BACKLOG)
+
+
+def guarded(routes: Routes) -> Routes:
+    """With a key in the environment, all routes but health and metrics ask for it."""
+    key = os.environ.get(API_KEY_ENV, "").strip()
+
+    def guard(handler: Handler) -> Handler:
+        async def handle(request: Request, response: Response) -> None:
+            scheme, _, given = request.headers.get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), key.encode()):
+                raise HttpError(401, "Send the API key as a bearer token.")
+            await handler(request, response)
+
+        return handle
+
+    return {
+        route: guard(handler) if key and route[1] not in OPEN_PATHS else handler for route, handler in routes.items()
+    }
 
 
 async def healthy(request: Request, response: Response) -> None:

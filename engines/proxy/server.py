@@ -6,7 +6,7 @@ import uuid
 import uvloop
 
 from engines.http.client import Buffer, Pool, Sink
-from engines.http.server import HttpError, Request, Response, Routes, healthy, listen
+from engines.http.server import HttpError, Request, Response, Routes, guarded, healthy, listen
 from engines.proxy.handoff import decode_body, prefill_body
 from engines.proxy.routing import PIN_HEADER, POLICIES, Balancer
 
@@ -73,7 +73,7 @@ def main() -> None:
 
     async def serve() -> None:
         proxy = Proxy(dict(args.prefill), dict(args.decode + args.agg), args.policy)
-        server = await listen(proxy.routes(), args.host, args.port)
+        server = await listen(guarded(proxy.routes()), args.host, args.port)
         print(f"Routing {args.policy} on {args.host}:{args.port}")
         await server.serve_forever()
 

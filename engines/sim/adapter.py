@@ -1,13 +1,13 @@
 """The simulator as an engine: one process per worker, behind the built-in proxy."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from engines.adapter import Engine
+from engines.adapter import Engine, EngineSettings, Needs
 from engines.memory import batch_limits, block_size, memory_budget
 from engines.problems import Problem
-from engines.process import Network, Process, Worker, own_program
-from engines.proxy.launch import pinned_routes, proxy_process
+from engines.process import Network, Process, Worker, base_url, own_program, own_python
+from engines.proxy.launch import pinned_routes, proxy_problems, proxy_process
 from engines.sim.cost import RATES, cost_model
 from engines.sim.scheduler import Limits
 from engines.sim.spec import WorkerSpec
@@ -18,12 +18,19 @@ MAX_WORKERS = 128
 
 
 class Simulator(Engine):
-    simulated = True
     counters = COUNTERS
     kv_usage = KV_USAGE
     flush_path = FLUSH_PATH
 
+    @classmethod
+    def needs(cls, settings: EngineSettings) -> Needs:
+        return Needs(simulated=True, model_files="none")
+
     def problems(self) -> Iterator[Problem]:
+        yield from self.unused_settings()
+        yield from proxy_problems(self.serving.engine)
+        if self.serving.engine.router != "builtin":
+            yield Problem("engine.router", "the simulator has no router of its own.", "use engine.router=builtin.")
         hardware, topology = self.serving.hardware, self.serving.topology
         if hardware.is_cpu:
             fix = "name a GPU, such as hardware=h100, or run on the CPU for real with engine=vllm."
@@ -43,10 +50,10 @@ class Simulator(Engine):
                 yield f"topology.{name}.args are a real engine's flags, and have no effect on the simulator."
 
     def processes(self, workers: Sequence[Worker], network: Network) -> list[Process]:
-        servers = [self._server(worker, network) for worker in workers]
+        servers = [process for worker in workers for process in self._servers(worker, network)]
         return [*servers, proxy_process(servers, network, self.serving.engine.routing)]
 
-    def probe_routes(self, workers: Sequence[Worker]) -> list[dict[str, str]]:
+    def probe_routes(self, workers: Sequence[Worker]) -> Iterable[dict[str, str]]:
         return pinned_routes(workers)
 
     def spec(self, role: Role) -> WorkerSpec:
@@ -72,14 +79,17 @@ class Simulator(Engine):
             cost=cost_model(model, hardware, role, peer_tp, crosses_nodes=topology.gpus > hardware.node_size),
         )
 
-    def _server(self, worker: Worker, network: Network) -> Process:
-        ports = network.take(worker.node, 1 if worker.role == "agg" else 2)
-        options = ["--host", network.host(worker.node), "--port", str(ports[0])]
+    def _servers(self, worker: Worker, network: Network) -> Iterator[Process]:
+        """The first share simulates the whole worker. The others only stand where an engine's ranks would."""
+        host, ports = network.http_host(worker.node), network.take(worker.node, 1 if worker.role == "agg" else 2)
+        options = ["--host", host, "--port", str(ports[0])]
         if worker.role != "agg":
-            options += ["--side-channel-port", str(ports[1])]
-        return worker.process(
-            network,
-            ports,
-            argv=(*own_program("engines.sim.server"), *options, "--spec", self.spec(worker.settings).to_json()),
-            env={name: str(value) for name, value in worker.settings.env.items()},
-        )
+            options += ["--side-channel-host", network.host(worker.node), "--side-channel-port", str(ports[1])]
+        server = (*own_program("engines.sim.server"), *options, "--spec", self.spec(worker.settings).to_json())
+        for rank, share in enumerate(worker.shares):
+            env = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, share.gpus))}
+            env |= {name: str(value) for name, value in worker.settings.env.items()}
+            if rank:
+                yield worker.process("", (), own_python("import signal; signal.pause()"), env, rank, on_host=True)
+            else:
+                yield worker.process(base_url(host, ports[0]), ports, server, env, on_host=True)

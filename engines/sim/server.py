@@ -6,7 +6,7 @@ import asyncio
 import uvloop
 
 from engines.adapter import SIMULATOR_OWNER
-from engines.http.server import HttpError, Request, Response, Routes, healthy, listen
+from engines.http.server import HttpError, Request, Response, Routes, guarded, healthy, listen
 from engines.sim.kv_pool import block_hashes
 from engines.sim.metrics import Registry
 from engines.sim.openai import DONE, Exchange, event
@@ -115,15 +115,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="pdrun simulated worker")
     parser.add_argument("--host", required=True)
     parser.add_argument("--port", type=int, required=True)
+    parser.add_argument("--side-channel-host")
     parser.add_argument("--side-channel-port", type=int)
     parser.add_argument("--spec", type=WorkerSpec.from_json, required=True)
     args = parser.parse_args()
 
     async def serve() -> None:
-        channel = SideChannel(args.host, args.side_channel_port, args.spec.tp) if args.side_channel_port else None
+        side_host = args.side_channel_host or args.host
+        channel = SideChannel(side_host, args.side_channel_port, args.spec.tp) if args.side_channel_port else None
         if channel:
-            await listen(channel.routes(), args.host, args.side_channel_port)
-        server = await listen(SimulatedWorker(args.spec, channel).routes(), args.host, args.port)
+            await listen(channel.routes(), side_host, args.side_channel_port)
+        server = await listen(guarded(SimulatedWorker(args.spec, channel).routes()), args.host, args.port)
         print(f"Simulating {args.spec.model} on {args.host}:{args.port} with {args.spec.limits}")
         await server.serve_forever()
 

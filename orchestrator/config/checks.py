@@ -7,12 +7,12 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from engines.problems import Problem
+from engines.process import API_KEY_ENV
 from engines.settings import limit_problems
 from engines.topology import ROLES, Role
 from orchestrator.config.schema import Config
 from sweeps.settings import Workload
 
-API_KEY_ENV = "PDRUN_API_KEY"
 _SECRET_NAME = re.compile(r"(^|[_.-])(token|secret|password|passwd|credentials?|(api|access|secret)[_-]?key)$", re.I)
 _URL_WITH_PASSWORD = re.compile(r"://[^/\s]*:[^/\s]*@")
 
@@ -22,6 +22,7 @@ def config_problems(config: Config) -> Iterator[Problem]:
     yield from config.workload.problems()
     yield from config.load.problems(config.workload)
     yield from _secret_problems("workload.extra_body", config.workload.extra_body)
+    yield from _secret_problems("engine.router_args", config.engine.router_args)
     yield from _header_problems(config.workload)
     for name in ROLES:
         role = getattr(config.topology, name)

@@ -37,7 +37,7 @@ OUR_FOLDER = Path(conf.__file__).parent
 HELP = Path(__file__).with_name("help.txt")
 GROUPS = ("topology", "model", "engine", "hardware", "launcher", "workload", "load", "slo", "experiment")
 _FREE_MAP = re.compile(
-    r"(topology\.\w+\.(args|env)|model\.checkpoints|workload\.(extra_body|headers|header_env))(\..+)?"
+    r"(topology\.\w+\.(args|env)|engine\.router_args|model\.checkpoints|workload\.(extra_body|headers|header_env))(\..+)?"
 )
 _PLAIN_TEXT = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z/][a-z0-9/:._-]*", re.I | re.A)
 _TEXT_KEYS = ("out", "endpoint", "model.path", "model.name", "engine.python", "workload.trace", "workload.prompts")

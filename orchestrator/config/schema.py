@@ -9,6 +9,8 @@ from engines.model import Model
 from engines.settings import setting
 from engines.topology import Topology
 from sweeps.settings import Load, Slo, Workload
+from sweeps.sizing import Sizing
+from sweeps.telemetry.settings import Profile, Telemetry
 
 
 @dataclass
@@ -31,6 +33,9 @@ class Config:
     workload: Workload = field(default_factory=Workload)
     load: Load = field(default_factory=Load)
     slo: Slo = field(default_factory=Slo)
+    sizing: Sizing = field(default_factory=Sizing)
+    telemetry: Telemetry = field(default_factory=Telemetry)
+    profile: Profile = field(default_factory=Profile)
     endpoint: str | None = None
     """The base URL of a server that already runs. Nothing is launched."""
     gpus: int | None = setting(None, at_least=1)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from engines.adapter import SIMULATOR_OWNER
 from engines.problems import BadInput, Problem
-from orchestrator.config.checks import API_KEY_ENV, is_header_value
+from engines.process import API_KEY_ENV
+from orchestrator.config.checks import is_header_value
 from sweeps.settings import Workload
 
 

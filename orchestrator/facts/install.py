@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from engines.adapter import Engine, Install
+from engines.adapter import Install, Needs
 from engines.problems import BadInput, Problem
 
 _PROBE = """
@@ -24,16 +24,16 @@ print(json.dumps({"versions": found, "platform": sys.platform}))
 """
 
 
-def find_install(engine: type[Engine], python: str | None) -> Install:
+def find_install(needs: Needs, python: str | None) -> Install:
     """In engine.python; else beside pdrun; else beside the engine's command on PATH."""
     if python:
-        return _probe(engine, _interpreter(python))
-    own = _probe(engine, Path(sys.executable))
-    command = shutil.which(engine.command) if engine.command else None
-    if engine.packages[0] in own.versions or command is None:
+        return _probe(needs, _interpreter(python))
+    own = _probe(needs, Path(sys.executable))
+    command = shutil.which(needs.command) if needs.command else None
+    if needs.packages[0] in own.versions or command is None:
         return own
     neighbour = shutil.which("python3", path=Path(command).resolve().parent) or shutil.which("python3")
-    return _probe(engine, Path(neighbour)) if neighbour else own
+    return _probe(needs, Path(neighbour)) if neighbour else own
 
 
 def _interpreter(python: str) -> Path:
@@ -45,10 +45,10 @@ def _interpreter(python: str) -> Path:
     return Path(found).absolute()  # not resolved: a virtual environment's interpreter is a link
 
 
-def _probe(engine: type[Engine], python: Path) -> Install:
+def _probe(needs: Needs, python: Path) -> Install:
     try:
         result = subprocess.run(
-            [python, "-c", _PROBE, *engine.packages],
+            [python, "-c", _PROBE, *needs.packages],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=120,
@@ -58,6 +58,8 @@ def _probe(engine: type[Engine], python: Path) -> Install:
     except (OSError, subprocess.SubprocessError, ValueError, IndexError):
         cause = f"{python} does not run as a Python interpreter."
         raise BadInput(Problem("engine.python", cause, "give the interpreter of the engine's environment.")) from None
-    command = python.with_name(engine.command) if engine.command else None
-    found["env"] = {name: os.environ[name] for name in engine.watched_env if name in os.environ}
+    command = python.with_name(needs.command) if needs.command else None
+    found["env"] = {name: os.environ[name] for name in needs.watched_env if name in os.environ}
+    search = os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)])
+    found["programs"] = {name: path for name in needs.programs if (path := shutil.which(name, path=search))}
     return Install(str(python), str(command) if command and os.access(command, os.X_OK) else None, **found)

@@ -4,11 +4,11 @@ import contextlib
 import os
 import resource
 import sys
+import tempfile
 import traceback
 
 from engines.problems import BadInput
-from engines.process import NodeBinding
-from orchestrator.config.checks import API_KEY_ENV
+from engines.process import API_KEY_ENV, LOOPBACK, NodeBinding
 from orchestrator.facts.endpoint import request_headers
 from orchestrator.job import Job
 from orchestrator.launch import ports
@@ -16,7 +16,7 @@ from orchestrator.launch.channel import SERVING, STOPPING, Channel
 from orchestrator.launch.deployment import Deployment
 from orchestrator.launch.keeper import Keeper
 from orchestrator.launch.watch import Failed, Stopped, Watch
-from orchestrator.plan import LOCAL_NODE, LOOPBACK, PLACEHOLDER_BINDINGS
+from orchestrator.plan import LOCAL_NODE
 from sweeps.client.target import Target
 from sweeps.run_folder import RunFolder
 
@@ -51,18 +51,19 @@ def _work(job: Job, folder: RunFolder, watch: Watch, teardown: contextlib.ExitSt
     headers, secrets = request_headers(config.workload, job.engine.api_key_env if job.engine else API_KEY_ENV)
     extra_body = config.workload.extra_body
     if job.engine:
-        count = sum(len(process.ports) for process in job.plan(PLACEHOLDER_BINDINGS).processes)
+        count = job.plan().ports_taken[LOCAL_NODE]
         first_port = teardown.enter_context(
             ports.reserve(LOOPBACK, count, ports.ephemeral_range(), config.launcher.port)
         )
-        plan = job.plan({LOCAL_NODE: NodeBinding(LOOPBACK, first_port)})
+        scratch = teardown.enter_context(tempfile.TemporaryDirectory(prefix="pdrun-", dir="/tmp"))
+        plan = job.plan({LOCAL_NODE: NodeBinding(LOOPBACK, first_port, scratch)})
         keeper = teardown.enter_context(Keeper())
         watch.progress.pids.append(keeper.pid)
         watch.publish()
         target = Target(
             plan.router.url, config.model.path or "", config.model.shape.vocab, headers, secrets, extra_body
         )
-        deployment = Deployment(plan, job.engine, folder, keeper, watch)
+        deployment = Deployment(plan, job.engine, tuple(job.engine.probe_routes(job.workers)), folder, keeper, watch)
         deployment.bring_up(target, config.launcher.startup_timeout_s)
     else:
         assert job.endpoint

@@ -1,14 +1,18 @@
 """Brings a plan up, and notices when a part of it goes down."""
 
+import contextlib
 import time
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import httpx
+import psutil
 
 from engines.adapter import Engine
 from engines.process import Process
 from orchestrator.launch.channel import PROBING
-from orchestrator.launch.diagnosis import describe_exit, diagnose, find_symptom, tail
+from orchestrator.launch.diagnosis import count_in_log, describe_exit, diagnose, find_symptom, tail
 from orchestrator.launch.keeper import Keeper
 from orchestrator.launch.watch import Failed, Watch
 from orchestrator.plan import Plan
@@ -22,8 +26,16 @@ LOG_GRACE_S = 0.3
 
 
 class Deployment:
-    def __init__(self, plan: Plan, engine: Engine, folder: RunFolder, keeper: Keeper, watch: Watch) -> None:
-        self.plan, self.engine, self.pids = plan, engine, keeper.pids
+    def __init__(
+        self,
+        plan: Plan,
+        engine: Engine,
+        routes: tuple[dict[str, str], ...],
+        folder: RunFolder,
+        keeper: Keeper,
+        watch: Watch,
+    ) -> None:
+        self.plan, self.engine, self.routes, self.pids = plan, engine, routes, keeper.pids
         self._folder, self._keeper, self._watch = folder, keeper, watch
         self._states = watch.progress.states
         self._states |= {process.name: "waiting" for process in plan.processes}
@@ -47,8 +59,22 @@ class Deployment:
 
     def probe(self, target: Target, timeout_s: float) -> None:
         """Raises Failed, naming the worker, unless a request gets through every route."""
-        for headers in self.plan.probe_routes:
-            self._probe(target, headers, timeout_s)
+        entry = next(process for process in self.plan.processes if process.name == self.engine.probe_entry)
+        for headers in self.routes:
+            self._probe(replace(target, url=entry.url), headers, timeout_s)
+        if entry.url != target.url:
+            self._probe(target, {}, timeout_s)
+
+    def cpu_s(self, processes: Sequence[Process]) -> dict[str, float]:
+        """How much CPU time each has used so far."""
+        seconds = {}
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                seconds[process.name] = sum(psutil.Process(self.pids[process.name]).cpu_times()[:2])
+        return seconds
+
+    def log_counters(self, process: Process) -> dict[str, float]:
+        return count_in_log(self._folder.log_file(process.name), self.engine.log_counters)
 
     def _advance(self, process: Process) -> None:
         log = self._folder.log_file(process.name)
@@ -62,8 +88,11 @@ class Deployment:
             raise self._failure(process.name, "cannot become ready")
 
     def _is_healthy(self, process: Process) -> bool:
+        if not process.url:
+            return True
         try:
-            return self.client.get(process.url + process.health_path, timeout=HEALTH_TIMEOUT_S).status_code == 200
+            reply = self.client.get(process.url + process.health_path, timeout=HEALTH_TIMEOUT_S)
+            return reply.status_code == 200 and self.engine.is_ready(process, reply.text)
         except httpx.HTTPError:
             return False
 

@@ -2,7 +2,7 @@
 
 import re
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from engines.adapter import Symptom
@@ -22,6 +22,16 @@ def tail(log: Path, size: int = TAIL_BYTES) -> list[str]:
     except OSError:
         return []
     return [line.rstrip() for line in _COLOUR.sub("", text).splitlines() if line.strip()]
+
+
+def count_in_log(log: Path, patterns: Mapping[str, str]) -> dict[str, float]:
+    counts = dict.fromkeys(patterns, 0.0)
+    if patterns:
+        with log.open(errors="replace") as lines:
+            for line, (name, pattern) in ((line, item) for line in lines for item in patterns.items()):
+                if match := re.search(pattern, line):
+                    counts[name] += float(match[1]) if match.groups() else 1
+    return counts
 
 
 def find_symptom(lines: list[str], symptoms: Sequence[Symptom]) -> tuple[str, Symptom] | None:

@@ -54,7 +54,7 @@ def _subject(job: Job, target: Target, deployment: Deployment | None) -> Subject
             for worker in deployment.plan.workers
         },
         on_cpu=config.hardware.is_cpu,
-        routes=deployment.plan.probe_routes,
+        routes=deployment.routes,
         real_model=not job.simulated and not config.model.dummy_weights,
         block_size=block_size(config.hardware, reads_prompts),
         prefix_caching=reads_prompts.prefix_caching,

@@ -1,10 +1,10 @@
 """The workers' side of a sweep: their metrics, their CPU time and their caches."""
 
 import contextlib
+from collections.abc import Mapping
 from functools import partial
 
 import httpx
-import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
@@ -19,7 +19,7 @@ def parse_metrics(text: str) -> list[Sample]:
     return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
 
-def read_counters(samples: list[Sample], counters: dict[str, Counter]) -> dict[str, float]:
+def read_counters(samples: list[Sample], counters: Mapping[str, Counter]) -> dict[str, float]:
     """Those of the counters that are among the samples."""
     found = {
         name: [s.value for s in samples if s.name == counter.name and counter.labels.items() <= s.labels.items()]
@@ -51,13 +51,17 @@ class LaunchObserver:
         engine = deployment.engine
         for worker in deployment.plan.workers:
             samples = self._watch.call(partial(_scrape, deployment, self._timeout_s, worker))
-            snapshot.counters.setdefault(worker.role, {})[worker.name] = read_counters(samples, engine.counters)
+            counters = read_counters(samples, engine.counters) | deployment.log_counters(worker)
+            snapshot.counters.setdefault(worker.role, {})[worker.name] = counters
             if ranks := [sample.value for sample in samples if sample.name == engine.kv_usage]:
                 snapshot.kv_usage[worker.name] = max(ranks)
-        snapshot.cpu_s["router"] = _cpu_s(deployment, [deployment.plan.router])
+        snapshot.cpu_s["router"] = deployment.cpu_s([deployment.plan.router])
         if engine.simulated:
-            snapshot.cpu_s["simulator"] = _cpu_s(deployment, deployment.plan.workers)
+            snapshot.cpu_s["simulator"] = deployment.cpu_s(deployment.plan.workers)
         return snapshot
+
+    def recording(self, point: int) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def flush_caches(self) -> list[str] | None:
         deployment = self._deployment
@@ -82,11 +86,3 @@ def _flush(deployment: Deployment, timeout_s: float, headers: dict[str, str], wo
         return not reply.raise_for_status().content or reply.json().get("success") is not False
     except (httpx.HTTPError, ValueError):
         return False
-
-
-def _cpu_s(deployment: Deployment, processes: list[Process]) -> dict[str, float]:
-    seconds = {}
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            seconds[process.name] = sum(psutil.Process(deployment.pids[process.name]).cpu_times()[:2])
-    return seconds

@@ -6,7 +6,6 @@ from engines.problems import BadInput
 from orchestrator.config.auto import settle
 from orchestrator.config.compose import Composer
 from orchestrator.facts.gpus import detect_gpus
-from orchestrator.plan import PLACEHOLDER_BINDINGS
 from orchestrator.preflight import preflight
 
 VLLM_DRY_RUN = "engine=vllm hardware=h100 dry_run=true"
@@ -26,7 +25,7 @@ def job_for(line, *more, serve=False):
 
 
 def processes_for(line, *more):
-    return {process.name: process for process in job_for(line, *more).plan(PLACEHOLDER_BINDINGS).processes}
+    return {process.name: process for process in job_for(line, *more).plan().processes}
 
 
 def refusal_for(line, *more):

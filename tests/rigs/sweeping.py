@@ -1,5 +1,6 @@
 """A sweep in the test's own process."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 from sweeps.audits.evidence import Subject
@@ -27,6 +28,9 @@ class Quiet:
 
     def __init__(self, snapshot=Snapshot, flush_caches=lambda: None, sleep=lambda seconds: None):
         self.snapshot, self.flush_caches, self.sleep = snapshot, flush_caches, sleep
+
+    def recording(self, point):
+        return nullcontext()
 
     def tick(self):
         pass

@@ -1,0 +1,101 @@
+"""Which GPUs of which node each worker gets."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from engines.process import Device, Share, Worker
+from engines.topology import Role, Topology
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A share of a worker, as positions in the list of a node's GPUs."""
+
+    node: int
+    positions: range
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A placement before it is known which nodes and GPUs the run gets."""
+
+    seats: dict[str, list[Seat]]
+    """By worker."""
+    nodes: int
+    gpus_per_node: int
+    """On the fullest node."""
+
+
+def share_size(role: Role, node_size: int) -> int:
+    """Engines split a worker evenly. No TP group or DP rank that fits on a node may straddle two."""
+    whole = role.gpus_per_worker
+    if whole <= node_size:
+        return whole
+
+    def keeps(group: int, size: int) -> bool:
+        return size % group == 0 if group <= node_size else group % size == 0
+
+    sizes = range(node_size, 0, -1)
+    return next(s for s in sizes if whole % s == 0 and keeps(role.tp, s) and keeps(role.tp * role.pp, s))
+
+
+def lay_out(topology: Topology, node_size: int, nodes: int | None = None) -> Layout:
+    """On the fewest nodes, or on that many if it fits, and then with the fewest GPUs on each.
+
+    Slurm gives every node of a job the same number, so an even spread leaves the fewest idle.
+    """
+    sizes = {name: share_size(role, node_size) for name, role in topology.roles.items()}
+    full = _pack(topology, sizes, min(node_size, topology.gpus))
+    wanted = max(nodes or 0, full.nodes)
+    least = max(*sizes.values(), -(-topology.gpus // wanted))
+    tighter = (_pack(topology, sizes, limit) for limit in range(least, full.gpus_per_node))
+    return next((layout for layout in tighter if layout.nodes <= wanted), full)
+
+
+def place(topology: Topology, layout: Layout, devices: Mapping[str, Sequence[Device]]) -> list[Worker]:
+    """devices holds each node's GPUs, the lead node first. On a CPU the lists are empty."""
+    nodes = list(devices.items())
+
+    def share(seat: Seat) -> Share:
+        node, gpus = nodes[seat.node]
+        return Share(node, tuple(gpus[seat.positions.start : seat.positions.stop]))
+
+    return [
+        Worker(name, role, topology.roles[role], tuple(map(share, layout.seats[name])))
+        for name, role in _workers(topology)
+    ]
+
+
+def _workers(topology: Topology) -> list[tuple[str, str]]:
+    return [(f"{name}-{index}", name) for name, role in topology.roles.items() for index in range(role.workers)]
+
+
+def _pack(topology: Topology, sizes: dict[str, int], limit: int) -> Layout:
+    """Best fit. The largest go first where that keeps TP groups to aligned sets of GPUs, or saves a node."""
+    workers, roles = _workers(topology), topology.roles
+    parts = {name: role.gpus_per_worker // sizes[name] for name, role in roles.items()}
+    in_order = [sizes[role] for _, role in workers for _ in range(parts[role])]
+    starts = itertools.accumulate([0, *in_order])
+    if any(
+        start % size or (limit % size and topology.gpus > limit) for start, size in zip(starts, in_order, strict=False)
+    ):
+        workers.sort(key=lambda worker: -sizes[worker[1]])
+
+    with_room: dict[int, list[int]] = defaultdict(list)
+    """Nodes by how many GPUs they have left."""
+    seats: dict[str, list[Seat]] = {}
+    nodes = 0
+    for name, role in workers:
+        size, seats[name] = sizes[role], []
+        for _ in range(parts[role]):
+            room = min((room for room, found in with_room.items() if found and room >= size), default=None)
+            if room is None:
+                node, room, nodes = nodes, limit, nodes + 1
+            else:
+                node = with_room[room].pop()
+            seats[name].append(Seat(node, range(limit - room, limit - room + size)))
+        for seat in seats[name]:  # only now, so that no two of its shares meet
+            with_room[limit - seat.positions.stop].append(seat.node)
+    return Layout(seats, nodes, max(seat.positions.stop for own in seats.values() for seat in own))

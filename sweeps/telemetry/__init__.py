@@ -1,0 +1,1 @@
+"""What the workers and their GPUs did during a point, and what follows from it."""
