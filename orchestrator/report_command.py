@@ -11,7 +11,6 @@ from orchestrator.exit_status import DONE
 from orchestrator.interrupts import Interrupts
 from orchestrator.provenance import command_line, now
 from reports.comparison import Comparison
-from reports.html import write_report
 from reports.terminal import print_results
 from sweeps.results import Run, load_runs, write_summary
 from sweeps.run_folder import RunFolder, out_problems
@@ -26,15 +25,29 @@ _SLO_KEYS = [f"slo.{spec.name}" for spec in fields(Slo)]
 
 def write_views(folder: RunFolder) -> Comparison:
     """summary.csv and report.html, from the folder alone."""
-    comparison = Comparison(list(load_runs(folder.path)), folder.info().get("command", ""))
+    from reports.html import write_report
+
+    comparison = _load(folder)
     write_summary(folder.summary_file, comparison.runs)
     write_report(comparison, folder.report_file)
     return comparison
 
 
+def print_saved(folder: RunFolder) -> list[Run]:
+    """Prints the results, with the report's path last. It writes nothing."""
+    return _print(_load(folder), folder)
+
+
 def publish(folder: RunFolder) -> list[Run]:
-    """Prints the results too, with the report's path last."""
-    comparison = write_views(folder)
+    """write_views, then print_saved."""
+    return _print(write_views(folder), folder)
+
+
+def _load(folder: RunFolder) -> Comparison:
+    return Comparison(list(load_runs(folder.path)), folder.info().get("command", ""))
+
+
+def _print(comparison: Comparison, folder: RunFolder) -> list[Run]:
     print_results(display.console(), comparison)
     display.say(str(folder.report_file))
     return comparison.runs
