@@ -1,12 +1,20 @@
 """vLLM: prefill and decode over NixlConnector, or aggregated, behind the built-in proxy."""
 
-import json
 import math
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from engines.adapter import Engine, EngineSettings, Install, Needs, Symptom
+from engines.flags import (
+    TELEMETRY_OFF,
+    gpu_env,
+    managed_env_problems,
+    managed_flag_problems,
+    passed_env,
+    passed_flags,
+    release,
+    spell_flags,
+)
 from engines.memory import batch_limits, block_size, memory_budget
 from engines.problems import Problem
 from engines.process import Network, Process, Worker, base_url
@@ -50,7 +58,7 @@ MANAGED_FLAGS = {
     "port": "launcher.port",
     "data-parallel-rpc-port": "launcher.port",
 }
-MANAGED_ENV = ("CUDA_VISIBLE_DEVICES", "VLLM_NIXL_SIDE_CHANNEL_PORT", "VLLM_NIXL_SIDE_CHANNEL_HOST")
+MANAGED_ENV = ("VLLM_NIXL_SIDE_CHANNEL_PORT", "VLLM_NIXL_SIDE_CHANNEL_HOST")
 WATCHED_ENV = ("PYTORCH_CUDA_ALLOC_CONF",)
 
 CPU_ENV = {
@@ -110,8 +118,7 @@ class Vllm(Engine):
             "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "600",  # longer than the proxy keeps an idle connection
             "VLLM_ENGINE_READY_TIMEOUT_S": "86400",  # launcher.startup_timeout_s is the limit
             "VLLM_NO_USAGE_STATS": "1",
-            "DO_NOT_TRACK": "1",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
+            **TELEMETRY_OFF,
             **self._device_env(worker),
         }
         if self.serving.engine.flush_cache:  # it opens other debugging routes too, so only when asked
@@ -119,7 +126,7 @@ class Vllm(Engine):
         if role.dp > 1:
             ports += network.take(worker.node, 1)
             flags["data-parallel-rpc-port"] = ports[-1]
-        passed = _passed_flags(role)
+        passed = passed_flags(role.args)
         if worker.role != "agg":
             side_channels = network.take(worker.node, role.dp)  # vLLM adds the DP rank to the first
             ports += side_channels
@@ -128,8 +135,8 @@ class Vllm(Engine):
         return worker.process(
             base_url(network.http_host(worker.node), ports[0]),
             ports,
-            argv=(*self._program(), "serve", self.serving.weights, *_spell_flags(flags | passed)),
-            env=env | {name: _spell_value(value) for name, value in role.env.items() if value is not None},
+            argv=(*self._program(), "serve", self.serving.weights, *spell_flags(flags | passed, _has_no_form)),
+            env=env | passed_env(role.env),
         )
 
     def _program(self) -> tuple[str, ...]:
@@ -178,11 +185,7 @@ class Vllm(Engine):
 
     def _device_env(self, worker: Worker) -> dict[str, str]:
         if not self.serving.hardware.is_cpu:
-            # CUDA's own order is fastest first, which need not be that of nvidia-smi.
-            return {
-                "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-                "CUDA_VISIBLE_DEVICES": ",".join(map(str, worker.shares[0].gpus)),
-            }
+            return gpu_env(worker.shares[0].gpus)
         if worker.settings.gpus_per_worker == 1:  # saves starting a second interpreter
             return CPU_ENV | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
         return CPU_ENV
@@ -213,7 +216,7 @@ class Vllm(Engine):
 
     def warnings(self) -> Iterator[str]:
         version = self.serving.install.versions.get("vllm") if self.serving.install else None
-        if version and not OLDEST <= _release(version) <= NEWEST:
+        if version and not OLDEST <= release(version) <= NEWEST:
             yield f"vLLM {version} is outside the range that pdrun's flags were checked against ({REQUIREMENT})."
 
     def _install_problems(self, install: Install) -> Iterator[Problem]:
@@ -228,7 +231,7 @@ class Vllm(Engine):
             cause = f"vLLM {version} for {install.python} is not a {'CPU' if on_cpu else 'GPU'} build."
             yield Problem("engine.python", cause, cpu_build if on_cpu else gpu_build)
         nixl = install.versions.get("nixl")
-        if self.serving.topology.disaggregated and (nixl is None or () < _release(nixl) < OLDEST_NIXL):
+        if self.serving.topology.disaggregated and (nixl is None or () < release(nixl) < OLDEST_NIXL):
             state = f"is too old ({nixl})" if nixl else "is not installed"
             cause = f"nixl, which moves the KV cache and does not come with vLLM, {state} for {install.python}."
             yield Problem("engine.python", cause, f"{install.python} -m pip install {NIXL_REQUIREMENT}")
@@ -236,7 +239,7 @@ class Vllm(Engine):
     def _allocator_problems(self, name: str, role: Role) -> Iterator[Problem]:
         env = (self.serving.install.env if self.serving.install else {}) | role.env
         for variable in WATCHED_ENV:
-            if "expandable_segments:True" in str(env.get(variable)) and not _passed_flags(role).get(
+            if "expandable_segments:True" in str(env.get(variable)) and not passed_flags(role.args).get(
                 "enable-cumem-allocator"
             ):
                 fix = f"unset it, or add topology.{name}.args.enable-cumem-allocator=true."
@@ -270,52 +273,23 @@ class Vllm(Engine):
         if received % sent or (hardware.is_cpu and sent != received):
             cause = f"NIXL cannot move prefill's blocks of {sent} tokens into decode's blocks of {received}."
             yield Problem("topology.decode.block_size", cause, "give both roles the same block_size.")
-        sent_by, read_by = (_passed_flags(role).get("attention-backend") for role in (prefill, decode))
+        sent_by, read_by = (passed_flags(role.args).get("attention-backend") for role in (prefill, decode))
         if sent_by and read_by and sent_by != read_by:
             cause = f"prefill has attention-backend {sent_by} and decode {read_by}; NIXL needs them equal."
             yield Problem("topology.decode.args", cause, "give both roles the same one.")
-
-
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def _role_problems(key: str, role: Role) -> Iterator[Problem]:
     if role.ep not in (1, role.tp * role.dp):
         cause = f"vLLM spreads experts over all tp x dp = {role.tp * role.dp} GPUs or not at all, not over {role.ep}."
         yield Problem(f"{key}.ep", cause, f"set it to {role.tp * role.dp} or 1, or change tp or dp.")
-    passed = _passed_flags(role)
-    for flag in passed:
-        name = flag.removeprefix("no-")  # vLLM takes any unique beginning of a flag for the whole
-        if owner := MANAGED_FLAGS.get(name) or next((o for f, o in MANAGED_FLAGS.items() if f.startswith(name)), None):
-            fix = f"remove it and use {owner.format(role=key)}."
-            yield Problem(f"{key}.args", f"pdrun sets --{flag} itself, and its checks depend on it.", fix)
+    passed = passed_flags(role.args)
+    yield from managed_flag_problems(f"{key}.args", passed, MANAGED_FLAGS)
     if not isinstance(passed.get("kv-transfer-config", {}), dict):
         fix = "write it as a map, such as {kv_connector_extra_config:{num_threads:8}}."
         yield Problem(f"{key}.args", "kv-transfer-config is merged into pdrun's own, so it cannot be text.", fix)
-    for name in MANAGED_ENV:
-        if name in role.env:
-            fix = "remove it; launcher.visible_devices chooses the GPUs."
-            yield Problem(f"{key}.env", f"pdrun sets {name} for each worker.", fix)
+    yield from managed_env_problems(f"{key}.env", role.env, MANAGED_ENV)
 
 
-def _passed_flags(role: Role) -> dict[str, Any]:
-    """The role's args under vLLM's spelling. What follows a dot is a JSON key, and keeps its underscores."""
-    parts = {name: name.lstrip("-").partition(".") for name in role.args}
-    return {flag.replace("_", "-") + dot + rest: role.args[name] for name, (flag, dot, rest) in parts.items()}
-
-
-def _spell_flags(flags: dict[str, Any]) -> Iterator[str]:
-    for name, value in flags.items():
-        if isinstance(value, bool) and "." not in name:
-            if value:
-                yield f"--{name}"
-            elif not name.startswith("disable-log-stats"):  # one of the few switches with no --no- form
-                yield f"--no-{name}"
-        elif value is not None:
-            yield f"--{name}"
-            yield from map(_spell_value, value if isinstance(value, list) else [value])
-
-
-def _spell_value(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+def _has_no_form(flag: str) -> bool:
+    return not flag.startswith("disable-log-stats")
