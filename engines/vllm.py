@@ -1,26 +1,24 @@
 """vLLM: prefill and decode over NixlConnector, or aggregated, behind the built-in proxy."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Literal
 
 from engines.adapter import Engine, EngineSettings, Install, Needs, Symptom
 from engines.flags import (
-    TELEMETRY_OFF,
-    gpu_env,
     managed_env_problems,
     managed_flag_problems,
-    passed_env,
     passed_flags,
     release,
-    spell_flags,
 )
-from engines.memory import batch_limits, block_size, memory_budget
+from engines.memory import block_size
 from engines.problems import Problem
 from engines.process import Network, Process, Worker, base_url
 from engines.proxy.launch import pinned_routes, proxy_process
 from engines.topology import Role
 from engines.vllm_metrics import COUNTERS, FLUSH_PATH, KV_USAGE
+from engines.vllm_worker import CPU_ENV as CPU_ENV
+from engines.vllm_worker import launches, spell
 
 OLDEST, NEWEST = (0, 32), (0, 35)
 OLDEST_NIXL, NIXL_REQUIREMENT = (1, 5), "'nixl>=1.5'"
@@ -61,14 +59,6 @@ MANAGED_FLAGS = {
 MANAGED_ENV = ("VLLM_NIXL_SIDE_CHANNEL_PORT", "VLLM_NIXL_SIDE_CHANNEL_HOST")
 WATCHED_ENV = ("PYTORCH_CUDA_ALLOC_CONF",)
 
-CPU_ENV = {
-    # The NIXL connector pins each engine to the last core, where more threads only get in each other's way.
-    "OMP_NUM_THREADS": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "UCX_NET_DEVICES": "lo",
-}
-
 _PORT_TAKEN = "another program took the port; run again."
 _MORE_MEMORY = "raise the role's tp or gpu_memory_utilization, or lower model.max_len."
 
@@ -78,6 +68,7 @@ class Vllm(Engine):
     counters = COUNTERS
     kv_usage = KV_USAGE
     flush_path = FLUSH_PATH
+    profile_paths = ("/start_profile", "/stop_profile")
     symptoms = (
         Symptom("Free memory on device", "free that GPU, or choose others with launcher.visible_devices."),
         Symptom("CUDA out of memory", "lower the role's gpu_memory_utilization or max_num_batched_tokens."),
@@ -98,46 +89,27 @@ class Vllm(Engine):
         return Needs(("vllm", "nixl", "torch"), command="vllm", watched_env=WATCHED_ENV)
 
     def processes(self, workers: Sequence[Worker], network: Network) -> list[Process]:
-        servers = [self._server(worker, network) for worker in workers]
+        servers = [process for worker in workers for process in self._servers(worker, network)]
         return [*servers, proxy_process(servers, network, self.serving.engine.routing)]
 
     def probe_routes(self, workers: Sequence[Worker]) -> Iterable[dict[str, str]]:
         return pinned_routes(workers)
 
-    def _server(self, worker: Worker, network: Network) -> Process:
-        role, host = worker.settings, network.host(worker.node)
-        ports = network.take(worker.node, 1)
-        flags = {
-            "host": network.http_host(worker.node),
-            "port": ports[0],
-            **self._model_flags(),
-            **self._role_flags(role),
-        }
-        env = {
-            "VLLM_HOST_IP": host,
-            "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "600",  # longer than the proxy keeps an idle connection
-            "VLLM_ENGINE_READY_TIMEOUT_S": "86400",  # launcher.startup_timeout_s is the limit
-            "VLLM_NO_USAGE_STATS": "1",
-            **TELEMETRY_OFF,
-            **self._device_env(worker),
-        }
+    def profiled(self, process: Process, tool: Literal["torch", "nsys"], folder: str) -> Process | None:
+        config = {"profiler": "torch", "torch_profiler_dir": folder} if tool == "torch" else {"profiler": "cuda"}
+        env = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"} if tool == "nsys" else {}  # Nsight loses forked ranks
+        return replace(process, argv=(*process.argv, *spell({"profiler-config": config})), env=env | process.env)
+
+    def _servers(self, worker: Worker, network: Network) -> Iterator[Process]:
+        program = (*self._program(), "serve", self.serving.weights)
+        host, (port,) = network.http_host(worker.node), network.take(worker.node, 1)
+        leader, *followers = launches(self.serving, worker, network)
+        leader.flags = {"host": host, "port": port, **leader.flags, "disable-uvicorn-access-log": True}
+        leader.env["VLLM_HTTP_TIMEOUT_KEEP_ALIVE"] = "600"  # longer than a router keeps an idle connection
         if self.serving.engine.flush_cache:  # it opens other debugging routes too, so only when asked
-            env["VLLM_SERVER_DEV_MODE"] = "1"
-        if role.dp > 1:
-            ports += network.take(worker.node, 1)
-            flags["data-parallel-rpc-port"] = ports[-1]
-        passed = passed_flags(role.args)
-        if worker.role != "agg":
-            side_channels = network.take(worker.node, role.dp)  # vLLM adds the DP rank to the first
-            ports += side_channels
-            env |= {"VLLM_NIXL_SIDE_CHANNEL_HOST": host, "VLLM_NIXL_SIDE_CHANNEL_PORT": str(side_channels[0])}
-            flags["kv-transfer-config"] = self._connector(worker.role) | passed.pop("kv-transfer-config", {})
-        return worker.process(
-            base_url(network.http_host(worker.node), ports[0]),
-            ports,
-            argv=(*self._program(), "serve", self.serving.weights, *spell_flags(flags | passed, _has_no_form)),
-            env=env | passed_env(role.env),
-        )
+            leader.env["VLLM_SERVER_DEV_MODE"] = "1"
+        yield leader.process(program, base_url(host, port), (port,))
+        yield from (follower.process(program, "", ()) for follower in followers)
 
     def _program(self) -> tuple[str, ...]:
         install = self.serving.install
@@ -145,58 +117,6 @@ class Vllm(Engine):
             return (install.command,)
         python = install.python if install else self.serving.engine.python
         return (python, "-m", "vllm.entrypoints.cli.main") if python else ("vllm",)
-
-    def _model_flags(self) -> dict[str, Any]:
-        model = self.serving.model
-        return {
-            "served-model-name": model.path,
-            "max-model-len": model.context_len,
-            "dtype": None if model.dtype == "auto" else model.dtype,
-            "kv-cache-dtype": None if model.kv_dtype == "auto" else model.kv_dtype,
-            "quantization": model.quantization if model.quantised_on_load else None,
-            "load-format": "dummy" if model.dummy_weights else None,
-            "trust-remote-code": model.trust_remote_code or None,
-        }
-
-    def _role_flags(self, role: Role) -> dict[str, Any]:
-        model, hardware = self.serving.model, self.serving.hardware
-        budget, kv_bytes = memory_budget(model, hardware, role), None
-        if budget.fixed_kv_tokens:
-            block = block_size(hardware, role)
-            blocks = math.ceil(budget.fixed_kv_tokens / block) + 1  # vLLM keeps one block for itself
-            kv_bytes = math.ceil(blocks * block * budget.kv_per_token)
-        # vLLM's own token limit can be too low for these two.
-        sets_token_limit = role.max_num_batched_tokens or role.max_num_seqs or not role.chunked_prefill
-        return {
-            "tensor-parallel-size": role.tp,
-            "pipeline-parallel-size": role.pp if role.pp > 1 else None,
-            "data-parallel-size": role.dp if role.dp > 1 else None,
-            "enable-expert-parallel": role.ep > 1 or None,
-            "gpu-memory-utilization": None if hardware.is_cpu else role.gpu_memory_utilization,
-            "kv-cache-memory-bytes": kv_bytes,
-            "block-size": role.block_size,
-            "max-num-seqs": role.max_num_seqs,
-            "max-num-batched-tokens": batch_limits(model, hardware, role).tokens if sets_token_limit else None,
-            "enable-chunked-prefill": None if role.chunked_prefill else False,
-            "enable-prefix-caching": None if role.prefix_caching else False,
-            "enforce-eager": (hardware.is_cpu if role.eager is None else role.eager) or None,
-            "disable-uvicorn-access-log": True,
-        }
-
-    def _device_env(self, worker: Worker) -> dict[str, str]:
-        if not self.serving.hardware.is_cpu:
-            return gpu_env(worker.shares[0].gpus)
-        if worker.settings.gpus_per_worker == 1:  # saves starting a second interpreter
-            return CPU_ENV | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-        return CPU_ENV
-
-    def _connector(self, role: str) -> dict[str, Any]:
-        return {
-            "kv_connector": "NixlConnector",
-            "kv_role": "kv_producer" if role == "prefill" else "kv_consumer",
-            "kv_load_failure_policy": "fail",  # recomputing would hide a broken transfer
-            **({"kv_buffer_device": "cpu"} if self.serving.hardware.is_cpu else {}),
-        }
 
     def problems(self) -> Iterator[Problem]:
         serving, model = self.serving, self.serving.model
@@ -289,7 +209,3 @@ def _role_problems(key: str, role: Role) -> Iterator[Problem]:
         fix = "write it as a map, such as {kv_connector_extra_config:{num_threads:8}}."
         yield Problem(f"{key}.args", "kv-transfer-config is merged into pdrun's own, so it cannot be text.", fix)
     yield from managed_env_problems(f"{key}.env", role.env, MANAGED_ENV)
-
-
-def _has_no_form(flag: str) -> bool:
-    return not flag.startswith("disable-log-stats")
