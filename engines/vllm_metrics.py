@@ -1,8 +1,15 @@
-"""The vLLM series that prove where a prompt's KV came from. The simulator exports the same ones."""
+"""The vLLM series that tell where a prompt's KV came from and its time went. The simulator exports the same ones."""
 
 from engines.adapter import Counter
 
 _BY_SOURCE = "vllm:prompt_tokens_by_source_total"
+_BY_STAGE = "vllm:num_requests_kv_fetch_by_stage"
+
+
+def timer(name: str, histogram: str, **labels: str) -> dict[str, Counter]:
+    """The two counters of a duration, whose ratio is its mean. docs/telemetry.md lists the names."""
+    return {f"{name}_s": Counter(f"{histogram}_sum", labels), f"{name}_count": Counter(f"{histogram}_count", labels)}
+
 
 # Not external_prefix_cache_hits_total, nor usage's cached_tokens: both also rise when a transfer fails.
 COUNTERS = {
@@ -15,6 +22,18 @@ COUNTERS = {
     "transfer_s": Counter("vllm:nixl_xfer_time_seconds_sum"),
     "failed_transfers": Counter("vllm:nixl_num_failed_transfers_total"),
     "preemptions": Counter("vllm:num_preemptions_total"),
+    "tokens_generated": Counter("vllm:generation_tokens_total"),
+    **timer("admission", "vllm:request_queue_time_seconds"),  # on a decode worker it holds the transfer
+    **timer("prefill", "vllm:request_prefill_time_seconds"),
+    **timer("first_token", "vllm:time_to_first_token_seconds"),
+    **timer("decode", "vllm:request_decode_time_seconds"),
+}
+GAUGES = {
+    "waiting": Counter("vllm:num_requests_waiting"),
+    "running": Counter("vllm:num_requests_running"),
+    "waiting_for_kv": Counter(_BY_STAGE, {"stage": "waiting_to_start"}),
+    "transferring": Counter(_BY_STAGE, {"stage": "in_progress"}),
+    "waiting_for_batch": Counter(_BY_STAGE, {"stage": "completed_waiting"}),
 }
 KV_USAGE = "vllm:kv_cache_usage_perc"
 FLUSH_PATH = "/reset_prefix_cache"

@@ -24,11 +24,11 @@ class Registry:
             family = self._families[name] = Counter(name, "Simulated.", (*_LABELS, *labels), registry=self._registry)
         return family.labels(self.model, engine, *labels.values())
 
-    def gauge(self, name: str, engine: int) -> Gauge:
+    def gauge(self, name: str, engine: int, **labels: str) -> Gauge:
         family = self._families.get(name)
         if not isinstance(family, Gauge):
-            family = self._families[name] = Gauge(name, "Simulated.", _LABELS, registry=self._registry)
-        return family.labels(self.model, engine)
+            family = self._families[name] = Gauge(name, "Simulated.", (*_LABELS, *labels), registry=self._registry)
+        return family.labels(self.model, engine, *labels.values())
 
     def histogram(self, name: str, engine: int, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
         family = self._families.get(name)
@@ -45,6 +45,12 @@ class LaneMetrics:
         registry.gauge("vllm:num_requests_running", engine).set_function(lambda: len(scheduler.running))
         registry.gauge("vllm:num_requests_waiting", engine).set_function(lambda: scheduler.queued)
         registry.gauge("vllm:kv_cache_usage_perc", engine).set_function(lambda: pool.used / pool.size)
+        for stage, requests in {
+            "waiting_to_start": lambda: sum(sequence.pulls_kv for sequence in scheduler.waiting),
+            "in_progress": lambda: len(scheduler.transferring),
+            "completed_waiting": lambda: len(scheduler.ready),
+        }.items():
+            registry.gauge("vllm:num_requests_kv_fetch_by_stage", engine, stage=stage).set_function(requests)
         self._prompt_tokens = registry.counter("vllm:prompt_tokens", engine)
         self._by_source = [
             registry.counter("vllm:prompt_tokens_by_source", engine, source=source)

@@ -1,0 +1,188 @@
+"""What held a point back, how that shows, and the override to try next.
+
+A full stage backs requests up into the stages before it, so the rules go from the last stage to the first.
+"""
+
+from dataclasses import dataclass
+
+from sweeps.audits.evidence import FAILED
+from sweeps.results import Point, Run
+from sweeps.telemetry.pressure import Pressure
+
+NONE = "none"
+MIN_WAIT_SHARE = 0.25
+"""Of TTFT. A stage at which requests wait for less is not what holds them back."""
+MIN_WAIT_STEPS = 2
+"""Decode looks at its queue and its transfers once a step, so a shorter wait says nothing."""
+MIN_TRANSFERS_AT_ONCE = 0.7
+MIN_PROMPTS_AT_ONCE = 1.25
+MIN_FULL_SHARE = 0.5
+MIN_PREEMPTED_SHARE = 0.05
+MIN_IMBALANCE = 4
+USUAL_MEMORY_FRACTION = 0.9
+
+
+@dataclass(frozen=True)
+class Bottleneck:
+    name: str
+    evidence: str
+    override: str | None
+    """One argument for pdrun; None if no setting would help."""
+
+
+def bottleneck(run: Run, point: Point) -> Bottleneck | None:
+    """None if there is too little to tell by, as for an endpoint. Its name is NONE if nothing held the point back."""
+    if found := _harness(run, point):
+        return found
+    if (seen := Pressure.at(run, point)) is None:
+        return None
+    rules = (_routing, _transfer_link, _decode_batch, _decode_pool, _decode_queue, _prefill_pool, _prefill_queue)
+    return next(filter(None, (rule(seen) for rule in rules)), None) or _without_queues(seen)
+
+
+def _harness(run: Run, point: Point) -> Bottleneck | None:
+    """The audits have already judged these. Their first sentence is what they saw."""
+    failed = {audit.name: f"{audit.detail.split('. ')[0]}." for audit in point.audits if audit.outcome == FAILED}
+    if "client" in failed:
+        return Bottleneck("client", failed["client"], f"load.clients={2 * (point.figures.get('clients') or 1)}")
+    if "router" in failed:
+        builtin = run.info["config"]["engine"].get("router") == "builtin" and run.info["source"] == "measured"
+        return Bottleneck("router", failed["router"], "engine.router=native" if builtin else None)
+    return Bottleneck("simulator", failed["simulator"], None) if "simulator" in failed else None
+
+
+def _routing(seen: Pressure) -> Bottleneck | None:
+    if seen.config["engine"].get("routing") == "least_loaded":
+        return None
+    for role in seen.roles:
+        waits = seen.wait_ms_by_worker(role)
+        if len(waits) < 2:
+            continue
+        (best, least), *_, (worst, most) = sorted(waits.items(), key=lambda item: item[1])
+        if seen.is_long(most, MIN_WAIT_SHARE, MIN_WAIT_STEPS) and most > MIN_IMBALANCE * least:
+            evidence = f"Requests waited {most:,.0f} ms at {worst}, and only {least:,.0f} ms at {best}."
+            return Bottleneck("router", evidence, "engine.routing=least_loaded")
+    return None
+
+
+def _transfer_link(seen: Pressure) -> Bottleneck | None:
+    transfer_ms = seen.ms("transfer")
+    # Slow transfers fill decode's pool with their reserved blocks, and most of the wait is then for those.
+    fills_pool = transfer_ms > max(seen.generation_ms, MIN_WAIT_STEPS * seen.step_ms)
+    if seen.at_once("decode", transfer_ms) < MIN_TRANSFERS_AT_ONCE:
+        return None
+    return _slow_transfer(seen) if fills_pool or seen.is_long(transfer_ms, MIN_WAIT_SHARE, MIN_WAIT_STEPS) else None
+
+
+def _slow_transfer(seen: Pressure) -> Bottleneck:
+    evidence = f"A KV transfer took {seen.part_of_ttft('transfer')}"
+    if size := seen.total("decode", "bytes_transferred") or seen.total("prefill", "bytes_transferred"):
+        evidence += (
+            f", and each decode worker received {size / seen.duration_s / seen.workers('decode') / 1e9:.3g} GB/s"
+        )
+    at_once = seen.at_once("decode", seen.ms("transfer"))
+    fallback = _more_workers(seen, "decode") if at_once >= MIN_TRANSFERS_AT_ONCE else None
+    return Bottleneck("transfer link", f"{evidence}, with {at_once:.1f} at once.", _smaller_kv(seen) or fallback)
+
+
+def _decode_batch(seen: Pressure) -> Bottleneck | None:
+    role = seen.generator
+    full = seen.full_batch(role)
+    if not (full and full[1] >= MIN_FULL_SHARE and _waits_to_generate(seen)):
+        return None
+    evidence = f"The {role} batch was at its limit of {full[0]} in {full[1]:.0%} of the samples with a queue"
+    override = f"topology.{role}.max_num_seqs={2 * full[0]}"
+    return Bottleneck("decode batch", f"{evidence}, and {_wait(seen)}.", override)
+
+
+def _decode_pool(seen: Pressure) -> Bottleneck | None:
+    role = seen.generator
+    preemptions, full = seen.total(role, "preemptions"), seen.full_pool_share(role)
+    blocked = full >= MIN_FULL_SHARE and _waits_to_generate(seen)
+    if not (blocked or preemptions >= MIN_PREEMPTED_SHARE * seen.requests):
+        return None
+    signs = [f"had no room for another request in {full:.0%} of the samples with a queue"] if full else []
+    signs += [f"forced {preemptions:,.0f} preemptions"] if preemptions else []
+    evidence = f"The {role} KV pool {' and '.join(signs)}, and {_wait(seen)}."
+    return Bottleneck("decode KV pool", evidence, _more_kv(seen, role))
+
+
+def _decode_queue(seen: Pressure) -> Bottleneck | None:
+    if seen.generator != "decode" or not _waits_to_generate(seen) or seen.ms("decode queue") < seen.prefill_wait_ms:
+        return None
+    evidence = f"No sample tells whether the batch or the KV pool was full, but {_wait(seen)}."
+    return Bottleneck("decode queue", evidence, _more_workers(seen, "decode"))
+
+
+def _prefill_pool(seen: Pressure) -> Bottleneck | None:
+    full = seen.full_pool_share("prefill")
+    if full < MIN_FULL_SHARE or not seen.is_long(seen.prefill_wait_ms, MIN_WAIT_SHARE):
+        return None
+    if seen.at_once("prefill", seen.ms("prefill")) >= MIN_TRANSFERS_AT_ONCE:  # full, but of prompts that it computes
+        return None
+    evidence = f"The prefill KV pool was full in {full:.0%} of the samples with a queue, with its GPUs often idle."
+    return Bottleneck("prefill KV pool", evidence, _more_kv(seen, "prefill"))
+
+
+def _prefill_queue(seen: Pressure) -> Bottleneck | None:
+    terms = ("prefill intake", "prefill queue", "prefill")
+    at_once = seen.at_once(seen.reader, seen.ms(*terms))
+    if at_once < MIN_PROMPTS_AT_ONCE or not seen.is_long(seen.ms(*terms), 2 * MIN_WAIT_SHARE):
+        return None
+    evidence = (
+        f"Prompts spent {seen.part_of_ttft(*terms)} at the {seen.reader} workers, {seen.prefill_wait_ms:,.0f} ms of it "
+        f"waiting, and each worker held {at_once:.1f} at once."
+    )
+    return Bottleneck("prefill compute", evidence, _more_workers(seen, seen.reader))
+
+
+def _without_queues(seen: Pressure) -> Bottleneck:
+    """No stage is full, so only a latency beyond the SLO calls for a change."""
+    slo, figures = seen.run.slo, seen.point.figures
+    if (figures["slo_attainment"] or 0) >= slo.attainment:
+        return Bottleneck(NONE, "No stage had a lasting queue, and the SLO was met.", None)
+    if (figures["tpot_ms_p90"] or 0) / slo.tpot_ms > figures["ttft_ms_p90"] / slo.ttft_ms:
+        batch = seen.at_once(seen.generator, seen.generation_ms)
+        evidence = (
+            f"A token took {seen.step_ms:,.1f} ms, against an SLO of {slo.tpot_ms:g}, at a mean batch of {batch:.1f}."
+        )
+        change = _more_workers if batch >= 2 else _wider
+        return Bottleneck("decode compute", evidence, change(seen, seen.generator))
+    if seen.ms("transfer") > seen.ms("prefill queue", "prefill"):
+        return _slow_transfer(seen)
+    evidence = (
+        f"Computing a prompt took {seen.part_of_ttft('prefill')}, after a wait of {seen.prefill_wait_ms:,.0f} ms."
+    )
+    change = _more_workers if seen.is_long(seen.prefill_wait_ms, MIN_WAIT_SHARE) else _wider
+    return Bottleneck("prefill compute", evidence, change(seen, seen.reader))
+
+
+def _waits_to_generate(seen: Pressure) -> bool:
+    return seen.is_long(seen.ms(seen.generator_queue), MIN_WAIT_SHARE, MIN_WAIT_STEPS)
+
+
+def _wait(seen: Pressure) -> str:
+    return f"requests waited there for {seen.part_of_ttft(seen.generator_queue)}"
+
+
+def _more_workers(seen: Pressure, role: str) -> str:
+    workers = seen.workers(role)
+    return f"topology.{role}.workers={workers + max(1, workers // 2)}"
+
+
+def _wider(seen: Pressure, role: str) -> str | None:
+    tp, heads = 2 * seen.settings(role)["tp"], seen.config["model"]["shape"]["heads"]
+    return None if seen.on_cpu or heads % tp else f"topology.{role}.tp={tp}"
+
+
+def _smaller_kv(seen: Pressure) -> str | None:
+    return "model.kv_dtype=fp8" if seen.config["model"]["kv_dtype"] == "auto" and not seen.on_cpu else None
+
+
+def _more_kv(seen: Pressure, role: str) -> str:
+    settings = seen.settings(role)
+    if settings["kv_tokens"]:
+        return f"topology.{role}.kv_tokens={2 * settings['kv_tokens']}"
+    if settings["gpu_memory_utilization"] < USUAL_MEMORY_FRACTION and not seen.on_cpu:
+        return f"topology.{role}.gpu_memory_utilization={USUAL_MEMORY_FRACTION}"
+    return _smaller_kv(seen) or _more_workers(seen, role)

@@ -1,0 +1,142 @@
+"""How full each stage was during a point: the figures that the bottleneck rules go by."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from engines.problems import BadInput
+from sweeps.results import Point, Run
+from sweeps.telemetry.breakdown import Breakdown, mean_ms, total, ttft_breakdown
+from sweeps.telemetry.store import load_telemetry
+
+FULL_POOL = 0.95
+MIN_UNSET_BATCH_LIMIT = 32
+"""No engine's default is smaller, so a batch that levels off below this does so for another reason."""
+
+
+@dataclass(frozen=True)
+class Pressure:
+    run: Run
+    point: Point
+    breakdown: Breakdown
+
+    @classmethod
+    def at(cls, run: Run, point: Point) -> "Pressure | None":
+        breakdown = ttft_breakdown(point)
+        return cls(run, point, breakdown) if breakdown and point.figures.get("duration_s") else None
+
+    @property
+    def config(self) -> Any:
+        return self.run.info["config"]
+
+    @property
+    def on_cpu(self) -> bool:
+        return bool(self.config["hardware"]["kind"] == "cpu")
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return ("agg",) if "agg" in self.point.counters else ("prefill", "decode")
+
+    @property
+    def reader(self) -> str:
+        """The role that computes the prompts."""
+        return self.roles[0]
+
+    @property
+    def generator(self) -> str:
+        return self.roles[-1]
+
+    @property
+    def generator_queue(self) -> str:
+        """The term of TTFT in which a request waits for that role."""
+        return "decode queue" if self.generator == "decode" else "prefill queue"
+
+    @property
+    def requests(self) -> int:
+        return int(self.point.figures["requests"])
+
+    @property
+    def duration_s(self) -> float:
+        return float(self.point.figures["duration_s"])
+
+    @property
+    def step_ms(self) -> float:
+        return float(self.point.figures["tpot_ms_mean"] or 0)
+
+    @property
+    def generation_ms(self) -> float:
+        return float(self.point.figures["e2e_ms_mean"] - self.breakdown.ttft_ms)
+
+    @property
+    def prefill_wait_ms(self) -> float:
+        return self.ms("prefill intake", "prefill queue")
+
+    def settings(self, role: str) -> Any:
+        return self.config["topology"][role]
+
+    def workers(self, role: str) -> int:
+        return max(1, int(self.settings(role)["workers"]))
+
+    def total(self, role: str, counter: str) -> float:
+        return total(self.point.counters, role, counter)
+
+    def ms(self, *terms: str) -> float:
+        return sum(self.breakdown.terms_ms.get(term, 0) for term in terms)
+
+    def part_of_ttft(self, *terms: str) -> str:
+        return f"{self.ms(*terms):,.0f} ms ({self.ms(*terms) / self.breakdown.ttft_ms:.0%} of TTFT)"
+
+    def is_long(self, wait_ms: float, share_of_ttft: float, steps: float = 0) -> bool:
+        return wait_ms >= max(share_of_ttft * self.breakdown.ttft_ms, steps * self.step_ms)
+
+    def at_once(self, role: str, stay_ms: float) -> float:
+        """How many requests a scheduler of that role had in a stage on average, by Little's law."""
+        schedulers = self.workers(role) * int(self.settings(role)["dp"])
+        return self.requests * stay_ms / 1000 / self.duration_s / schedulers
+
+    def wait_ms_by_worker(self, role: str) -> dict[str, float]:
+        waits = {
+            name: mean_ms({role: {name: own}}, role, "admission" if "admission_s" in own else "queue")
+            for name, own in self.point.counters.get(role, {}).items()
+        }
+        return {name: wait for name, wait in waits.items() if wait is not None}
+
+    def full_batch(self, role: str) -> tuple[int, float] | None:
+        """The batch's limit, and the share of the samples with a queue in which it was reached."""
+        queued, settings = self._queued(role), self.settings(role)
+        if queued.empty:
+            return None
+        lanes, limit = settings["dp"], settings["max_num_seqs"]
+        if limit is None:  # the engine's default shows as a ceiling, while the pool still has room
+            limit = round(queued.running.max() / lanes)
+            if limit < MIN_UNSET_BATCH_LIMIT or (queued.kv_usage >= FULL_POOL).mean() > 0.5:
+                return None
+        return limit, float((queued.running >= lanes * (limit - limit // 32)).mean())
+
+    def full_pool_share(self, role: str) -> float:
+        """Of the samples with a queue, those in which one more request of the usual size would not have fitted."""
+        queued = self._queued(role)
+        if queued.empty:
+            return 0.0
+        held = queued.running + queued.transferring.fillna(0) + queued.waiting_for_batch.fillna(0)
+        with_another = queued.kv_usage * (1 + 1 / held.clip(lower=1))
+        return float(((queued.kv_usage >= FULL_POOL) | (with_another > 1)).mean())
+
+    def _queued(self, role: str) -> pd.DataFrame:
+        """The role's samples in which a request waited for something other than its transfer."""
+        gauges = self._gauges
+        return gauges[(gauges.role == role) & (gauges.waiting > gauges.transferring.fillna(0))]
+
+    @cached_property
+    def _gauges(self) -> pd.DataFrame:
+        names = ["waiting", "running", "kv_usage", "transferring", "waiting_for_batch"]
+        keys = ["role", "worker", "time_s"]
+        try:
+            rows = load_telemetry(self.run.folder, self.point.figures["point"])
+        except BadInput:  # whoever draws the timelines says so; the counters still tell most
+            return pd.DataFrame(columns=[*keys, *names], dtype=float)
+        rows = rows[rows.metric.isin(names)].astype(dict.fromkeys(("role", "worker", "metric"), str))
+        wide = rows.pivot_table(index=keys, columns="metric", values="value").reindex(columns=names)
+        return wide.astype(float).reset_index().dropna(subset=["running"])
