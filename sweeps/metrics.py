@@ -6,12 +6,20 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from sweeps.intervals import Interval, around, batches
+from sweeps.settings import Figures as Figures
 from sweeps.settings import Slo
 
 PERCENTILES = (50, 90, 99)
 STATISTICS = ("mean", *(f"p{percentile}" for percentile in PERCENTILES))
-
-Figures = dict[str, Any]
+BOUNDED = (
+    *(f"{latency}_ms_{statistic}" for latency in ("ttft", "tpot", "e2e") for statistic in STATISTICS),
+    *("req_s", "output_tok_s", "output_tok_s_per_gpu", "goodput_req_s", "goodput_req_s_per_gpu"),
+    *("slo_attainment", "slo_scale"),
+)
+"""Each has a 95% interval, in NAME_low and NAME_high."""
+MIN_REQUESTS_FOR_P99 = 368
+"""With fewer, even the slowest of them lies below the true p99 more than 2.5% of the time."""
 
 
 def summarise(measured: pd.DataFrame, itl_ms: list[float] | None, gpus: int | None) -> Figures:
@@ -20,6 +28,12 @@ def summarise(measured: pd.DataFrame, itl_ms: list[float] | None, gpus: int | No
     figures: Figures = {"requests": len(measured), "errors": int((~succeeded).sum())}
     for latency in ("ttft", "tpot", "e2e", "first_gap", "send_delay"):
         figures |= _named(f"{latency}_ms", _statistics(measured[f"{latency}_ms"]))
+    figures["p99_reliable"] = int(succeeded.sum()) >= MIN_REQUESTS_FOR_P99
+    for latency in ("ttft_ms", "tpot_ms", "e2e_ms"):
+        samples = measured[latency].dropna().to_numpy()
+        parts = [[part.mean(), *np.percentile(part, PERCENTILES)] for part in batches(samples)] if len(samples) else []
+        for index, name in enumerate(f"{latency}_{statistic}" for statistic in STATISTICS):
+            figures |= _bounds(name, around(figures[name], [part[index] for part in parts]))
     output_tokens = measured.output_tokens[succeeded]
     output_tok_s = _ratio(output_tokens.sum(), duration_s)
     return (
@@ -104,6 +118,10 @@ def _statistics(values: pd.Series) -> list[float] | None:
 
 def _named(prefix: str, values: list[float] | None) -> Figures:
     return {f"{prefix}_{name}": float(values[index]) if values else None for index, name in enumerate(STATISTICS)}
+
+
+def _bounds(name: str, interval: Interval | None) -> Figures:
+    return dict(zip((f"{name}_low", f"{name}_high"), interval or (None, None), strict=True))
 
 
 def _duration_s(measured: pd.DataFrame) -> float | None:

@@ -1,4 +1,4 @@
-"""From a load level to the warm-up and the measured phase that the client runs."""
+"""From a load level to the warm-up and the measured phase that the client runs, and back to a point's figures."""
 
 import math
 
@@ -7,7 +7,8 @@ import pandas as pd
 
 from sweeps.client.phase import Phase
 from sweeps.datasets.types import Trace
-from sweeps.settings import Level, Load
+from sweeps.metrics import score, steady_window, summarise, summarise_steady
+from sweeps.settings import Figures, Level, Load, Slo
 from sweeps.traffic.draws import arrivals
 
 MAX_OPEN_LOOP_WARMUP_USERS = 32
@@ -21,9 +22,8 @@ def measured_phase(load: Load, level: Level, trace: Trace | None, mean_turns: fl
         due = due[due < (load.duration_s or math.inf)]
     elif level.rate:
         rate = level.rate / mean_turns  # of conversations, so that requests come at the asked rate
-        due = arrivals(
-            load.arrival, load.burstiness, rate, sessions or max(1, round(rate * (load.duration_s or 0))), seed
-        )
+        count = sessions or max(1, round(rate * (load.duration_s or 0)))
+        due = arrivals(load.arrival, load.burstiness, rate, count, seed, level.repeat)
     elif sessions:
         sessions = max(sessions, level.concurrency or 0)
     return Phase(
@@ -74,3 +74,22 @@ def natural_ramp_s(warmup: pd.DataFrame, phase: Phase) -> float:
     if first_tokens_ms.empty or (phase.sessions or math.inf) < 2 * users:
         return 0.0
     return float(min(np.ptp(first_tokens_ms) / 1000, (phase.duration_s or phase.timeout_s) / 4))
+
+
+def point_figures(
+    index: int,
+    level: Level,
+    phase: Phase,
+    measured: pd.DataFrame,
+    itl_ms: list[float] | None,
+    gpus: int | None,
+    slo: Slo,
+) -> Figures:
+    """All but those of the client and the audits. measured is in order of start, without the warm-up."""
+    figures: Figures = {"point": index, "repeat": level.repeat, "concurrency": level.concurrency}
+    figures |= {"rate": asked_rate(level, phase), "speed": level.speed}
+    figures["ramp_s"] = None if level.open_loop else phase.ramp_s
+    figures |= summarise(measured, itl_ms, gpus)
+    window = steady_window(measured, None if level.open_loop else phase.users, phase.ramp_s)
+    figures |= summarise_steady(measured, window)
+    return figures | score(measured, figures, gpus, slo)

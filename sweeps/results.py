@@ -10,13 +10,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from engines.problems import BadInput, Problem
 from sweeps.audits.evidence import Audit, Counters
+from sweeps.capacity import Capacity, capacity
 from sweeps.client.records import NUMBERS, Recording
-from sweeps.metrics import STATISTICS, Figures, score
+from sweeps.metrics import BOUNDED, STATISTICS, Figures, score
 from sweeps.run_folder import RunFolder, read_json, replacing, write_json
+from sweeps.rungs import by_level
 from sweeps.settings import Slo
 
 _FIRST = ("start_s", "ttft_ms", "tpot_ms", "e2e_ms", "input_tokens", "output_tokens")
@@ -45,6 +48,11 @@ SUMMARY_COLUMNS = (
     *("input_tokens_mean", "output_tokens_mean", "tokens_per_chunk", "peak_concurrency"),
     *("speed", "ramp_s", "clients", "duration_s", "point", "run"),
 )
+LATER_COLUMNS = (
+    *("repeat", "p99_reliable", "slo_scale"),
+    *(f"{name}_{side}" for name in BOUNDED for side in ("low", "high")),
+)
+"""Left out when every point was written before they existed, so that an old summary is rebuilt as it was."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,13 @@ class Run:
     def rows(self) -> list[Figures]:
         identity = {key: self.info[key] for key in IDENTITY}
         return [identity | point.figures | {"run": self.folder.path.name} for point in self.points]
+
+    def level_rows(self) -> list[Figures]:
+        """A row per load level, in order of load, with its repeats pooled. `points` lists those that it stands for."""
+        return [tries[-1] | {"points": [row["point"] for row in tries]} for tries in by_level(self.rows()).values()]
+
+    def capacity(self) -> Capacity:
+        return capacity(self.level_rows(), self.slo, self.info["gpus"])
 
     def requests(self, columns: list[str] | None = None) -> pd.DataFrame:
         try:
@@ -96,25 +111,48 @@ def request_table(recording: Recording, point: int, warmup: bool) -> pd.DataFram
 
 
 class ResultWriter:
+    """Adds points to a run folder, after any that it already has."""
+
     def __init__(self, folder: RunFolder) -> None:
-        self._run = load_run(folder)
+        self._run = run = load_run(folder)
+        self.elapsed_s = 0.0
+        """When the last request of the earlier points ended."""
+        if not run.points:
+            folder.requests_file.unlink(missing_ok=True)
+            return
+        # A kill can fall between any two of the writes in add.
+        requests = run.requests(["point", "start_s", "duration_s"])
+        finished = requests.point < len(run.points)
+        self.elapsed_s = float((requests.start_s + requests.duration_s)[finished].to_numpy().max(initial=0))
+        if not finished.all():
+            self._write_requests([])
+        write_summary(folder.summary_file, [run])
+
+    @property
+    def figures(self) -> list[Figures]:
+        return [point.figures for point in self._run.points]
 
     def add(self, point: Point, requests: Sequence[pd.DataFrame]) -> None:
         """Requests go first: a point exists once points.json lists it."""
         folder = self._run.folder
+        self._write_requests(requests)
+        self._run.points.append(point)
+        write_json(folder.points_file, [asdict(point) for point in self._run.points])
+        write_summary(folder.summary_file, [self._run])
+
+    def _write_requests(self, requests: Sequence[pd.DataFrame]) -> None:
+        folder, finished = self._run.folder, pc.field("point") < len(self._run.points)
         # Earlier points are copied over a group of rows at a time, so that they are never all in memory.
         with replacing(folder.requests_file) as scratch, pq.ParquetWriter(scratch, REQUEST_SCHEMA) as writer:
             if self._run.points:
                 with pq.ParquetFile(folder.requests_file) as earlier:
                     for group in range(earlier.num_row_groups):
-                        writer.write_table(earlier.read_row_group(group, use_threads=False))
+                        if len(kept := earlier.read_row_group(group, use_threads=False).filter(finished)):
+                            writer.write_table(kept)
             for table in requests:
                 for start in range(0, len(table), ROWS_PER_GROUP):
                     rows = table[start : start + ROWS_PER_GROUP].astype({"error": object})
                     writer.write_table(pa.Table.from_pandas(rows, REQUEST_SCHEMA, preserve_index=False, nthreads=1))
-        self._run.points.append(point)
-        write_json(folder.points_file, [asdict(point) for point in self._run.points])
-        write_summary(folder.summary_file, [self._run])
 
 
 def load_runs(path: Path) -> Iterator[Run]:
@@ -171,10 +209,13 @@ def _reading(file: Path) -> Iterator[None]:
 
 
 def write_summary(path: Path, runs: Iterable[Run]) -> None:
+    rows = [row for run in runs for row in run.rows()]
+    old = rows and not any(column in row for row in rows for column in LATER_COLUMNS)
+    columns = SUMMARY_COLUMNS if old else (*SUMMARY_COLUMNS, *LATER_COLUMNS)
     with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(SUMMARY_COLUMNS)
-        writer.writerows([_cell(row.get(column)) for column in SUMMARY_COLUMNS] for run in runs for row in run.rows())
+        writer.writerow(columns)
+        writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
 
 
 def _cell(value: Any) -> Any:

@@ -11,7 +11,12 @@ MAX_TOKENS = 20_000_000
 MAX_USERS = 60_000
 MAX_REQUESTS = 100_000_000
 CLIP_STDEVS = 4
+SEARCH_USERS = 4096
+SEARCH_REACH = 256
 _OWN_FIELDS = ("prompt", "messages", "max_tokens", "max_completion_tokens", "stream", "n")
+
+Figures = dict[str, Any]
+"""A point's, by the names of summary.csv's columns."""
 
 
 @dataclass(frozen=True)
@@ -113,16 +118,24 @@ class Level:
     concurrency: int | None = None
     rate: float | None = None
     speed: float | None = None
+    repeat: int = field(default=0, compare=False)
+    """How many points at this level came before. Each repeat has lengths and arrivals of its own."""
+
+    @property
+    def amount(self) -> float:
+        """The one of the three that a sweep varies."""
+        return self.speed or self.rate or self.concurrency or 0
 
     @property
     def open_loop(self) -> bool:
         return bool(self.rate or self.speed)
 
     def __str__(self) -> str:
+        again = f", repeat {self.repeat + 1}" if self.repeat else ""
         if not self.open_loop:
-            return f"concurrency {self.concurrency}"
+            return f"concurrency {self.concurrency}{again}"
         cap = f", at most {self.concurrency} at once" if self.concurrency else ""
-        return (f"{self.speed:g}x the trace's speed" if self.speed else f"{self.rate:g} requests/s") + cap
+        return (f"{self.speed:g}x the trace's speed" if self.speed else f"{self.rate:g} requests/s") + cap + again
 
 
 @dataclass
@@ -137,6 +150,19 @@ class Load:
     burstiness: float = setting(3.0, above=0, at_most=100)
     """For bursty arrivals: the gaps' standard deviation over their mean. Poisson has 1."""
     max_concurrency: int | None = setting(None, at_least=1, at_most=MAX_USERS)
+
+    search: bool = False
+    """Find the highest load that meets the SLO. The list then gives only the kind of load, and where to start."""
+    search_points: int = setting(8, at_least=1, at_most=100)
+    search_tolerance: float = setting(0.03, above=0, at_most=1)
+    """The search ends when a load that meets the SLO and one that misses it are this close."""
+    search_min: float | None = setting(None, at_least=1e-4)
+    search_max: float | None = setting(None, at_least=1e-4, at_most=1e9)
+    """Default: 1 to 4,096 users; for a rate or a speed, from a 16th of the list's lowest to 256 times its highest."""
+    early_stop: bool = False
+    """Skip the loads above one that misses the SLO and adds no throughput."""
+    repeats: int = setting(1, at_least=1, at_most=1000)
+    """Points at each load."""
 
     requests: int | None = setting(None, at_least=1, at_most=MAX_REQUESTS)
     duration_s: float | None = setting(None, above=0)
@@ -165,6 +191,45 @@ class Load:
         if self.rate:
             return [Level(self.max_concurrency, rate=rate) for rate in self.rate]
         return [Level(users) for users in self.concurrency]
+
+    def level_at(self, amount: float) -> Level:
+        """Rounded to whole users, or to three digits."""
+        if self.speed:
+            return Level(self.max_concurrency, speed=float(f"{amount:.3g}"))
+        if self.rate:
+            return Level(self.max_concurrency, rate=float(f"{amount:.3g}"))
+        return Level(max(1, round(amount)))
+
+    @property
+    def search_range(self) -> tuple[float, float]:
+        if listed := self.speed or self.rate:
+            least, most = max(1e-4, min(listed) / 16), max(listed) * SEARCH_REACH
+        else:  # a point of a fixed size cannot keep more users busy than it has requests
+            least, most = 1, min(max([SEARCH_USERS, *self.concurrency]), self.requests or MAX_USERS)
+        most = self.search_max or max(most, self.search_min or 0)
+        return self.level_at(self.search_min or min(least, most)).amount, self.level_at(most).amount
+
+    @property
+    def search_start(self) -> float:
+        """The middle of the list."""
+        (least, most), listed = self.search_range, sorted(level.amount for level in self.levels)
+        return self.level_at(min(max(listed[len(listed) // 2], least), most)).amount
+
+    @property
+    def planned_points(self) -> int | None:
+        """None for a search. An early stop may leave some out."""
+        return None if self.search else self.max_points
+
+    @property
+    def max_points(self) -> int:
+        return (self.search_points if self.search else len(self.levels)) * self.repeats
+
+    @property
+    def highest_level(self) -> Level:
+        """No point of the sweep lies above it."""
+        if self.search:
+            return self.level_at(self.search_range[1])
+        return max(self.levels, key=lambda level: level.amount)
 
     def requests_at(self, level: Level) -> int | None:
         """None if a duration or a trace decides."""
@@ -196,6 +261,19 @@ class Load:
                 f"a ramp of {self.ramp_s:g} s cannot end within the point's {self.duration_s or self.timeout_s:g} s."
             )
             yield Problem("load.ramp_s", cause, "shorten it, or raise load.duration_s or load.timeout_s.")
+        if self.search:
+            yield from self._search_problems()
+
+    def _search_problems(self) -> Iterator[Problem]:
+        if self.search_min and self.search_max and self.search_min > self.search_max:
+            cause = f"{self.search_min:g} is above load.search_max={self.search_max:g}."
+            yield Problem("load.search_min", cause, "swap them, or remove one.")
+        most_users = min(self.requests or MAX_USERS, MAX_USERS)
+        for key, users in (("search_min", self.search_min), ("search_max", self.search_max)):
+            if users and not (self.rate or self.speed) and (users % 1 or users > most_users):
+                cause = f"the search is over users, and {users:g} is not a whole number from 1 to {most_users:,}."
+                fix = "change it; to search over requests/s, give load.rate a first value to try."
+                yield Problem(f"load.{key}", cause, fix)
 
 
 @dataclass

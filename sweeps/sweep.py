@@ -18,12 +18,12 @@ from sweeps.client.pool import call
 from sweeps.client.records import Recording
 from sweeps.client.stream import Reply
 from sweeps.client.target import Target
-from sweeps.metrics import PERCENTILES, score, steady_window, summarise, summarise_steady
-from sweeps.phases import asked_rate, measured_phase, natural_ramp_s, warmup_phase
+from sweeps.metrics import PERCENTILES
+from sweeps.phases import asked_rate, measured_phase, natural_ramp_s, point_figures, warmup_phase
 from sweeps.results import Point, request_table
-from sweeps.settings import Load, Slo
+from sweeps.settings import Level, Load, Slo
 from sweeps.traffic.material import Material
-from sweeps.traffic.sources import traffic_for
+from sweeps.traffic.sources import Salt, traffic_for
 
 MIN_CALL_TIMEOUT_S = 30
 SETTLE_POLL_S = 0.2
@@ -61,23 +61,35 @@ class Observer(Protocol):
 
 
 class Sweep:
-    def __init__(self, subject: Subject, material: Material, load: Load, slo: Slo, observer: Observer) -> None:
+    def __init__(
+        self,
+        subject: Subject,
+        material: Material,
+        load: Load,
+        slo: Slo,
+        observer: Observer,
+        salt: Salt = (),
+        elapsed_s: float = 0.0,
+    ) -> None:
+        """elapsed_s is where the clock of a resumed sweep stands."""
         self._subject, self._material, self._load, self._slo, self._observer = subject, material, load, slo, observer
         self._dialect = negotiate(
             subject.target, material.workload, lambda request: self._call(subject.target, request)
         )
-        sessions = sum((load.requests_at(level) or 0) + (level.concurrency or 0) for level in load.levels)
-        self._traffic = traffic_for(material, subject.target, self._dialect, sessions)
+        levels = [load.level_at(load.search_start)] * load.search_points if load.search else load.levels
+        sessions = load.repeats * sum((load.requests_at(level) or 0) + (level.concurrency or 0) for level in levels)
+        self._traffic = traffic_for(material, subject.target, self._dialect, sessions, salt)
         self._probe = (
             Probe(subject, self._dialect, self._call) if load.probe and subject.real_model is not False else None
         )
         self._last_probe = self._probe.run() if self._probe else None
         self._had_failures = False
-        self._origin_ns = time.time_ns()
+        self._origin_ns = time.time_ns() - round(elapsed_s * 1e9)
 
-    def measure(self, index: int) -> tuple[Point, list[pd.DataFrame]]:
+    def measure(self, index: int, level: Level) -> tuple[Point, list[pd.DataFrame]]:
         """A warm-up, left to drain, and then the measured requests. Returns the requests of both."""
-        load, level, workload = self._load, self._load.levels[index], self._material.workload
+        load, workload = self._load, self._material.workload
+        self._traffic.draw(level.repeat)
         phase = measured_phase(load, level, self._material.trace, self._traffic.mean_turns, workload.seed or 0)
         rate = asked_rate(level, phase)
         flushed = self._flush()
@@ -94,16 +106,9 @@ class Sweep:
         probed, self._last_probe = self._last_probe, self._probe.run() if self._probe else None
 
         measured, gpus = request_table(recording, index, warmup=False), self._subject.gpus
-        figures = {"point": index, "concurrency": level.concurrency, "rate": rate, "speed": level.speed}
-        figures |= {
-            "ramp_s": None if level.open_loop else phase.ramp_s,
-            "clients": min(clients, phase.users or clients),
-        }
-        figures |= summarise(measured, recording.gaps.statistics_ms(PERCENTILES), gpus)
-        figures |= summarise_steady(
-            measured, steady_window(measured, None if level.open_loop else phase.users, phase.ramp_s)
-        )
-        figures |= score(measured, figures, gpus, self._slo)
+        itl_ms = recording.gaps.statistics_ms(PERCENTILES)
+        figures = point_figures(index, level, phase, measured, itl_ms, gpus, self._slo)
+        figures["clients"] = min(clients, phase.users or clients)
         evidence = Evidence(
             *(self._subject, workload, phase, recording, measured, figures, self._dialect.overhead),
             counters={

@@ -67,7 +67,9 @@ def test_lengths_have_the_asked_mean_and_spread_within_their_bounds(distribution
 
 def test_every_point_gets_the_same_lengths():
     with scripted_server() as server:
-        (first, one), (_, other) = sweep(server, replace(WORKLOAD, isl_stdev=30, osl_stdev=2), concurrency=[1, 1])
+        (first, one), (_, other) = sweep(
+            server, replace(WORKLOAD, isl_stdev=30, osl_stdev=2), concurrency=[1, 2], requests=4
+        )
     assert list(one.input_tokens) == list(other.input_tokens)
     assert (one.input_tokens.nunique() > 1, failed(first)) == (True, [])
 

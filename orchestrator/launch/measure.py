@@ -9,6 +9,7 @@ from orchestrator.launch.watch import Failed, Watch
 from sweeps.audits.evidence import Subject
 from sweeps.client.dialect import Unusable
 from sweeps.client.target import Target
+from sweeps.course import next_level
 from sweeps.results import ResultWriter
 from sweeps.run_folder import RunFolder
 from sweeps.sweep import Sweep
@@ -17,21 +18,31 @@ SCRAPE_S = 10
 RECOVERY_S = 120
 
 
-def measure(job: Job, target: Target, folder: RunFolder, watch: Watch, deployment: Deployment | None) -> None:
+def measure(
+    job: Job, target: Target, folder: RunFolder, watch: Watch, deployment: Deployment | None, *, salt: int = 0
+) -> None:
+    """Continues a folder that has points. Sweeps that share a deployment need different salts."""
     config = job.config
     assert job.material
+    results = ResultWriter(folder)
+    if next_level(config.load, config.slo, results.figures) is None:
+        return
+    # A server that outlived an interrupted sweep still has the prompts of its unfinished point in its cache.
+    attempt = folder.info().get("sweep_attempts", 0)
+    folder.update(sweep_attempts=attempt + 1)
+    watch.progress.point = len(results.figures)
     watch.enter(SWEEPING)
     try:
         observer = LaunchObserver(watch, deployment, target.headers, min(config.load.timeout_s, SCRAPE_S))
-        sweep = Sweep(_subject(job, target, deployment), job.material, config.load, config.slo, observer)
+        subject = _subject(job, target, deployment)
+        sweep = Sweep(subject, job.material, config.load, config.slo, observer, (salt, attempt), results.elapsed_s)
     except Unusable as error:
         watch.sleep(LOG_GRACE_S)
         other = "completions" if config.workload.api == "chat" else "chat"
         raise Failed(f"{error}\n  Fix: see the server's log; if it lacks this API, set workload.api={other}.") from None
-    results = ResultWriter(folder)
-    for index in range(len(config.load.levels)):
-        watch.progress.point = index
-        point, requests = sweep.measure(index)
+    while level := next_level(config.load, config.slo, results.figures):
+        watch.progress.point = len(results.figures)
+        point, requests = sweep.measure(watch.progress.point, level)
         if point.figures["errors"]:
             watch.sleep(LOG_GRACE_S)  # a point that a dying worker cut short is not a finished point
         results.add(point, requests)

@@ -1,4 +1,4 @@
-"""Seeded draws of lengths and arrival times. Every point and topology gets the same ones."""
+"""Seeded draws of lengths and arrival times. Every level and topology gets the same ones, and a repeat others."""
 
 import math
 
@@ -19,10 +19,10 @@ def lengths(length: Length, distribution: str, count: int, random: np.random.Gen
     return list(map(int, np.clip(np.rint(values), length.low, length.high)))
 
 
-def arrivals(kind: str, burstiness: float, rate: float, count: int, seed: int) -> NDArray[np.float64]:
+def arrivals(kind: str, burstiness: float, rate: float, count: int, seed: int, repeat: int = 0) -> NDArray[np.float64]:
     """From 0. The gaps are scaled to their exact mean, so that a short point still has the rate that was asked for."""
     if kind == "constant":
         return np.arange(count) / rate
     shape = 1.0 if kind == "poisson" else burstiness**-2
-    gaps = np.random.default_rng([seed, 1]).gamma(shape, size=count) + 1e-300
+    gaps = np.random.default_rng([seed, 1, repeat]).gamma(shape, size=count) + 1e-300
     return np.asarray(np.concatenate([[0.0], np.cumsum(gaps[:-1])]) * count / rate / gaps.sum())

@@ -20,15 +20,23 @@ from sweeps.traffic.tokens import Runs, Tokens, as_text, plain_token_ids
 DRAWS = 2**15  # lengths and pauses repeat after this many
 TAG_WORDS = 4
 
+Salt = tuple[int, ...]
+"""Sweeps with different ones share no prompt, and no prefix."""
+
 
 class Traffic(ABC):
-    def __init__(self, material: Material, target: Target, dialect: Dialect) -> None:
+    def __init__(self, material: Material, target: Target, dialect: Dialect, salt: Salt) -> None:
         self._material, self._workload, self._target, self._dialect = material, material.workload, target, dialect
         self._seed = self._workload.seed or 0
-        self._runs = Runs(plain_token_ids(target.vocab) if dialect.token_ids else range(len(dialect.words)), self._seed)
-        self._pauses = np.random.default_rng([self._seed, 2]).exponential(self._workload.think_s, DRAWS)
+        alphabet = plain_token_ids(target.vocab) if dialect.token_ids else range(len(dialect.words))
+        self._runs = Runs(alphabet, [self._seed, 0, *salt])
         self._serial = 0
         self.mean_turns: float = self._workload.turns
+        self.draw(repeat=0)
+
+    def draw(self, repeat: int) -> None:
+        """Lengths, pauses and order, which are the seed's whatever the salt."""
+        self._pauses = np.random.default_rng([self._seed, 2, repeat]).exponential(self._workload.think_s, DRAWS)
 
     @abstractmethod
     def session(self, number: int) -> Session: ...
@@ -73,18 +81,22 @@ class Traffic(ABC):
 
 
 class Synthetic(Traffic):
-    def __init__(self, material: Material, target: Target, dialect: Dialect, sessions: int) -> None:
-        super().__init__(material, target, dialect)
-        workload, random = self._workload, np.random.default_rng([self._seed, 3])
-        self._inputs = draws.lengths(workload.input_length, workload.distribution, DRAWS, random)
-        self._outputs = draws.lengths(workload.output_length, workload.distribution, DRAWS, random)
-        self._groups = random.integers(workload.prefix_groups, size=DRAWS).tolist()
+    def __init__(self, material: Material, target: Target, dialect: Dialect, salt: Salt, sessions: int) -> None:
+        super().__init__(material, target, dialect, salt)
+        workload = self._workload
         self._shared = max(0, workload.isl_cached - dialect.overhead)  # a chat template is shared anyway
         self._serial = workload.prefix_groups  # the groups' prefixes have the first ones
         fixed, longest = dialect.overhead + self._shared, workload.input_length.high
         if longest <= fixed or self._runs.capacity(longest - fixed) < sessions:
             cause = f"{longest} tokens, {fixed} of them fixed, cannot make {sessions:,} different prompts."
             raise BadInput(Problem("workload.isl", cause, f"use at least {fixed + 4}."))
+
+    def draw(self, repeat: int) -> None:
+        super().draw(repeat)
+        workload, random = self._workload, np.random.default_rng([self._seed, 3, repeat])
+        self._inputs = draws.lengths(workload.input_length, workload.distribution, DRAWS, random)
+        self._outputs = draws.lengths(workload.output_length, workload.distribution, DRAWS, random)
+        self._groups = random.integers(workload.prefix_groups, size=DRAWS).tolist()
 
     def session(self, number: int) -> Session:
         workload, serial = self._workload, self._serial + number
@@ -122,8 +134,8 @@ class Synthetic(Traffic):
 class Replay(Traffic):
     """A trace's lengths and shared blocks. A phase that outlasts the trace goes round again, with new tokens."""
 
-    def __init__(self, material: Material, target: Target, dialect: Dialect, trace: Trace) -> None:
-        super().__init__(material, target, dialect)
+    def __init__(self, material: Material, target: Target, dialect: Dialect, salt: Salt, trace: Trace) -> None:
+        super().__init__(material, target, dialect, salt)
         self._trace, self._size = trace, len(trace.input_tokens)
         self._first_use: dict[int, int] = {}
         for row, blocks in enumerate(trace.block_ids or ()):
@@ -153,12 +165,17 @@ class Replay(Traffic):
 class OwnPrompts(Traffic):
     """The user's conversations, shuffled. A few words in front, new on each lap, keep a repeat out of the cache."""
 
-    def __init__(self, material: Material, target: Target, dialect: Dialect, conversations: list[Conversation]) -> None:
-        super().__init__(material, target, dialect)
-        self._conversations = [
-            conversations[i] for i in np.random.default_rng([self._seed, 4]).permutation(len(conversations))
-        ]
+    def __init__(
+        self, material: Material, target: Target, dialect: Dialect, salt: Salt, conversations: list[Conversation]
+    ) -> None:
+        self._as_filed = conversations
+        super().__init__(material, target, dialect, salt)
         self.mean_turns = float(np.mean([min(len(each.turns), self._workload.turns) for each in conversations]))
+
+    def draw(self, repeat: int) -> None:
+        super().draw(repeat)
+        order = np.random.default_rng([self._seed, 4, repeat]).permutation(len(self._as_filed))
+        self._conversations = [self._as_filed[row] for row in order]
 
     def _serials_used(self, sessions: int) -> int:
         return -(-sessions // len(self._conversations))
@@ -173,10 +190,10 @@ class OwnPrompts(Traffic):
         return self._dialogue(number, conversation.system and f"{tag}\n{conversation.system}", turns, None, None)
 
 
-def traffic_for(material: Material, target: Target, dialect: Dialect, sessions: int) -> Traffic:
+def traffic_for(material: Material, target: Target, dialect: Dialect, sessions: int, salt: Salt = ()) -> Traffic:
     """sessions is about how many the whole sweep will have."""
     if material.trace:
-        return Replay(material, target, dialect, material.trace)
+        return Replay(material, target, dialect, salt, material.trace)
     if material.conversations:
-        return OwnPrompts(material, target, dialect, material.conversations)
-    return Synthetic(material, target, dialect, sessions)
+        return OwnPrompts(material, target, dialect, salt, material.conversations)
+    return Synthetic(material, target, dialect, salt, sessions)

@@ -1,6 +1,6 @@
 """Runs of random tokens that differ from their very start."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +25,7 @@ def as_text(words: Iterable[str]) -> str:
 class Runs:
     """A run is a pure function of the seed and its serial number, so client processes need not talk to each other."""
 
-    def __init__(self, alphabet: range, seed: int) -> None:
+    def __init__(self, alphabet: range, seed: int | Sequence[int]) -> None:
         random = np.random.default_rng(seed)
         self._size = len(alphabet)
         self._pool: Tokens = random.integers(alphabet.start, alphabet.stop, size=POOL_TOKENS)

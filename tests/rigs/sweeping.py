@@ -5,12 +5,14 @@ from dataclasses import replace
 
 from sweeps.audits.evidence import Subject
 from sweeps.client.target import Target
+from sweeps.course import next_level
 from sweeps.settings import Load, Slo, Workload
 from sweeps.sweep import Snapshot, Sweep
 from sweeps.traffic.material import load_material
 from tests.rigs.scripted_server import healthy_stream
 
 WORKLOAD = Workload(isl=100, osl=5)
+LAX = Slo(30_000, 30_000)
 LOAD = Load(
     concurrency=[1],
     requests_per_user=4,
@@ -39,12 +41,16 @@ class Quiet:
         pass
 
 
-def measure(subject, workload=WORKLOAD, observer=None, on_ready=lambda: None, **load):
+def measure(subject, workload=WORKLOAD, observer=None, on_ready=lambda: None, slo=LAX, salt=(), **load):
     """Each point, with the table of its measured requests."""
     load = replace(LOAD, **load)
-    running = Sweep(subject, load_material(workload), load, Slo(30_000, 30_000), observer or Quiet())
+    running = Sweep(subject, load_material(workload), load, slo, observer or Quiet(), salt)
     on_ready()
-    return [(point, tables[1]) for point, tables in map(running.measure, range(len(load.levels)))]
+    points = []
+    while level := next_level(load, slo, [point.figures for point, _ in points]):
+        point, tables = running.measure(len(points), level)
+        points.append((point, tables[1]))
+    return points
 
 
 def sweep(server, workload=WORKLOAD, observer=None, subject=None, **load):
