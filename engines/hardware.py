@@ -1,11 +1,34 @@
 """One kind of accelerator, and how many of them a node has."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from engines.settings import setting
 
 GIB = 2**30
 USUAL_GPUS_PER_NODE = 8
+
+
+@dataclass
+class Calibration:
+    """What `pdrun calibrate` learned from runs on this hardware, and how far those runs went."""
+
+    engine: str | None = None
+    """The constants hold for this engine only. Default: for any."""
+    constants: dict[str, float] = field(default_factory=dict)
+    """They take the place of the cost model's own, by name."""
+    ttft_error: float | None = setting(None, at_least=0)
+    tpot_error: float | None = setting(None, at_least=0)
+    """The shares by which the fitted predictions still missed four in five of the points."""
+    models: list[str] = field(default_factory=list)
+    layouts: list[str] = field(default_factory=list)
+    """The kinds of worker, such as agg-tp2."""
+    isl: list[float] = setting([], above=0)
+    osl: list[float] = setting([], above=0)
+    concurrency: list[float] = setting([], above=0)
+    """These three hold the lowest and the highest."""
+
+    def holds_for(self, engine: str) -> bool:
+        return bool(self.constants) and self.engine in (None, engine)
 
 
 @dataclass
@@ -20,6 +43,8 @@ class Hardware:
     """Of one GPU, or of the whole machine for a CPU."""
 
     # Only the simulator needs the rates.
+    rates: str = setting("peak", one_of=("peak", "measured"))
+    """Whether they are a data sheet's, or what large kernels and copies really reached."""
     bf16_tflops: float | None = setting(None, above=0)
     fp8_tflops: float | None = setting(None, above=0)
     fp4_tflops: float | None = setting(None, above=0)
@@ -28,6 +53,7 @@ class Hardware:
     """From one GPU to another in the same node."""
     network_gb_s: float | None = setting(None, above=0)
     """From one GPU to another node."""
+    calibration: Calibration = field(default_factory=Calibration)
 
     @property
     def is_cpu(self) -> bool:

@@ -18,6 +18,9 @@ def read_shape(config: dict[str, Any]) -> Shape:
     hidden, heads = first("hidden_size", "n_embd", "d_model"), first("num_attention_heads", "n_head")
     width = first("intermediate_size", "n_inner", "ffn_dim", "moe_intermediate_size")
     experts = first("n_routed_experts", "num_local_experts", "num_experts")
+    expert_width = (first("moe_intermediate_size") or width) if experts else 0
+    kinds = listed if isinstance(listed := values.get("layer_types"), list) else []
+    window_layers = kinds.count("sliding_attention") if first("sliding_window") else 0
     return Shape(
         family=str(config.get("model_type") or "") or None,
         layers=first("num_hidden_layers", "n_layer"),
@@ -32,12 +35,20 @@ def read_shape(config: dict[str, Any]) -> Shape:
         gated_mlp=bool(first("intermediate_size", "moe_intermediate_size")),
         experts=experts,
         experts_per_token=first("num_experts_per_tok", "experts_per_token"),
-        shared_experts=first("n_shared_experts"),
-        expert_intermediate=(first("moe_intermediate_size") or width) if experts else 0,
+        shared_experts=first("n_shared_experts") or first("shared_expert_intermediate_size") // max(1, expert_width),
+        expert_intermediate=expert_width,
         dense_layers=first("first_k_dense_replace"),
         kv_lora_rank=first("kv_lora_rank"),
         q_lora_rank=first("q_lora_rank"),
         rope_dim=first("qk_rope_head_dim"),
+        value_dim=first("v_head_dim") if first("v_head_dim") != first("qk_nope_head_dim") else 0,
+        sparse_tokens=first("index_topk"),
+        window_layers=window_layers,
+        window=first("sliding_window") if window_layers else 0,
+        linear_layers=kinds.count("linear_attention"),
+        linear_key_heads=first("linear_num_key_heads"),
+        linear_value_heads=first("linear_num_value_heads"),
+        linear_head_dim=first("linear_value_head_dim"),
     )
 
 

@@ -37,6 +37,18 @@ class Shape:
     kv_lora_rank: int = setting(0, at_least=0)
     q_lora_rank: int = setting(0, at_least=0)
     rope_dim: int = setting(0, at_least=0)
+    value_dim: int = setting(0, at_least=0)
+    """Of a latent head's values. Default: head_dim."""
+    sparse_tokens: int = setting(0, at_least=0)
+    """Each token attends to at most this many others, which an indexer picks."""
+
+    # Layers whose cost does not grow with the context.
+    window_layers: int = setting(0, at_least=0)
+    window: int = setting(0, at_least=0)
+    linear_layers: int = setting(0, at_least=0)
+    linear_key_heads: int = setting(0, at_least=0)
+    linear_value_heads: int = setting(0, at_least=0)
+    linear_head_dim: int = setting(0, at_least=0)
 
     @property
     def missing(self) -> list[str]:
@@ -46,6 +58,11 @@ class Shape:
     @property
     def moe_layers(self) -> int:
         return self.layers - self.dense_layers if self.experts else 0
+
+    @property
+    def full_layers(self) -> int:
+        """Those that keep the KV of the whole context."""
+        return max(1, self.layers - self.window_layers - self.linear_layers)
 
     @property
     def embedding_params(self) -> int:
@@ -60,27 +77,34 @@ class Shape:
     def dense_params(self) -> int:
         """Of the layers' matrices that every token passes through."""
         return (
-            self.layers * self._attention_params
+            (self.layers - self.linear_layers) * self._attention_params
+            + self.linear_layers * self._linear_attention_params
             + (self.layers - self.moe_layers) * self._mlp_params(self.intermediate)
             + self.moe_layers * self.shared_experts * self._mlp_params(self.expert_intermediate)
         )
 
     def kv_values_per_token(self, tp: int) -> int:
-        """On one rank, over all layers. A latent cache is not sharded, and neither is a single KV head."""
+        """On one rank, over the full layers. A latent cache is not sharded, and neither is a single KV head."""
         if self.kv_lora_rank:
-            return self.layers * (self.kv_lora_rank + self.rope_dim)
-        return self.layers * 2 * max(1, self.kv_heads // tp) * self.head_dim
+            return self.full_layers * (self.kv_lora_rank + self.rope_dim)
+        return self.full_layers * 2 * max(1, self.kv_heads // tp) * self.head_dim
 
     def _mlp_params(self, width: int) -> int:
         return (3 if self.gated_mlp else 2) * self.hidden * width
 
     @property
+    def _linear_attention_params(self) -> int:
+        """Queries and keys; values, their gate and the output."""
+        return self.hidden * self.linear_head_dim * (2 * self.linear_key_heads + 3 * self.linear_value_heads)
+
+    @property
     def _attention_params(self) -> int:
         if not self.kv_lora_rank:
             return 2 * self.hidden * self.head_dim * (self.heads + self.kv_heads)
-        query_width, value_width = self.heads * (self.head_dim + self.rope_dim), self.heads * self.head_dim
+        query_width = self.heads * (self.head_dim + self.rope_dim)
+        key_width, value_width = self.heads * self.head_dim, self.heads * (self.value_dim or self.head_dim)
         query = self.q_lora_rank * (self.hidden + query_width) if self.q_lora_rank else self.hidden * query_width
-        latent = self.hidden * (self.kv_lora_rank + self.rope_dim) + 2 * self.kv_lora_rank * value_width
+        latent = self.hidden * (self.kv_lora_rank + self.rope_dim) + self.kv_lora_rank * (key_width + value_width)
         return query + latent + value_width * self.hidden
 
 
@@ -117,6 +141,11 @@ class Model:
     def weight_bytes(self) -> float:
         """Per parameter of the layers. Embeddings stay in dtype."""
         return self.dtype_bytes if self.quantization in (None, "bf16") else WEIGHT_BYTES[self.quantization or ""]
+
+    @property
+    def dense_weight_bytes(self) -> float:
+        """The same, outside the routed experts: 4-bit checkpoints of MoE models leave the rest in dtype."""
+        return self.dtype_bytes if self.shape.experts and self.weight_bytes < 1 else self.weight_bytes
 
     def kv_bytes_per_token(self, tp: int) -> float:
         """On one TP rank, over all layers."""

@@ -1,6 +1,7 @@
 name: deepseek_r1
 checkpoints:
   fp8: deepseek-ai/DeepSeek-R1
+  nvfp4: nvidia/DeepSeek-R1-NVFP4
 shape:
   family: deepseek_v3
   layers: 61

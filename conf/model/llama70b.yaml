@@ -2,6 +2,7 @@ name: llama70b
 checkpoints:
   bf16: meta-llama/Llama-3.1-70B-Instruct
   fp8: RedHatAI/Meta-Llama-3.1-70B-Instruct-FP8
+  nvfp4: RedHatAI/Llama-3.1-70B-Instruct-NVFP4
 shape:
   family: llama
   layers: 80

@@ -1,44 +1,59 @@
 """How long a step and a KV transfer take, from the model's shape and the GPU's limits."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from engines.hardware import Hardware
-from engines.model import Model
+from engines.model import Model, Shape
+from engines.sim.cost_constants import Constants, constants_for, cost_engine
 from engines.topology import Role
 
-RATES = ("bf16_tflops", "memory_gb_s", "link_gb_s", "network_gb_s")
+__all__ = ["RATES", "TRANSFER_S", "CostModel", "cost_engine", "cost_model", "cost_model_from", "prefill_first"]
 
-# Round figures for the share of each peak that kernels reach, and for fixed costs. They are not fitted.
-MATMUL_EFFICIENCY = 0.6
-ATTENTION_EFFICIENCY = 0.45
-MEMORY_EFFICIENCY = 0.8
-LINK_EFFICIENCY = 0.7
-STEP_S = 300e-6
-LAYER_S = 30e-6
-EAGER_LAYER_S = 350e-6  # the CPU launches each kernel, and the GPU waits when it is faster than that
-COLLECTIVE_S = 12e-6
-TRANSFER_S = 2e-3
+RATES = ("bf16_tflops", "memory_gb_s", "link_gb_s", "network_gb_s")
+NOMINAL_CPU_RATES = (0.1, 12.0, 2.0, 1.0)
+"""Of one worker, until they are measured."""
+MEASURED_SHARES = (0.72, 0.9, 0.85, 1.0)
+"""What a large matmul or copy usually reaches of a GPU's data sheet, against which the efficiencies were fitted."""
+TRANSFER_S = Constants.transfer_s
+STATE_BYTES = 4  # linear attention keeps its state in float32
+INDEXER_SHARE = 128 / 576
+SHARPNESS = 3
 
 
 @dataclass(frozen=True)
 class CostModel:
-    """For one worker. Every time is that of its slowest GPU, in seconds."""
+    """For one DP rank of a worker. Every time is that of its slowest GPU, in seconds.
+
+    The arithmetic has no branch, so a fit can give it arrays in place of numbers.
+    """
 
     fixed_s: float
     floor_s: float
+    """The CPU's time to launch a pure decode step: none under a CUDA graph."""
+    prefill_floor_s: float
+    """What a step with a prompt in it adds to that."""
+    sequence_s: float
+    token_s: float
+    """Collectives, and the passes over each token's hidden state."""
     matmul_s_per_token: float
     logits_s_per_sequence: float
     dense_read_s: float
+    experts_s_per_token: float
     experts_read_s: float
-    expert_miss: float
-    """The chance that one token of each DP rank leaves a given expert unused."""
+    expert_hits_per_token: float
+    """How often one token of each DP rank chooses a given expert, on average."""
+    routing_skew: float
     attention_s_per_pair: float
     kv_read_s_per_token: float
-    collective_s_per_token: float
+    request_fixed_s: float
+    request_s_per_token: float
     kv_bytes_per_token: float
     """Over all of the worker's TP ranks."""
     transfer_bytes_per_s: float
+    transfer_s: float
+    first_transfer_s: float
 
     def step_s(self, work: Iterable[tuple[int, int]]) -> float:
         """One forward pass. Each sequence is (tokens already in its KV, new tokens)."""
@@ -48,49 +63,150 @@ class CostModel:
             tokens += new
             context += cached + new
             pairs += new * cached + new * (new + 1) // 2
-        compute = tokens * self.matmul_s_per_token + sequences * self.logits_s_per_sequence
-        weights = self.dense_read_s + self.experts_read_s * (1 - self.expert_miss**tokens)
-        attention = max(pairs * self.attention_s_per_pair, context * self.kv_read_s_per_token)
-        return max(
-            self.floor_s, self.fixed_s + max(compute, weights) + attention + tokens * self.collective_s_per_token
+        return self.batch_s(sequences, tokens, context, pairs)
+
+    def batch_s(self, sequences: float, tokens: float, context: float, pairs: float) -> float:
+        """The same from a batch's sums: new tokens, all tokens, and pairs of a new token with one that it sees."""
+        skew = self.routing_skew
+        experts_used = 1 - (1 + skew * self.expert_hits_per_token * tokens) ** (-1 / skew)
+        kernels = (
+            self.fixed_s
+            + tokens * self.token_s
+            + _slower(tokens * self.matmul_s_per_token + sequences * self.logits_s_per_sequence, self.dense_read_s)
+            + _slower(tokens * self.experts_s_per_token, experts_used * self.experts_read_s)
+        )
+        return (
+            _slower(kernels, self.floor_s + (tokens > sequences) * self.prefill_floor_s)
+            + sequences * self.sequence_s
+            + context * self.kv_read_s_per_token
+            + (pairs - context) * self.attention_s_per_pair
         )
 
+    def decode_line(self, sequences: int) -> tuple[float, float]:
+        """A pure decode step takes the first, plus the second for each token of context."""
+        return self.batch_s(sequences, sequences, 0, 0), self.kv_read_s_per_token
+
+    def request_s(self, prompt_tokens: float) -> float:
+        """From a request's arrival at a worker until its scheduler has it. No GPU is held."""
+        return self.request_fixed_s + prompt_tokens * self.request_s_per_token
+
     def wire_s(self, tokens: int) -> float:
-        """How long this much KV occupies the link. TRANSFER_S comes on top, and overlaps."""
+        """How long this much KV occupies the link. transfer_s comes on top, and overlaps."""
         return tokens * self.kv_bytes_per_token / self.transfer_bytes_per_s
 
 
-def cost_model(model: Model, hardware: Hardware, role: Role, peer_tp: int, crosses_nodes: bool) -> CostModel:
-    """peer_tp is that of the other role; crosses_nodes says whether KV travels over the network."""
-    shape, tp = model.shape, role.tp
-    bf16_tflops, memory_gb_s, link_gb_s, network_gb_s = (getattr(hardware, rate) for rate in RATES)
-    # A format that the GPU cannot multiply is widened first: smaller to read, no faster to compute.
-    native = {"fp8": hardware.fp8_tflops, "nvfp4": hardware.fp4_tflops, "mxfp4": hardware.fp4_tflops}
-    matmul_rate = (native.get(model.quantization or "") or bf16_tflops) * 1e12 * MATMUL_EFFICIENCY
-    read_rate = memory_gb_s * 1e9 * MEMORY_EFFICIENCY
-    link_rate = (link_gb_s if role.gpus_per_worker <= hardware.node_size else network_gb_s) * 1e9 * LINK_EFFICIENCY
-    transfer_rate = (network_gb_s if crosses_nodes else link_gb_s) * 1e9 * LINK_EFFICIENCY
+def _slower(one_s: float, other_s: float) -> float:
+    """The longer of two times that overlap, with the corner rounded as on a measured roofline."""
+    time_s: float = (one_s**SHARPNESS + other_s**SHARPNESS) ** (1 / SHARPNESS)
+    return time_s
 
+
+def prefill_first(engine: str) -> bool:
+    """Whether decoding waits while there is a prompt to run. The other engines put both in one step."""
+    return engine in ("sglang", "lightllm")
+
+
+def cost_model(
+    model: Model, hardware: Hardware, role: Role, peer_tp: int, crosses_nodes: bool, engine: str = "vllm"
+) -> CostModel:
+    """peer_tp is that of the other role; crosses_nodes says whether KV travels over the network."""
+    return cost_model_from(constants_for(hardware, engine), model, hardware, role, peer_tp, crosses_nodes)
+
+
+def cost_model_from(
+    constants: Constants, model: Model, hardware: Hardware, role: Role, peer_tp: int, crosses_nodes: bool
+) -> CostModel:
+    shape, tp = model.shape, role.tp
+    flops, memory, link, network = _peak_rates(hardware)
+    expert_flops = flops * _speed_up(model.quantization, hardware)
+    matmul_rate = (expert_flops if model.dense_weight_bytes < 2 else flops) * constants.matmul_efficiency
+    read_rate, kv_rate = memory * constants.memory_efficiency, memory * constants.kv_efficiency
     routed_share = shape.experts_per_token / shape.experts if shape.experts else 0
-    active_params = shape.dense_params + shape.expert_params * routed_share
-    head_params = shape.vocab * shape.hidden
-    # Two ring all-reduces a layer under TP; tokens go to their experts and back under DP; one hop a stage under PP.
-    all_reduces = 2 * shape.layers if tp > 1 else 0
-    exchanges = 2 * shape.moe_layers if role.dp > 1 else 0
-    fan_out = min(role.dp, shape.experts_per_token) if role.ep > 1 else role.dp
-    hidden_states_sent = all_reduces * 2 * (tp - 1) / tp + exchanges * fan_out / tp + role.pp - 1
-    attention_flops = 2 * shape.layers * shape.heads * (2 * shape.head_dim + shape.rope_dim) / tp
-    return CostModel(
-        fixed_s=STEP_S + shape.layers * LAYER_S + (all_reduces + exchanges + role.pp - 1) * COLLECTIVE_S,
-        floor_s=shape.layers * EAGER_LAYER_S if role.eager else 0,
-        matmul_s_per_token=2 * active_params / tp / matmul_rate,
-        logits_s_per_sequence=2 * head_params / tp / matmul_rate,
-        dense_read_s=(shape.dense_params * model.weight_bytes + head_params * model.dtype_bytes) / tp / read_rate,
-        experts_read_s=shape.expert_params * model.weight_bytes / (tp * role.dp) / read_rate,
-        expert_miss=(1 - routed_share) ** role.dp,
-        attention_s_per_pair=attention_flops / (bf16_tflops * 1e12 * ATTENTION_EFFICIENCY),
-        kv_read_s_per_token=model.kv_bytes_per_token(tp) / read_rate,
-        collective_s_per_token=hidden_states_sent * shape.hidden * model.dtype_bytes / link_rate,
-        kv_bytes_per_token=model.kv_bytes_per_token(tp) * tp,
-        transfer_bytes_per_s=transfer_rate * min(tp, peer_tp),
+    head_params, state_bytes = shape.vocab * shape.hidden, shape.hidden * model.dtype_bytes
+
+    rounds, link_states, network_states = _communication(shape, role, hardware.node_size)
+    stages = (
+        shape.moe_layers + shape.linear_layers + shape.layers * (bool(shape.kv_lora_rank) + bool(shape.sparse_tokens))
     )
+    launch_s = (shape.layers + stages) * constants.launch_s
+    eager = hardware.is_cpu if role.eager is None else role.eager
+    pair_s, context_s, bounded_s = _attention(model, tp, flops * constants.attention_efficiency, kv_rate)
+    return CostModel(
+        fixed_s=shape.layers * constants.layer_s + stages * constants.stage_s + rounds * constants.collective_s,
+        floor_s=launch_s if eager else 0,
+        prefill_floor_s=0 if eager else launch_s,
+        sequence_s=constants.sequence_s + bounded_s,
+        token_s=state_bytes
+        * (
+            (link_states / link + network_states / network) / constants.link_efficiency
+            + shape.layers * constants.activation_passes / memory
+        ),
+        matmul_s_per_token=2 * shape.dense_params / tp / matmul_rate,
+        logits_s_per_sequence=2 * head_params / tp / (flops * constants.matmul_efficiency),
+        dense_read_s=(shape.dense_params * model.dense_weight_bytes + head_params * model.dtype_bytes) / tp / read_rate,
+        experts_s_per_token=2 * shape.expert_params * routed_share / tp / (expert_flops * constants.expert_efficiency),
+        experts_read_s=shape.expert_params * model.weight_bytes / (tp * role.dp) / read_rate,
+        expert_hits_per_token=routed_share * role.dp,
+        routing_skew=constants.routing_skew,
+        attention_s_per_pair=pair_s,
+        kv_read_s_per_token=context_s,
+        request_fixed_s=constants.request_s,
+        request_s_per_token=constants.prompt_token_s,
+        kv_bytes_per_token=model.kv_bytes_per_token(tp) * tp,
+        transfer_bytes_per_s=(network if crosses_nodes else link) * constants.transfer_efficiency * min(tp, peer_tp),
+        transfer_s=constants.transfer_s,
+        first_transfer_s=constants.first_transfer_s,
+    )
+
+
+def _peak_rates(hardware: Hardware) -> tuple[float, float, float, float]:
+    """RATES, in operations and bytes a second."""
+    rates = [getattr(hardware, name) for name in RATES]
+    if hardware.is_cpu:
+        rates = [rate or nominal for rate, nominal in zip(rates, NOMINAL_CPU_RATES, strict=True)]
+    elif hardware.rates == "measured":
+        rates = [rate / share for rate, share in zip(rates, MEASURED_SHARES, strict=True)]
+    return rates[0] * 1e12, rates[1] * 1e9, rates[2] * 1e9, rates[3] * 1e9
+
+
+def _speed_up(quantization: str | None, hardware: Hardware) -> float:
+    """Over BF16. A format that the GPU cannot multiply is widened first: smaller to read, no faster to compute."""
+    mixed = hardware.fp4_tflops and hardware.fp8_tflops  # MXFP4 weights meet 8-bit activations
+    native = {"fp8": hardware.fp8_tflops, "nvfp4": hardware.fp4_tflops, "mxfp4": mixed}.get(quantization or "")
+    return native / hardware.bf16_tflops if native and hardware.bf16_tflops else 1.0
+
+
+def _communication(shape: Shape, role: Role, node_size: int) -> tuple[float, float, float]:
+    """A step's rounds of latency, and the hidden states that a GPU sends for each token within and beyond its node.
+
+    Two all-reduces a layer under TP; tokens go to their experts and back under DP; one hop a stage under PP.
+    """
+    tp, dp = role.tp, role.dp
+    all_reduces, exchanges = 2 * shape.layers, 2 * shape.moe_layers if dp > 1 else 0
+    fan_out = min(dp, shape.experts_per_token) if role.ep > 1 else dp
+    sent = [
+        (all_reduces * 2 * (tp - 1) / tp, tp),
+        (exchanges * fan_out / tp, tp * dp),
+        (role.pp - 1, role.gpus_per_worker),
+    ]
+    beyond = sum(states * max(0, 1 - node_size / gpus) for states, gpus in sent)
+    rounds = all_reduces * math.log2(tp) + exchanges * math.log2(tp * dp) + role.pp - 1
+    return rounds, sum(states for states, _ in sent) - beyond, beyond
+
+
+def _attention(model: Model, tp: int, flops: float, read_rate: float) -> tuple[float, float, float]:
+    """Seconds for each pair of a prompt's tokens, for each token of a decode's context, and for each sequence."""
+    shape = model.shape
+    heads = shape.full_layers * shape.heads / tp
+    pair_s = 2 * heads * (shape.head_dim + shape.rope_dim + (shape.value_dim or shape.head_dim)) / flops
+    # A latent cache is attended to as it lies: fewer bytes, but wider heads.
+    decode_pair_s = 2 * heads * (2 * shape.kv_lora_rank + shape.rope_dim) / flops if shape.kv_lora_rank else pair_s
+    context_s = _slower(model.kv_bytes_per_token(tp) / read_rate, decode_pair_s)
+
+    windows_s = context_s / shape.full_layers * shape.window_layers * min(shape.window, model.context_len)
+    states = shape.linear_layers * shape.linear_value_heads / tp * shape.linear_head_dim**2
+    bounded_s = windows_s + 2 * states * STATE_BYTES / read_rate
+    if shape.sparse_tokens:  # only the indexer, whose keys are a fraction of the KV, reads the whole context
+        bounded_s += context_s * min(shape.sparse_tokens, model.context_len)
+        context_s *= INDEXER_SHARE
+    return pair_s, context_s, bounded_s

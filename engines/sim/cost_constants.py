@@ -1,0 +1,88 @@
+"""The cost model's constants: what each means, and which values hold for an engine on some hardware."""
+
+import json
+import math
+from dataclasses import dataclass, fields, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from engines.adapter import EngineSettings
+from engines.hardware import Hardware
+from engines.problems import Problem, refuse_if_any, suggest
+
+FITTED_FILE = Path(__file__).with_name("cost_fitted.json")
+NEAREST_FITTED = {"lightllm": "sglang"}
+"""For an engine that has no measurements. Any other such engine is taken for vLLM."""
+
+
+@dataclass(frozen=True)
+class Constants:
+    """The defaults are round guesses, from which a fit starts. Times are in seconds."""
+
+    # The shares of the hardware's peak rates that kernels reach.
+    matmul_efficiency: float = 0.7
+    expert_efficiency: float = 0.5
+    attention_efficiency: float = 0.45
+    memory_efficiency: float = 0.8
+    kv_efficiency: float = 0.8
+    link_efficiency: float = 0.7
+
+    activation_passes: float = 20.0
+    """How often a layer's norms, casts and copies read or write a token's hidden state."""
+    routing_skew: float = 0.5
+    """The variance of the experts' popularity, over its squared mean. With more, a batch reads fewer of them."""
+
+    # Fixed times of a step.
+    layer_s: float = 40e-6
+    stage_s: float = 20e-6
+    """For each further stage of a layer: an expert router, latent projections, an indexer, a recurrence."""
+    collective_s: float = 5e-6
+    """For each doubling of the GPUs that take part."""
+    launch_s: float = 400e-6
+    """What the CPU takes to launch a layer or a stage outside a CUDA graph. The GPU waits if it is faster."""
+    sequence_s: float = 10e-6
+    """Scheduling, sampling and streaming, for each sequence."""
+
+    # Outside the steps.
+    request_s: float = 10e-3
+    prompt_token_s: float = 2e-6
+    """These two are the server's front end: parsing, tokenising and the hand-over to the scheduler."""
+    transfer_efficiency: float = 0.7
+    transfer_s: float = 2e-3
+    first_transfer_s: float = 0.1
+    """The handshake between two workers."""
+
+
+NAMES = tuple(spec.name for spec in fields(Constants))
+ON_CPU = Constants(launch_s=300e-6, layer_s=300e-6, sequence_s=500e-6, kv_efficiency=0.4, transfer_s=10e-3)
+
+
+def cost_engine(settings: EngineSettings) -> str:
+    """The engine that runs the steps, which for Dynamo and the simulator is their backend."""
+    return (settings.backend or "vllm") if settings.name in ("dynamo", "sim") else settings.name
+
+
+@cache
+def fitted() -> dict[str, Any]:
+    """Each engine's constants, and the errors of the validation, as `python -m sweeps.calibration` wrote them."""
+    return dict(json.loads(FITTED_FILE.read_text(encoding="utf-8")))
+
+
+def constants_for(hardware: Hardware, engine: str) -> Constants:
+    by_engine, calibration = fitted()["constants"], hardware.calibration
+    own = ON_CPU
+    if not hardware.is_cpu:
+        own = Constants(**by_engine[engine if engine in by_engine else NEAREST_FITTED.get(engine, "vllm")])
+    if not calibration.holds_for(engine):
+        return own
+    refuse_if_any(filter(None, map(_problem, calibration.constants.items())))
+    return replace(own, **calibration.constants)
+
+
+def _problem(constant: tuple[str, float]) -> Problem | None:
+    name, value = constant
+    key = f"hardware.calibration.constants.{name}"
+    if name not in NAMES:
+        return Problem(key, "the cost model has no such constant.", suggest(name, NAMES))
+    return None if 0 < value < math.inf else Problem(key, f"{value} is out of range.", "give a number that is above 0.")
