@@ -11,6 +11,24 @@ import pyarrow.parquet as pq
 from engines.problems import BadInput, Problem
 from sweeps.run_folder import RunFolder, replacing
 
+LABELS = {
+    "waiting": "requests waiting",
+    "running": "batch size",
+    "kv_usage": "share of KV in use",
+    "waiting_for_kv": "requests waiting for KV blocks",
+    "transferring": "transfers under way",
+    "waiting_for_batch": "requests waiting for a batch slot",
+    "output_tok_s": "output tokens/s",
+    "prompt_tok_s": "computed prompt tokens/s",
+    "transfer_ms": "KV transfer time (ms)",
+    "transfer_gb_s": "KV transfer (GB/s)",
+    "preemptions_s": "preemptions/s",
+    "gpu_utilisation": "GPU utilisation",
+    "gpu_power_w": "GPU power (W)",
+    "gpu_memory_gib": "GPU memory in use (GiB)",
+    "cpu_cores": "CPU cores in use",
+}
+"""By metric."""
 _NAME = pa.dictionary(pa.int32(), pa.string())
 SCHEMA = pa.schema(
     {"point": pa.int64(), "time_s": pa.float64()}
