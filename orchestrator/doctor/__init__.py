@@ -1,0 +1,1 @@
+"""`pdrun doctor`: whether this machine or cluster can run a config, and what its hardware can do."""
