@@ -5,6 +5,7 @@ from orchestrator.job import Job
 from orchestrator.launch.channel import SWEEPING
 from orchestrator.launch.deployment import LOG_GRACE_S, Deployment
 from orchestrator.launch.observer import LaunchObserver
+from orchestrator.launch.recorder import Recorder
 from orchestrator.launch.watch import Failed, Watch
 from sweeps.audits.evidence import Subject
 from sweeps.client.dialect import Unusable
@@ -32,8 +33,9 @@ def measure(
     folder.update(sweep_attempts=attempt + 1)
     watch.progress.point = len(results.figures)
     watch.enter(SWEEPING)
+    recorder = Recorder(config, folder)
     try:
-        observer = LaunchObserver(watch, deployment, target.headers, min(config.load.timeout_s, SCRAPE_S))
+        observer = LaunchObserver(watch, deployment, target.headers, min(config.load.timeout_s, SCRAPE_S), recorder)
         subject = _subject(job, target, deployment)
         sweep = Sweep(subject, job.material, config.load, config.slo, observer, (salt, attempt), results.elapsed_s)
     except Unusable as error:
@@ -45,7 +47,7 @@ def measure(
         point, requests = sweep.measure(watch.progress.point, level)
         if point.figures["errors"]:
             watch.sleep(LOG_GRACE_S)  # a point that a dying worker cut short is not a finished point
-        results.add(point, requests)
+        results.add(recorder.flagged(point), requests)
         # A hung worker would waste every later point.
         if deployment and point.figures["errors"] == point.figures["requests"]:
             deployment.probe(target, min(config.load.timeout_s, RECOVERY_S))
@@ -65,7 +67,8 @@ def _subject(job: Job, target: Target, deployment: Deployment | None) -> Subject
             for worker in deployment.plan.workers
         },
         on_cpu=config.hardware.is_cpu,
-        routes=deployment.routes,
+        # Only the warm-up's own proxy heeds them, and the probe must test the router that is measured.
+        routes=deployment.routes if deployment.engine.probe_entry == "router" else tuple({} for _ in deployment.routes),
         real_model=not job.simulated and not config.model.dummy_weights,
         block_size=block_size(config.hardware, reads_prompts),
         prefix_caching=reads_prompts.prefix_caching,
