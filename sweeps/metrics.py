@@ -1,19 +1,20 @@
 """A load point's figures, from its requests. docs/metrics.md defines them."""
 
+import math
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from sweeps.intervals import Interval, around, batches
 from sweeps.settings import Figures as Figures
 from sweeps.settings import Slo
 
 PERCENTILES = (50, 90, 99)
 STATISTICS = ("mean", *(f"p{percentile}" for percentile in PERCENTILES))
+LATENCIES = ("ttft_ms", "tpot_ms", "e2e_ms")
 BOUNDED = (
-    *(f"{latency}_ms_{statistic}" for latency in ("ttft", "tpot", "e2e") for statistic in STATISTICS),
+    *(f"{latency}_{statistic}" for latency in LATENCIES for statistic in STATISTICS),
     *("req_s", "output_tok_s", "output_tok_s_per_gpu", "goodput_req_s", "goodput_req_s_per_gpu"),
     *("slo_attainment", "slo_scale"),
 )
@@ -26,14 +27,7 @@ def summarise(measured: pd.DataFrame, itl_ms: list[float] | None, gpus: int | No
     """measured holds the point's requests without the warm-up. A figure that does not exist is None."""
     succeeded, duration_s = measured.error.isna(), _duration_s(measured)
     figures: Figures = {"requests": len(measured), "errors": int((~succeeded).sum())}
-    for latency in ("ttft", "tpot", "e2e", "first_gap", "send_delay"):
-        figures |= _named(f"{latency}_ms", _statistics(measured[f"{latency}_ms"]))
-    figures["p99_reliable"] = int(succeeded.sum()) >= MIN_REQUESTS_FOR_P99
-    for latency in ("ttft_ms", "tpot_ms", "e2e_ms"):
-        samples = measured[latency].dropna().to_numpy()
-        parts = [[part.mean(), *np.percentile(part, PERCENTILES)] for part in batches(samples)] if len(samples) else []
-        for index, name in enumerate(f"{latency}_{statistic}" for statistic in STATISTICS):
-            figures |= _bounds(name, around(figures[name], [part[index] for part in parts]))
+    figures |= latency_figures(measured)
     output_tokens = measured.output_tokens[succeeded]
     output_tok_s = _ratio(output_tokens.sum(), duration_s)
     return (
@@ -51,6 +45,13 @@ def summarise(measured: pd.DataFrame, itl_ms: list[float] | None, gpus: int | No
             "peak_concurrency": peak_concurrency(measured),
         }
     )
+
+
+def latency_figures(measured: pd.DataFrame) -> Figures:
+    figures: Figures = {}
+    for latency in (*LATENCIES, "first_gap_ms", "send_delay_ms"):
+        figures |= _named(latency, _statistics(measured[latency]))
+    return figures
 
 
 def steady_window(measured: pd.DataFrame, users: int | None, ramp_s: float) -> tuple[float, float] | None:
@@ -89,20 +90,37 @@ def summarise_steady(measured: pd.DataFrame, window: tuple[float, float] | None)
 
 
 def score(measured: pd.DataFrame, figures: Figures, gpus: int | None, slo: Slo) -> Figures:
-    """The figures that depend on the SLO. A one-token reply has no TPOT to miss."""
+    """The figures that depend on the SLO."""
     succeeded = measured.error.isna()
-    good = succeeded & (measured.ttft_ms <= slo.ttft_ms) & ~(measured.tpot_ms > slo.tpot_ms)
+    good = pd.Series(slo_scales(measured, slo) <= 1, measured.index)
     goodput = _ratio(good.sum(), _duration_s(measured))
     scores = {
         "goodput_req_s": goodput,
         "goodput_req_s_per_gpu": _ratio(goodput, gpus),
         "slo_attainment": _ratio(good.sum(), len(measured)),
+        "slo_scale": slo_scale(measured, slo),
     }
     if "steady_start_s" in figures:
         inside = measured.start_s >= figures["steady_start_s"]
         share = _ratio(good[inside].sum(), succeeded[inside].sum()) or 0.0
         scores["steady_goodput_req_s"] = figures["steady_req_s"] * share
     return scores
+
+
+def slo_scales(measured: pd.DataFrame, slo: Slo) -> NDArray[np.float64]:
+    """For each request, the factor on both limits at which it just meets them. A one-token reply has no TPOT."""
+    ttft_ms = measured.ttft_ms.to_numpy(float)
+    scales = np.fmax(ttft_ms / slo.ttft_ms, measured.tpot_ms.to_numpy(float) / slo.tpot_ms)
+    return np.where(measured.error.isna().to_numpy() & ~np.isnan(ttft_ms), scales, np.inf)
+
+
+def slo_scale(measured: pd.DataFrame, slo: Slo) -> float | None:
+    """The least factor at which the attainment is met; None if too many requests failed for any."""
+    if measured.empty:
+        return None
+    rank = max(0, math.ceil(slo.attainment * len(measured) - 1e-9) - 1)
+    scale = float(np.partition(slo_scales(measured, slo), rank)[rank])
+    return scale if math.isfinite(scale) else None
 
 
 def peak_concurrency(requests: pd.DataFrame) -> int:
@@ -118,10 +136,6 @@ def _statistics(values: pd.Series) -> list[float] | None:
 
 def _named(prefix: str, values: list[float] | None) -> Figures:
     return {f"{prefix}_{name}": float(values[index]) if values else None for index, name in enumerate(STATISTICS)}
-
-
-def _bounds(name: str, interval: Interval | None) -> Figures:
-    return dict(zip((f"{name}_low", f"{name}_high"), interval or (None, None), strict=True))
 
 
 def _duration_s(measured: pd.DataFrame) -> float | None:

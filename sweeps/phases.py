@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pandas as pd
 
+from sweeps.bounds import bounds
 from sweeps.client.phase import Phase
 from sweeps.datasets.types import Trace
 from sweeps.metrics import score, steady_window, summarise, summarise_steady
@@ -92,4 +93,10 @@ def point_figures(
     figures |= summarise(measured, itl_ms, gpus)
     window = steady_window(measured, None if level.open_loop else phase.users, phase.ramp_s)
     figures |= summarise_steady(measured, window)
-    return figures | score(measured, figures, gpus, slo)
+    return scored(figures, measured, gpus, slo)
+
+
+def scored(figures: Figures, measured: pd.DataFrame, gpus: int | None, slo: Slo) -> Figures:
+    """With those that depend on the SLO, and every interval, made anew."""
+    figures = figures | score(measured, figures, gpus, slo)
+    return figures | bounds(figures, [(figures, measured)], gpus, slo)

@@ -2,36 +2,31 @@
 
 import contextlib
 import csv
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from engines.problems import BadInput, Problem
 from sweeps.audits.evidence import Audit, Counters
 from sweeps.capacity import Capacity, capacity
-from sweeps.client.records import NUMBERS, Recording
-from sweeps.metrics import BOUNDED, STATISTICS, Figures, score
+from sweeps.metrics import BOUNDED, STATISTICS, Figures
+from sweeps.phases import scored
+from sweeps.pooling import POOLED_COLUMNS, pool
+from sweeps.request_file import REQUEST_SCHEMA as REQUEST_SCHEMA
+from sweeps.request_file import check_requests, read_requests, rows_by_point, write_requests
+from sweeps.request_file import request_table as request_table
 from sweeps.run_folder import RunFolder, read_json, replacing, write_json
-from sweeps.rungs import by_level
+from sweeps.rungs import by_level, tells
 from sweeps.settings import Slo
 
-_FIRST = ("start_s", "ttft_ms", "tpot_ms", "e2e_ms", "input_tokens", "output_tokens")
-_TYPES = {name: pa.float64() if name.endswith(("_s", "_ms")) else pa.int64() for name in NUMBERS}
-REQUEST_SCHEMA = pa.schema(
-    {"point": pa.int64(), "warmup": pa.bool_()}
-    | {name: _TYPES[name] for name in _FIRST}
-    | {"error": pa.string()}
-    | _TYPES
-)
-ROWS_PER_GROUP = 2**16
-SCORED_COLUMNS = ["point", "warmup", "start_s", "duration_s", "ttft_ms", "tpot_ms", "error"]
+UNREADABLE = "unreadable"
+NOT_STARTED = ("pending", "queued")
+_FORMULA = re.compile(r"^(?=[\t\r])|(^|[;\t\r\n])(?=\s*[=+@-])")
 IDENTITY = ("topology", "engine", "model", "source", "gpus")
 CONTRACT_FIGURES = (
     *("concurrency", "rate", "requests", "errors"),
@@ -77,37 +72,42 @@ class Run:
 
     def level_rows(self) -> list[Figures]:
         """A row per load level, in order of load, with its repeats pooled. `points` lists those that it stands for."""
-        return [tries[-1] | {"points": [row["point"] for row in tries]} for tries in by_level(self.rows()).values()]
+        return [dict(row) for row in self._level_rows]
+
+    @cached_property
+    def _level_rows(self) -> list[Figures]:
+        rows = []
+        for tries in by_level(self.rows()).values():
+            # A point that did not measure the server must not spoil a repeat that did.
+            tries = [row for row in tries if tells(row, self.slo)] or tries
+            repeats = [(row, self.measured(row["point"], POOLED_COLUMNS)) for row in tries] if len(tries) > 1 else []
+            pooled = pool(repeats, self.info["gpus"], self.slo) if repeats else tries[0]
+            rows.append(pooled | {"points": [row["point"] for row in tries]})
+        return rows
 
     def capacity(self) -> Capacity:
         return capacity(self.level_rows(), self.slo, self.info["gpus"])
 
-    def requests(self, columns: list[str] | None = None) -> pd.DataFrame:
-        try:
-            return pd.read_parquet(self.folder.requests_file, columns=columns)
-        except (OSError, ValueError) as error:
-            cause = f"cannot be read: {str(error).splitlines()[0]}"
-            raise BadInput(Problem(str(self.folder.requests_file), cause, "restore it, or repeat the run.")) from None
+    def requests(self, columns: list[str] | None = None, point: int | None = None) -> pd.DataFrame:
+        """Of one finished point, or of all. `error` is categorical: a million messages would outweigh all the rest."""
+        if not self.points:
+            return REQUEST_SCHEMA.empty_table().select(columns or REQUEST_SCHEMA.names).to_pandas()
+        wanted = [figures["point"] for figures in self.rows()] if point is None else [point]
+        return read_requests(self.folder.requests_file, columns, wanted)
+
+    def measured(self, point: int, columns: list[str] | None = None) -> pd.DataFrame:
+        """A point's requests without its warm-up, in order of start."""
+        return read_requests(self.folder.requests_file, columns, [point], warmup=False)
 
     def scored_under(self, slo: Slo) -> "Run":
-        if slo == self.slo or not self.points:
-            return replace(self, slo=slo)
-        requests, points = self.requests(SCORED_COLUMNS), []
-        for point in self.points:
-            measured = requests[~requests.warmup & (requests.point == point.figures["point"])]
-            points.append(
-                replace(point, figures=point.figures | score(measured, point.figures, self.info["gpus"], slo))
-            )
+        if slo == self.slo:
+            return self
+        points = [
+            replace(point, figures=scored(point.figures, measured, self.info["gpus"], slo))
+            for point in self.points
+            for measured in [self.measured(point.figures["point"], POOLED_COLUMNS)]
+        ]
         return replace(self, slo=slo, points=points)
-
-
-def request_table(recording: Recording, point: int, warmup: bool) -> pd.DataFrame:
-    """In order of start. It empties the recording."""
-    rows = recording.take_rows()
-    order = np.argsort(rows[:, NUMBERS.index("start_s")], kind="stable")
-    columns = {name: rows[order, index] for index, name in enumerate(NUMBERS)}
-    errors = pd.Categorical(np.array(recording.errors, dtype=object)[order])
-    return pd.DataFrame(columns | {"point": point, "warmup": warmup, "error": errors}, copy=False)
 
 
 class ResultWriter:
@@ -121,11 +121,10 @@ class ResultWriter:
             folder.requests_file.unlink(missing_ok=True)
             return
         # A kill can fall between any two of the writes in add.
-        requests = run.requests(["point", "start_s", "duration_s"])
-        finished = requests.point < len(run.points)
-        self.elapsed_s = float((requests.start_s + requests.duration_s)[finished].to_numpy().max(initial=0))
-        if not finished.all():
-            self._write_requests([])
+        last = run.requests(["start_s", "duration_s"], point=len(run.points) - 1)
+        self.elapsed_s = float((last.start_s + last.duration_s).to_numpy().max(initial=0))
+        if max(rows_by_point(folder.requests_file), default=0) >= len(run.points):
+            write_requests(folder.requests_file, len(run.points), [])
         write_summary(folder.summary_file, [run])
 
     @property
@@ -135,44 +134,50 @@ class ResultWriter:
     def add(self, point: Point, requests: Sequence[pd.DataFrame]) -> None:
         """Requests go first: a point exists once points.json lists it."""
         folder = self._run.folder
-        self._write_requests(requests)
+        write_requests(folder.requests_file, len(self._run.points), requests)
         self._run.points.append(point)
         write_json(folder.points_file, [asdict(point) for point in self._run.points])
         write_summary(folder.summary_file, [self._run])
 
-    def _write_requests(self, requests: Sequence[pd.DataFrame]) -> None:
-        folder, finished = self._run.folder, pc.field("point") < len(self._run.points)
-        # Earlier points are copied over a group of rows at a time, so that they are never all in memory.
-        with replacing(folder.requests_file) as scratch, pq.ParquetWriter(scratch, REQUEST_SCHEMA) as writer:
-            if self._run.points:
-                with pq.ParquetFile(folder.requests_file) as earlier:
-                    for group in range(earlier.num_row_groups):
-                        if len(kept := earlier.read_row_group(group, use_threads=False).filter(finished)):
-                            writer.write_table(kept)
-            for table in requests:
-                for start in range(0, len(table), ROWS_PER_GROUP):
-                    rows = table[start : start + ROWS_PER_GROUP].astype({"error": object})
-                    writer.write_table(pa.Table.from_pandas(rows, REQUEST_SCHEMA, preserve_index=False, nthreads=1))
 
+def load_runs(path: Path, tolerant: bool = False) -> Iterator[Run]:
+    """The run in this folder, or those of a multirun or a comparison.
 
-def load_runs(path: Path) -> Iterator[Run]:
-    """The run in this folder, or those of a multirun or a comparison."""
+    A damaged member comes as a run with no points, the status UNREADABLE and an error that names the file. If
+    tolerant, so does this folder itself.
+    """
     folder = RunFolder(path.resolve())
-    info = folder.info()
-    if "runs" not in info:
-        yield load_run(folder)
+    try:
+        info = folder.info()
+        if "runs" not in info:
+            yield load_run(folder)
+            return
+        with _reading(folder.info_file):
+            if not isinstance(info["runs"], list):
+                raise TypeError("its runs are not a list")
+            members = [RunFolder((folder.path / member).resolve()) for member in info["runs"]]
+            slo = _slo(info["slo"]) if "slo" in info else None
+    except BadInput as error:
+        if not tolerant:
+            raise
+        yield unreadable(folder, error)
         return
-    with _reading(folder.info_file):
-        members = [RunFolder((folder.path / member).resolve()) for member in info["runs"]]
-        slo = _slo(info["slo"]) if "slo" in info else None
-    for run in map(load_run, members):
-        yield run.scored_under(slo) if slo else run
+    for member in members:
+        try:
+            run = load_run(member)
+            yield run.scored_under(slo) if slo else run
+        except BadInput as error:
+            yield replace(unreadable(member, error), slo=slo) if slo else unreadable(member, error)
 
 
 def load_run(folder: RunFolder) -> Run:
     info = folder.info()
     with _reading(folder.info_file):
+        if info["status"] in NOT_STARTED:
+            info = _blank_info(folder) | info
         _require(info, (*IDENTITY, "status", "error", "command", "started", "hosts", "versions"))
+        if not all(isinstance(info[key], str) for key in ("topology", "status")) or isinstance(info["gpus"], str):
+            raise TypeError("its topology, status or gpus is of the wrong kind")
         run = Run(folder, info, _slo(info["config"]["slo"]))
     if folder.plan_file.exists():
         with _reading(folder.plan_file):
@@ -181,12 +186,38 @@ def load_run(folder: RunFolder) -> Run:
     # A finished sweep's summary must not be rebuilt from nothing.
     if folder.points_file.exists() or (info["status"] == "done" and info.get("workload")):
         with _reading(folder.points_file):
-            for point in read_json(folder.points_file):
-                figures = _require(point["figures"], (*CONTRACT_FIGURES, "point", "slo_attainment"))
-                if any(isinstance(value, str | list | dict) for key, value in figures.items() if key != "flags"):
-                    raise TypeError("a figure is not a number")
-                run.points.append(Point(figures, [Audit(**audit) for audit in point["audits"]], point["counters"]))
+            run.points.extend(_points(read_json(folder.points_file)))
+    if run.points:
+        check_requests(folder.requests_file, {row["point"]: row["requests"] for row in run.rows()})
     return run
+
+
+def unreadable(folder: RunFolder, error: BadInput) -> Run:
+    """What stands for a damaged run among others. It keeps what run.json still tells."""
+    info, slo = _blank_info(folder), Slo()
+    with contextlib.suppress(BadInput), _reading(folder.info_file):
+        known = folder.info()
+        slo = _slo(known["config"]["slo"])
+        info |= {key: value for key, value in known.items() if isinstance(info.get(key), type(value) | None)}
+    return Run(folder, info | {"status": UNREADABLE, "error": str(error)}, slo)
+
+
+def _blank_info(folder: RunFolder) -> dict[str, Any]:
+    texts = dict.fromkeys(("engine", "model", "source", "command", "started"), "")
+    empty: dict[str, Any] = {"gpus": None, "error": None, "hosts": [], "versions": {}}
+    return texts | empty | {"topology": folder.path.name, "config": {"slo": asdict(Slo())}}
+
+
+def _points(content: Any) -> Iterator[Point]:
+    if not isinstance(content, list):
+        raise TypeError("it is not a list of points")
+    for point in content:
+        figures = _require(point["figures"], (*CONTRACT_FIGURES, "point", "slo_attainment"))
+        if any(isinstance(value, str | list | dict) for key, value in figures.items() if key != "flags"):
+            raise TypeError("a figure is not a number")
+        if not isinstance(figures["flags"], str) or None in (figures["point"], figures["requests"], figures["errors"]):
+            raise TypeError("a point lacks its flags, its index or its counts")
+        yield Point(figures, [Audit(**audit) for audit in point["audits"]], point["counters"])
 
 
 def _slo(fields: dict[str, Any]) -> Slo:
@@ -215,12 +246,11 @@ def write_summary(path: Path, runs: Iterable[Run]) -> None:
     with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(columns)
-        writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+        writer.writerows([csv_cell(row.get(column)) for column in columns] for row in rows)
 
 
-def _cell(value: Any) -> Any:
+def csv_cell(value: Any) -> Any:
+    """Text that a spreadsheet would run as a formula gets a ' in front, also after a mark that may split a cell."""
     if isinstance(value, float):
         return round(value, 6)
-    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
-        return f"'{value}"  # or a spreadsheet would run it as a formula
-    return value
+    return _FORMULA.sub(r"\g<0>'", value) if isinstance(value, str) else value

@@ -57,7 +57,7 @@ def rungs(points: Iterable[Figures], slo: Slo) -> list[Rung]:
 
 
 def _rung(level: Level, tries: list[Figures], slo: Slo) -> Rung:
-    telling = [figures for figures in tries if figures["valid"]] or [each for each in tries if tells(each, slo)]
+    telling = [figures for figures in tries if tells(figures, slo)]
     if not telling:
         return Rung(level, len(tries))
     requests = sum(figures["requests"] for figures in telling)
@@ -65,7 +65,7 @@ def _rung(level: Level, tries: list[Figures], slo: Slo) -> Rung:
     return Rung(
         level,
         len(tries),
-        meets=good > 0 and good / requests >= slo.attainment,
+        meets=all(figures["valid"] for figures in telling) and good > 0 and good / requests >= slo.attainment,
         scale=median(figures.get("slo_scale") or math.inf for figures in telling),
         req_s=median(figures.get("req_s") or 0 for figures in telling),
         offered_req_s=telling[0]["rate"],
