@@ -24,8 +24,9 @@ class EngineSettings:
     """The adapter's class."""
     python: str | None = None
     """The interpreter of the engine's environment. Default: pdrun's own, or that of the engine's command on PATH."""
-    router: str = setting("builtin", one_of=("builtin", "native"))
-    routing: str = setting("least_loaded", one_of=(*POLICIES, "kv_aware"))
+    router: str | None = setting("builtin", one_of=("builtin", "native"))
+    """None leaves the choice to the adapter."""
+    routing: str = setting("least_loaded", one_of=(*POLICIES, "kv_aware", "random"))
     router_args: dict[str, Any] = field(default_factory=dict)
     """A native router's own flags."""
     transfer: str | None = None
@@ -81,6 +82,10 @@ class Counter:
 
     name: str
     labels: dict[str, str] = field(default_factory=dict)
+    scale: float = 1.0
+    """Turns the series' unit into bytes or seconds."""
+    lazy: bool = False
+    """The series appears with its first increment, so a worker that has others but not this one counts 0."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +111,8 @@ class Needs:
     simulated: bool = False
     """It needs no GPU, and its figures are labelled."""
     model_files: Literal["none", "tokenizer", "weights"] = "weights"
+    gpu_indices: bool = False
+    """It cannot parse UUIDs, so it is given each GPU's index."""
 
 
 class Engine(ABC):
@@ -116,7 +123,13 @@ class Engine(ABC):
     counters: Mapping[str, Counter] = {}
     """The series behind the audits, by the names in sweeps.audits."""
     log_counters: Mapping[str, str] = {}
-    """Counters that only a worker's log has. Each match of the pattern adds its first group, or else 1."""
+    """Counters that only a worker's log has. A match adds 1, or its one group, or the range between its two."""
+    log_folder_env: str | None = None
+    """The variable that names a folder for the engine's own log files, which are read like the process's log."""
+    recomputes: bool = True
+    """False if decode cannot compute a prompt itself, so that no counter is needed to show that it did not."""
+    extra_body: Mapping[str, Any] = {}
+    """Fields that every request needs. workload.extra_body wins."""
     gauges: Mapping[str, Counter] = {}
     """For telemetry: requests that are waiting, and running."""
     kv_usage: str | None = None
@@ -168,6 +181,10 @@ class Engine(ABC):
     @abstractmethod
     def probe_routes(self, workers: Sequence[Worker]) -> Iterable[dict[str, str]]:
         """Headers for one request each, which together pass through every worker and prefill-decode pair."""
+
+    def addressed(self, route: dict[str, str], self_reports: Mapping[str, str]) -> dict[str, str]:
+        """A probe route with what only the running workers know of themselves, whose reports are given by name."""
+        return route
 
     def must_agree(self, self_report: str) -> dict[str, str]:
         """The settings in a worker's report that prefill and decode must share, by the config key that sets each."""

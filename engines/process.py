@@ -68,7 +68,7 @@ class Process:
     """Not of the engine's environment, so never put in its container."""
     ipc_keys: tuple[int, ...] = ()
     shm_patterns: tuple[str, ...] = ()
-    """System V objects, and globs under /dev/shm, that it may leave behind. Those that it made are removed."""
+    """System V keys (by their low 20 bits) and globs under /dev/shm. What it makes of these is removed."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,8 @@ class NodeBinding:
     scratch: str = "/tmp/pdrun-XXXXXXXX"
     """A private folder on the node, short enough for Unix sockets, which is removed with the deployment."""
     interface: str = "lo"
+    named_address: str | None = None
+    """What the node's own name resolves to, which some engines advertise whatever they are told."""
 
 
 @dataclass(frozen=True)

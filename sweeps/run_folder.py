@@ -14,7 +14,10 @@ from engines.problems import BadInput, Problem
 
 FORMAT_VERSION = 1
 DEFAULT_PARENT = Path("runs")
-_OURS = ("run.json", "plan.json", "points.json", "summary.csv", "requests.parquet", "report.html", "logs")
+_OURS = (
+    *("run.json", "plan.json", "points.json", "summary.csv", "requests.parquet", "telemetry.parquet"),
+    *("report.html", "logs", "profiles"),
+)
 
 
 @contextlib.contextmanager

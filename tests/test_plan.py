@@ -11,7 +11,8 @@ from engines.model import Model, Shape
 from engines.process import Front, NodeBinding
 from engines.sim.adapter import Simulator
 from engines.topology import Role, Topology
-from engines.vllm import CPU_ENV, Vllm
+from engines.vllm import Vllm
+from engines.vllm_worker import CPU_ENV
 from orchestrator.launch import ports
 from orchestrator.placement import lay_out, place
 from orchestrator.plan import LOCAL_NODE, make_plan

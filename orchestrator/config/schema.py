@@ -8,6 +8,7 @@ from engines.hardware import Hardware
 from engines.model import Model
 from engines.settings import setting
 from engines.topology import Topology
+from orchestrator.doctor.settings import Doctor
 from sweeps.settings import Load, Slo, Workload
 from sweeps.sizing import Sizing
 from sweeps.telemetry.settings import Profile, Telemetry
@@ -36,6 +37,7 @@ class Config:
     sizing: Sizing = field(default_factory=Sizing)
     telemetry: Telemetry = field(default_factory=Telemetry)
     profile: Profile = field(default_factory=Profile)
+    doctor: Doctor = field(default_factory=Doctor)
     endpoint: str | None = None
     """The base URL of a server that already runs. Nothing is launched."""
     gpus: int | None = setting(None, at_least=1)

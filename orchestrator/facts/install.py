@@ -18,8 +18,8 @@ def version(name):
     try:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
-        return "unknown"
-found = {name: version(name) for name in sys.argv[1:] if importlib.util.find_spec(name)}
+        return "unknown" if importlib.util.find_spec(name) else None
+found = {name: known for name in sys.argv[1:] if (known := version(name))}
 print(json.dumps({"versions": found, "platform": sys.platform}))
 """
 

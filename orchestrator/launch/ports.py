@@ -8,6 +8,7 @@ from pathlib import Path
 
 _EPHEMERAL = Path("/proc/sys/net/ipv4/ip_local_port_range")
 LOWEST, HIGHEST = 10_000, 65_535
+PREFERRED_END = 30_000  # some engines help themselves from here up, or keep a port in a signed 16-bit number
 TRIES = 200
 
 
@@ -37,7 +38,8 @@ def reserve(host: str, count: int, ephemeral: range, avoid: int | None = None) -
     An engine may bind minutes later. So the block lies outside the range that outgoing connections draw from, and
     other runs are kept off it by holding the UDP ports of the same numbers, a lock that dies with this process.
     """
-    spans = [(LOWEST, ephemeral.start), (ephemeral.stop, HIGHEST + 1), (1024, ephemeral.start), (LOWEST, HIGHEST + 1)]
+    end = min(ephemeral.start, PREFERRED_END)
+    spans = [(LOWEST, end), (1024, end), (ephemeral.stop, HIGHEST + 1), (LOWEST, PREFERRED_END), (1024, HIGHEST + 1)]
     low, high = next((span for span in spans if span[1] - span[0] >= max(1000, 4 * count)), spans[-1])
     for _ in range(TRIES):
         first = random.randrange(low, high - count)
