@@ -1,32 +1,46 @@
 """The proxy's place in a plan, for the adapters that use it."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from engines.adapter import EngineSettings
 from engines.problems import Problem
 from engines.process import Network, Process, Worker, base_url, own_program
 from engines.proxy.routing import PIN_HEADER, POLICIES
 
+WARM_UP = "warm-up"
 
-def proxy_process(servers: Sequence[Process], network: Network, policy: str) -> Process:
-    host, port = network.front.host, network.take_front_port()
-    workers = [
-        word
-        for server in servers
-        if not server.node_rank
-        for word in (f"--{server.role}", f"{server.name}={server.url}")
-    ]
-    options = ("--host", host, "--port", str(port), "--policy", policy)
-    return Process(
-        name="router",
-        role="router",
-        node=network.lead,
-        ports=(port,),
-        url=base_url(host, port),
-        argv=(*own_program("engines.proxy.server"), *options, *workers),
-        on_host=True,
-    )
+
+def proxy_process(
+    servers: Sequence[Process], network: Network, policy: str, bootstrap_ports: Mapping[str, int] | None = None
+) -> Process:
+    """With bootstrap_ports, by prefill worker, the workers speak SGLang's protocol; without, vLLM's."""
+    return _proxy(servers, network.lead, network.front.host, network.take_front_port(), policy, bootstrap_ports)
+
+
+def warm_up_proxy(
+    servers: Sequence[Process], network: Network, bootstrap_ports: Mapping[str, int] | None = None
+) -> Process:
+    """The Engine.probe_entry beside a native router, which cannot be told which workers to use."""
+    host, (port,) = network.http_host(network.lead), network.take(network.lead, 1)
+    proxy = _proxy(servers, network.lead, host, port, POLICIES[0], bootstrap_ports)
+    return replace(proxy, name=WARM_UP, role="service")
+
+
+def _proxy(
+    servers: Sequence[Process], node: str, host: str, port: int, policy: str, bootstrap_ports: Mapping[str, int] | None
+) -> Process:
+    options = ["--host", host, "--port", str(port), "--policy", policy]
+    if bootstrap_ports is not None:
+        options += ["--protocol", "sglang"]
+    for server in servers:
+        if not server.node_rank:
+            options += [f"--{server.role}", f"{server.name}={server.url}"]
+    for name, bootstrap_port in (bootstrap_ports or {}).items():
+        options += ["--bootstrap", f"{name}={bootstrap_port}"]
+    argv = (*own_program("engines.proxy.server"), *options)
+    return Process("router", "router", node, argv, base_url(host, port), (port,), on_host=True)
 
 
 def proxy_problems(settings: EngineSettings) -> Iterator[Problem]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from engines.words import WORDS
 from sweeps.client.stream import Reply
-from sweeps.client.target import Dialect, Target
+from sweeps.client.target import SAMPLING_FIELDS, Dialect, Target
 from sweeps.settings import Workload
 from sweeps.traffic.tokens import as_text, plain_token_ids
 
@@ -31,7 +31,8 @@ def negotiate(target: Target, workload: Workload, call: Callable[[bytes], Reply]
     may_use_ids = api == "completions" and not workload.prompts
     for extensions, token_ids in itertools.product(EXTENSIONS, (True, False) if may_use_ids else (False,)):
         dialect, ids = Dialect(api, token_ids, extensions), plain_token_ids(target.vocab)
-        reply = ask(dialect, [ids[0], ids[1], ids[-1]] if token_ids else as_text([]))
+        prompt = [ids[0], ids[1], ids[-1]] if token_ids else as_text([])
+        reply = ask(dialect, prompt)
         if reply.error is None:
             if not token_ids:
                 return _with_single_token_words(replace(dialect, overhead=reply.input_tokens or 0), ask)
@@ -40,6 +41,10 @@ def negotiate(target: Target, workload: Workload, call: Callable[[bytes], Reply]
                 return with_ids if workload.turns > 1 and ask(with_ids, [ids[2]]).token_ids else dialect
         elif reply.status not in (200, 400, 422, 500):  # not a complaint about the body
             break
+        elif token_ids and extensions == EXTENSIONS[0] and target.extra_body.keys() <= SAMPLING_FIELDS:
+            native = Dialect("generate", True, ("ignore_eos", "usage"))
+            if (answer := ask(native, prompt)).error is None and answer.input_tokens == len(prompt):
+                return native
     raise Unusable(f"POST {target.url}{dialect.path} failed: {reply.error}")
 
 

@@ -111,6 +111,8 @@ class Reply:
             key, _, value = line.removeprefix(_BOM).partition(b":")
             if key == b"data":
                 self._data.append(value)
+            elif key.startswith(b'{"error"'):  # a router that says 200 before its worker has answered
+                self.error = self.error or f"error reply: {_message(line)}"
             elif key == b"event":
                 self._name = value.strip()
             elif not line:
@@ -146,6 +148,8 @@ class Reply:
                         self._keep(choice)
                 if reason := choice.get("finish_reason"):
                     self._end(str(reason))
+            elif meta := chunk.get("meta_info"):
+                self._generated(stamp, chunk, meta)
         except (ValueError, AttributeError, LookupError, TypeError):
             if name.lower() == b"error":
                 self.error = self.error or f"error event: {_message(data)}"
@@ -154,14 +158,28 @@ class Reply:
             elif name in (b"", b"message"):  # an event of another type, such as a ping, may hold anything
                 self.error = self.error or f"malformed event: {_message(data)}"
 
+    def _generated(self, stamp: int, chunk: dict[str, Any], meta: dict[str, Any]) -> None:
+        """An event of SGLang's /generate."""
+        count, ids, before = int(meta["completion_tokens"]), chunk.get("output_ids") or [], self.output_tokens or 0
+        self.output_tokens, self.input_tokens = count, int(meta.get("prompt_tokens") or 0) or self.input_tokens
+        if count > before:
+            self.chunk_times_ns.append(stamp)
+        if self._keep_output:
+            if len(ids) == count:  # unless the server is told otherwise, each event repeats the output before it
+                self.text, self.token_ids = "", []
+            self._keep({"text": chunk.get("text"), "token_ids": ids})
+        if reason := meta.get("finish_reason"):
+            self._end(reason["type"], reason.get("message"))
+
     def _keep(self, choice: dict[str, Any]) -> None:
         self.text += choice.get("text") or (choice.get("delta") or {}).get("content") or ""
-        self.token_ids += choice.get("token_ids") or []
+        self.token_ids += choice.get("token_ids") or choice.get("completion_token_ids") or []
 
-    def _end(self, reason: str) -> None:
+    def _end(self, reason: str, message: str | None = None) -> None:
         self._ended = True
         if any(word in reason.lower() for word in _ABNORMAL_ENDS):
-            self.error = self.error or f"the server ended the request with finish_reason={reason}"
+            why = f": {message}" if message else ""
+            self.error = self.error or f"the server ended the request with finish_reason={reason}{why}"
 
 
 def _has_output(choice: dict[str, Any]) -> bool:

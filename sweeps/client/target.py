@@ -9,6 +9,13 @@ import orjson
 
 from engines.words import WORDS
 
+SAMPLING_FIELDS = frozenset(
+    {"temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty"}
+    | {"stop", "stop_token_ids", "ignore_eos", "skip_special_tokens"}
+)
+"""Those of the OpenAI API that SGLang's /generate has too, among its sampling_params."""
+_PATHS = {"completions": "/v1/completions", "chat": "/v1/chat/completions", "generate": "/generate"}
+
 
 @dataclass(frozen=True)
 class Target:
@@ -20,6 +27,8 @@ class Target:
     secrets: tuple[str, ...] = field(default=(), repr=False)
     """Masked where a server's error quotes them."""
     extra_body: dict[str, Any] = field(default_factory=dict)
+    min_tokens: bool = False
+    """It accepts ignore_eos and then drops it, so each request also names its least length."""
 
     def request(self, path: str, body: dict[str, Any]) -> bytes:
         content = orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
@@ -36,6 +45,7 @@ class Target:
 @dataclass(frozen=True)
 class Dialect:
     api: str
+    """completions, chat, or generate: SGLang's own route, the only one on which its router takes token ids."""
     token_ids: bool
     extensions: tuple[str, ...]
     """Those of output_ids, running_usage, ignore_eos and usage that the server accepts."""
@@ -46,6 +56,10 @@ class Dialect:
 
     def request(self, target: Target, prompt: Any, max_tokens: int) -> bytes:
         """The prompt is text or token ids; for chat, text or a list of messages."""
+        if self.api == "generate":
+            sampling = {"max_new_tokens": max_tokens, "temperature": 0, "ignore_eos": True} | target.extra_body
+            key = "text" if isinstance(prompt, str) else "input_ids"
+            return target.request(self.path, {key: prompt, "stream": True, "sampling_params": sampling})
         body = {"model": target.model, "max_tokens": max_tokens, "temperature": 0, "stream": True}
         if self.api == "chat":
             body["messages"] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -53,6 +67,8 @@ class Dialect:
             body["prompt"] = prompt
         if "ignore_eos" in self.extensions:
             body["ignore_eos"] = True
+        if target.min_tokens:
+            body["min_tokens"] = max_tokens
         if "output_ids" in self.extensions:
             body["return_token_ids"] = True
         if "usage" in self.extensions:
@@ -63,4 +79,4 @@ class Dialect:
 
     @property
     def path(self) -> str:
-        return "/v1/chat/completions" if self.api == "chat" else "/v1/completions"
+        return _PATHS[self.api]

@@ -1,0 +1,3 @@
+name: sglang
+_target_: engines.sglang.Sglang
+transfer: nixl

@@ -1,0 +1,107 @@
+"""What stands before workers that speak SGLang's protocol: the built-in proxy, or SGLang's own router."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+
+from engines.adapter import EngineSettings, Serving
+from engines.flags import TELEMETRY_OFF, Flags, managed_flag_problems, passed_flags, spell_flags
+from engines.problems import Problem
+from engines.process import Network, Process, base_url
+from engines.proxy.launch import WARM_UP, proxy_problems, proxy_process, warm_up_proxy
+
+PACKAGE = "sglang_router"
+MODULE = f"{PACKAGE}.launch_router"
+POLICIES = {"least_loaded": "power_of_two", "round_robin": "round_robin", "kv_aware": "cache_aware"}
+MANAGED_FLAGS = {
+    **dict.fromkeys(("host", "port", "prometheus-host", "prometheus-port"), "launcher.port"),
+    **dict.fromkeys(("worker-urls", "prefill", "decode", "pd-disaggregation", "service-discovery"), "topology"),
+    **dict.fromkeys(("mini-lb", "dp-aware"), "engine.router=builtin"),
+    "api-key": "engine.router=builtin with PDRUN_API_KEY in the environment",
+}
+PARSER = """
+def parse(role, argv):
+    if role == "router":
+        from sglang_router.launch_router import parse_router_args as parse_args
+    else:
+        from sglang.srt.server_args import prepare_server_args as parse_args
+    parse_args(list(argv[argv.index("-m") + 2 :]))
+"""
+
+
+def interpreter(serving: Serving) -> str:
+    return serving.install.python if serving.install else serving.engine.python or "python3"
+
+
+def probe_entry(settings: EngineSettings) -> str:
+    return WARM_UP if settings.router == "native" else "router"
+
+
+def router_processes(
+    serving: Serving, servers: Sequence[Process], bootstrap_ports: Mapping[str, int], network: Network
+) -> list[Process]:
+    """bootstrap_ports has the port of each prefill worker."""
+    if serving.engine.router == "builtin":
+        return [proxy_process(servers, network, serving.engine.routing, bootstrap_ports)]
+    return [_native(serving, servers, bootstrap_ports, network), warm_up_proxy(servers, network, bootstrap_ports)]
+
+
+def router_is_ready(serving: Serving, process: Process, health_reply: str) -> bool:
+    """The native router listens at once, and calls itself ready with one worker of each role."""
+    if process.role != "router" or serving.engine.router == "builtin":
+        return True
+    try:
+        healthy = sum(worker["is_healthy"] for worker in json.loads(health_reply)["workers"])
+    except (ValueError, LookupError, TypeError):
+        return False
+    return bool(healthy == sum(role.workers for role in serving.topology.roles.values()))
+
+
+def router_problems(serving: Serving) -> Iterator[Problem]:
+    settings, install = serving.engine, serving.install
+    if settings.router == "builtin":
+        yield from proxy_problems(settings)
+        if settings.router_args:
+            cause = "they are flags of SGLang's own router, and the built-in proxy is in use."
+            yield Problem("engine.router_args", cause, "add engine.router=native, or remove them.")
+        return
+    yield from managed_flag_problems("engine.router_args", passed_flags(settings.router_args), MANAGED_FLAGS)
+    if install and PACKAGE not in install.versions:
+        cause = f"SGLang's router is a package of its own, and is not installed for {install.python}."
+        yield Problem("engine.python", cause, f"{install.python} -m pip install sglang-router")
+
+
+def _native(
+    serving: Serving, servers: Sequence[Process], bootstrap_ports: Mapping[str, int], network: Network
+) -> Process:
+    heads = [server for server in servers if not server.node_rank]
+    host, port, (metrics_port,) = network.front.host, network.take_front_port(), network.take(network.lead, 1)
+    flags: Flags = {
+        "host": host,
+        "port": port,
+        "prometheus-host": network.http_host(network.lead),
+        "prometheus-port": metrics_port,
+        "policy": POLICIES[serving.engine.routing],
+        # Each of these would hide a failure inside a measured request, or take a slow worker out of the topology.
+        "disable-retries": True,
+        "disable-circuit-breaker": True,
+        "log-level": "warn",  # or it logs every request
+        "pd-disaggregation": serving.topology.disaggregated,
+        "worker-urls": [server.url for server in heads if server.role == "agg"] or None,
+    }
+    argv = [interpreter(serving), "-m", MODULE, *spell_flags(flags | passed_flags(serving.engine.router_args))]
+    for server in heads:
+        if server.role == "prefill":
+            argv += ["--prefill", server.url, str(bootstrap_ports[server.name])]
+        elif server.role == "decode":
+            argv += ["--decode", server.url]
+    return Process(
+        name="router",
+        role="router",
+        node=network.lead,
+        argv=tuple(argv),
+        url=base_url(host, port),
+        ports=(port, metrics_port),
+        env=dict(TELEMETRY_OFF),
+        health_path="/workers",
+        waits_for=tuple(server.name for server in heads),
+    )
