@@ -11,7 +11,12 @@ from engines.proxy.launch import WARM_UP, proxy_problems, proxy_process, warm_up
 
 PACKAGE = "sglang_router"
 MODULE = f"{PACKAGE}.launch_router"
-POLICIES = {"least_loaded": "power_of_two", "round_robin": "round_robin", "kv_aware": "cache_aware"}
+POLICIES = {
+    "least_loaded": "power_of_two",
+    "round_robin": "round_robin",
+    "kv_aware": "cache_aware",
+    "random": "random",
+}
 MANAGED_FLAGS = {
     **dict.fromkeys(("host", "port", "prometheus-host", "prometheus-port"), "launcher.port"),
     **dict.fromkeys(("worker-urls", "prefill", "decode", "pd-disaggregation", "service-discovery"), "topology"),
@@ -40,14 +45,14 @@ def router_processes(
     serving: Serving, servers: Sequence[Process], bootstrap_ports: Mapping[str, int], network: Network
 ) -> list[Process]:
     """bootstrap_ports has the port of each prefill worker."""
-    if serving.engine.router == "builtin":
+    if serving.engine.router != "native":
         return [proxy_process(servers, network, serving.engine.routing, bootstrap_ports)]
     return [_native(serving, servers, bootstrap_ports, network), warm_up_proxy(servers, network, bootstrap_ports)]
 
 
 def router_is_ready(serving: Serving, process: Process, health_reply: str) -> bool:
     """The native router listens at once, and calls itself ready with one worker of each role."""
-    if process.role != "router" or serving.engine.router == "builtin":
+    if process.role != "router" or serving.engine.router != "native":
         return True
     try:
         healthy = sum(worker["is_healthy"] for worker in json.loads(health_reply)["workers"])
@@ -58,7 +63,7 @@ def router_is_ready(serving: Serving, process: Process, health_reply: str) -> bo
 
 def router_problems(serving: Serving) -> Iterator[Problem]:
     settings, install = serving.engine, serving.install
-    if settings.router == "builtin":
+    if settings.router != "native":
         yield from proxy_problems(settings)
         if settings.router_args:
             cause = "they are flags of SGLang's own router, and the built-in proxy is in use."
