@@ -1,81 +1,123 @@
-"""A paged KV cache whose freed blocks serve as a prefix cache until they are needed."""
+"""A paged KV cache whose freed blocks serve as a prefix cache until they are needed.
+
+Blocks are counted and never named. What they hold is described in runs, so that a prompt costs the same work whether
+it has ten blocks or ten thousand.
+"""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Protocol
+
+Runs = Sequence[tuple[Hashable, int]]
+"""For each stretch of full blocks: a key that stands for it and all that precedes it, and the block where it ends."""
 
 
-def block_hashes(tokens: Sequence[int], block_size: int) -> list[int]:
-    """One for each full block, covering all that precedes it too."""
-    hashes, chain = [], 0
+def block_hashes(tokens: Sequence[int], block_size: int) -> Runs:
+    """A run for each full block."""
+    runs, chain = [], 0
     for end in range(block_size, len(tokens) + 1, block_size):
         chain = hash((chain, *tokens[end - block_size : end]))
-        hashes.append(chain)
-    return hashes
+        runs.append((chain, end // block_size))
+    return runs
+
+
+class Holder(Protocol):
+    hashes: Runs
+    blocks: int
+    pinned: int
+    """How many of its leading runs are open to others. The blocks after them are its own."""
 
 
 class KvPool:
     def __init__(self, blocks: int) -> None:
         self.size = blocks
-        self._never_used = 0
-        self._blank: list[int] = []
-        self._evictable: OrderedDict[int, None] = OrderedDict()
-        self._users: dict[int, int] = {}
-        self._block_of: dict[int, int] = {}
-        self._hash_of: dict[int, int] = {}
+        self.used = 0
+        self.evictable = 0
+        self._users: dict[Hashable, int] = {}
+        self._idle: OrderedDict[Hashable, int] = OrderedDict()
+        """How many blocks are left of each run that nobody uses, least recently used first."""
 
-    @property
-    def used(self) -> int:
-        return len(self._users)
+    def cached_blocks(self, hashes: Runs, at_most: int) -> int:
+        start = 0
+        for key, end in hashes:
+            if key not in self._users and (kept := start + self._idle.get(key, 0)) < end:
+                return min(kept, at_most)
+            start = end
+        return min(start, at_most)
 
-    def cached_prefix(self, hashes: Sequence[int]) -> list[int]:
-        blocks = []
-        for content in hashes:
-            if (block := self._block_of.get(content)) is None:
-                break
-            blocks.append(block)
-        return blocks
+    def allocate(self, holder: Holder, blocks: int, cached: int) -> bool:
+        """Gives it this many blocks, the cached ones among them. False, with nothing taken, if they do not fit."""
+        new, start = blocks, 0
+        if cached:
+            for key, end in holder.hashes:
+                if end > cached:
+                    break
+                new -= end - start if key in self._users else 0
+                start = end
+        if self.used + new > self.size:
+            return False
+        holder.blocks, holder.pinned = blocks, 0
+        self.used += blocks
+        if cached:
+            self.publish(holder, cached)
+            if start < cached:  # what is left of a run becomes its own
+                self.evictable -= self._idle.pop(holder.hashes[holder.pinned][0], 0)
+        self.take(0)
+        return True
 
-    def allocate(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
-        """The shared blocks followed by count new ones; None, with nothing taken, if they do not fit."""
-        if self.used + count + sum(block not in self._users for block in shared) > self.size:
-            return None
-        for block in shared:
-            self._evictable.pop(block, None)
-            self._users[block] = self._users.get(block, 0) + 1
-        fresh = [self._take() for _ in range(count)]
-        self._users.update(dict.fromkeys(fresh, 1))
-        return [*shared, *fresh]
+    def take(self, blocks: int) -> None:
+        """The caller has made sure that they are free, and counts them to their holders."""
+        self.used += blocks
+        while (short := self.used + self.evictable - self.size) > 0:
+            key = next(iter(self._idle))
+            if self._idle[key] > short:
+                self._idle[key] -= short
+                self.evictable -= short
+            else:
+                self.evictable -= self._idle.pop(key)
 
-    def publish(self, blocks: Sequence[int], hashes: Sequence[int]) -> None:
-        """Offer filled blocks to later requests."""
-        for block, content in zip(blocks, hashes, strict=False):
-            if content not in self._block_of:
-                self._block_of[content], self._hash_of[block] = block, content
+    def publish(self, holder: Holder, filled: int) -> int:
+        """Opens its runs within the filled blocks to others. Returns the block where its own ones begin."""
+        hashes, index = holder.hashes, holder.pinned
+        start = hashes[index - 1][1] if index else 0
+        while index < len(hashes) and hashes[index][1] <= filled:
+            key, end = hashes[index]
+            if key in self._users:
+                self._users[key] += 1
+                self.used -= end - start
+            else:
+                self._users[key] = 1
+                self.evictable -= self._idle.pop(key, 0)
+            start, index = end, index + 1
+        holder.pinned = index
+        return start
 
-    def release(self, blocks: Sequence[int]) -> None:
-        for block in reversed(blocks):  # a prefix outlives its tail
-            self._users[block] -= 1
-            if not self._users[block]:
-                del self._users[block]
-                if block in self._hash_of:
-                    self._evictable[block] = None
-                else:
-                    self._blank.append(block)
+    def release(self, holder: Holder, filled: int) -> None:
+        hashes = holder.hashes
+        own = self.publish(holder, filled) if hashes else 0
+        self.used -= holder.blocks - own
+        if holder.pinned < len(hashes) and filled > own:
+            self._keep(hashes[holder.pinned][0], filled - own)
+        for index in range(holder.pinned - 1, -1, -1):  # a prefix outlives its tail
+            key, end = hashes[index]
+            if self._users[key] > 1:
+                self._users[key] -= 1
+            else:
+                del self._users[key]
+                size = end - hashes[index - 1][1] if index else end
+                self.used -= size
+                self._keep(key, size)
+        holder.blocks = holder.pinned = 0
 
     def forget(self) -> bool:
         if self.used:
             return False
-        self._blank += self._evictable
-        for table in (self._evictable, self._block_of, self._hash_of):
-            table.clear()
+        self._idle.clear()
+        self.evictable = 0
         return True
 
-    def _take(self) -> int:
-        if self._blank:
-            return self._blank.pop()
-        if self._never_used < self.size:
-            self._never_used += 1
-            return self._never_used - 1
-        block, _ = self._evictable.popitem(last=False)
-        del self._block_of[self._hash_of.pop(block)]
-        return block
+    def _keep(self, key: Hashable, blocks: int) -> None:
+        if key not in self._users:
+            before = self._idle.pop(key, 0)
+            self._idle[key] = after = max(before, blocks)
+            self.evictable += after - before

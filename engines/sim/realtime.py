@@ -4,10 +4,11 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
-from engines.sim.cost import TRANSFER_S
+from engines.sim.link import Link
 from engines.sim.metrics import LaneMetrics, Registry
-from engines.sim.scheduler import Scheduler, Sequence, Step
+from engines.sim.scheduler import Scheduler, Sequence, State, Step
 from engines.sim.spec import WorkerSpec
 
 MAX_CATCH_UP_S = 0.02
@@ -17,19 +18,23 @@ MAX_CATCH_UP_S = 0.02
 class Listener:
     on_token: Callable[[], None]
     on_transferred: Callable[[], None]
+    on_reserved: Callable[[], None] | None = None
+    """Under dual dispatch: prefill may begin. The transfer then waits for Lane.deliver."""
+    peer: str | None = None
+    """The prefill worker, whose first transfer is slow."""
     arrived: float = field(default_factory=time.monotonic)
+    reserved: float = 0.0
     scheduled: float = 0.0
     first_token: float = 0.0
 
 
 class Lane:
     def __init__(self, spec: WorkerSpec, registry: Registry, index: int) -> None:
-        self._cost = spec.cost
-        self._scheduler = Scheduler(spec.limits)
+        self._spec, self._cost = spec, spec.cost
+        self._scheduler, self._link = Scheduler(spec.limits), Link(spec)
         self.metrics = LaneMetrics(registry, index, self._scheduler)
         self._listeners: dict[Sequence, Listener] = {}
         self._stepping = False
-        self._link_free_at = 0.0
 
     @property
     def load(self) -> int:
@@ -37,67 +42,102 @@ class Lane:
 
     def add(self, sequence: Sequence, listener: Listener) -> None:
         self._listeners[sequence] = listener
-        self._scheduler.add(sequence)
-        self._wake()
+        # Under dual dispatch, prefill read the request while decode was reserving.
+        read_already = sequence.holds_kv and self._spec.stack.dispatch == "dual"
+        listener.arrived += 0 if read_already else self._cost.request_s(sequence.prompt_tokens)
+
+        def enqueue() -> None:
+            if sequence in self._listeners:
+                self._scheduler.add(sequence)
+                self._wake(listener.arrived)
+
+        _call_at(listener.arrived, enqueue)
+
+    def deliver(self, sequence: Sequence, prefill_s: float | None = None) -> None:
+        """Prefill has finished, after computing for prefill_s. Default: ever since the KV was reserved."""
+        if (listener := self._listeners.get(sequence)) and sequence.state is State.TRANSFERRING:
+            now = time.monotonic()
+            self._begin_transfer(sequence, now, now - listener.reserved if prefill_s is None else prefill_s)
 
     def release(self, sequence: Sequence) -> None:
         if self._listeners.pop(sequence, None):
             self.metrics.finished["abort"].inc()
         self._scheduler.release(sequence)
-        self._wake()
+        self._wake(time.monotonic())
 
     def flush_cache(self) -> bool:
         """Refused while any block is in use, as in vLLM."""
         return self._scheduler.pool.forget()
 
-    def _wake(self) -> None:
+    def _wake(self, due: float) -> None:
         if not self._stepping:
-            self._begin_step(time.monotonic())
+            self._begin_step(due)
 
-    def _begin_step(self, start: float) -> None:
-        step = self._scheduler.schedule()
+    def _begin_step(self, due: float) -> None:
+        # From when it was due, so that the timer's lateness does not add up. After a stall, from now.
+        now = time.monotonic()
+        start, step = max(due, now - MAX_CATCH_UP_S), self._scheduler.schedule()
+        self._stepping = True  # a listener may call back
+        for sequence in (*step.batch, *step.given):
+            self._listeners[sequence].scheduled = self._listeners[sequence].scheduled or now
         for sequence in step.transfers:
-            self._begin_transfer(sequence, start)
+            self._on_reserved(sequence, start)
+        self._emit(step.given)
         if step.preemptions:
             self.metrics.preemptions.inc(step.preemptions)
-        self._stepping = bool(step.batch)
-        if step.batch:
-            for sequence in step.batch:
-                if not sequence.generated and not self._listeners[sequence].scheduled:
-                    self._listeners[sequence].scheduled = time.monotonic()
-            end = start + self._cost.step_s((sequence.computed, new) for sequence, new in step.batch.items())
-            _call_at(end, lambda: self._end_step(step, end))
+        if step.batch or step.decodes:
+            end = start + self._cost.batch_s(*step.sums())
+            _call_at(end, partial(self._end_step, step, end))
+        else:
+            self._stepping = False
+            if step.given:  # they ended at once, which may have made room
+                self._begin_step(start)
 
     def _end_step(self, step: Step, end: float) -> None:
-        sampled, now = self._scheduler.finish_step(step), time.monotonic()
+        scheduler = self._scheduler
+        decoded = [sequence for sequence in scheduler.running if sequence.decoding] if step.decodes else []
+        sampled = [sequence for sequence in scheduler.finish_step(step) if sequence in step.batch]
+        for sequence in decoded:
+            if sequence.decoding:
+                scheduler.decoding.catch_up(sequence)
+        self._emit(decoded + sampled)
+        self._begin_step(end)
+
+    def _emit(self, sampled: list[Sequence]) -> None:
+        now = time.monotonic()
         self.metrics.generated.inc(len(sampled))
         for sequence in sampled:
             listener = self._listeners[sequence]
             if sequence.generated == 1:
                 listener.first_token = now
-                self.metrics.first_token(sequence, listener.scheduled - listener.arrived, now - listener.scheduled)
+                queue_s = max(0.0, listener.scheduled - listener.arrived)
+                self.metrics.first_token(sequence, queue_s, now - listener.scheduled)
             if sequence.generated == sequence.max_tokens:
                 del self._listeners[sequence]
                 self.metrics.finished["length"].inc()
                 self.metrics.decode_s.observe(now - listener.first_token)
             listener.on_token()
-        # From when the step was due, so that the timer's lateness does not add up. After a stall, from now.
-        self._begin_step(max(end, now - MAX_CATCH_UP_S))
 
-    def _begin_transfer(self, sequence: Sequence, start: float) -> None:
-        tokens = (len(sequence.blocks) * self._scheduler.limits.block_size) - sequence.computed  # whole blocks move
-        self._link_free_at = max(start, self._link_free_at) + self._cost.wire_s(tokens)
-        end = self._link_free_at + TRANSFER_S
+    def _on_reserved(self, sequence: Sequence, now: float) -> None:
+        listener = self._listeners[sequence]
+        listener.reserved = now
+        if listener.on_reserved:
+            listener.on_reserved()
+        else:
+            self._begin_transfer(sequence, now, 0.0)
 
-        def finish() -> None:
-            if listener := self._listeners.get(sequence):
+    def _begin_transfer(self, sequence: Sequence, start: float, prefill_s: float) -> None:
+        listener, size = self._listeners[sequence], self._link.tokens(sequence) * self._cost.kv_bytes_per_token
+
+        def finish(end: float) -> None:
+            if self._scheduler.finish_transfer(sequence):
                 self.metrics.transfer_s.observe(end - start)
-                self.metrics.transfer_bytes.observe(tokens * self._cost.kv_bytes_per_token)
-                self._scheduler.finish_transfer(sequence)
+                self.metrics.transfer_bytes.observe(size)
                 listener.on_transferred()
-                self._wake()
+                self._wake(end)
 
-        _call_at(end, finish)
+        for end in self._link.move(sequence, start, listener.peer, prefill_s):
+            _call_at(end, partial(finish, end))
 
 
 def _call_at(when: float, callback: Callable[[], None]) -> None:

@@ -1,50 +1,20 @@
 """Continuous batching over a paged KV pool. It has no clock: its driver says when a step or a transfer ends.
 
     WAITING -> RUNNING -> DONE                             aggregated
-    WAITING -> RUNNING -> HOLDING -> DONE                  prefill: the KV stays until decode has pulled it
+    WAITING -> RUNNING -> HOLDING -> DONE                  prefill: the KV stays until decode has it
     WAITING -> TRANSFERRING -> READY -> RUNNING -> DONE    decode: reserve KV, wait for it, wait for a batch slot
 
-A running sequence that finds the pool full preempts the youngest, which waits again and recomputes.
+Decoding that finds the pool full preempts the youngest sequence, which waits again and recomputes.
 """
 
 from collections import deque
-from dataclasses import dataclass, field
-from enum import Enum, auto
+from dataclasses import dataclass
 
+from engines.sim.decoding import Decoding
 from engines.sim.kv_pool import KvPool
+from engines.sim.sequence import DONE, HOLDING, READY, RUNNING, TRANSFERRING, WAITING, Sequence, State
 
-
-class State(Enum):
-    WAITING = auto()
-    TRANSFERRING = auto()
-    READY = auto()
-    RUNNING = auto()
-    HOLDING = auto()
-    DONE = auto()
-
-
-@dataclass(eq=False)
-class Sequence:
-    prompt_tokens: int
-    max_tokens: int
-    hashes: list[int] = field(default_factory=list)
-    """Of the full blocks of the prompt and the output; empty without prefix caching."""
-    pulls_kv: bool = False
-    holds_kv: bool = False
-
-    state: State = State.WAITING
-    blocks: list[int] = field(default_factory=list)
-    computed: int = 0
-    """Tokens whose KV is in the blocks."""
-    generated: int = 0
-    cached: int = 0
-    """Prompt tokens found in the prefix cache."""
-    transferred: int = 0
-
-    @property
-    def remaining(self) -> int:
-        """Tokens to compute before the next one can be sampled."""
-        return self.prompt_tokens + self.generated - self.computed
+__all__ = ["Limits", "Scheduler", "Sequence", "State", "Step"]
 
 
 @dataclass(frozen=True)
@@ -54,25 +24,50 @@ class Limits:
     max_seqs: int
     max_batched_tokens: int
     chunked_prefill: bool = True
+    prefill_first: bool = False
+    """A step holds only prompts whenever one can run. Otherwise they get the tokens that decoding leaves."""
+    stages: int = 1
+    """A transfer has a part for each pipeline stage."""
 
 
-@dataclass
 class Step:
-    batch: dict[Sequence, int] = field(default_factory=dict)
-    """New tokens for each sequence."""
-    transfers: list[Sequence] = field(default_factory=list)
-    """Their KV is reserved; the driver moves it and calls finish_transfer."""
-    preemptions: int = 0
+    __slots__ = ("batch", "context", "decodes", "given", "preemptions", "transfers")
+
+    def __init__(self) -> None:
+        self.batch: dict[Sequence, int] = {}
+        """New tokens for each sequence that is still on its prompt."""
+        self.decodes = 0
+        """How many others each get a token."""
+        self.context = 0
+        """The tokens that those attend to, in all."""
+        self.transfers: list[Sequence] = []
+        """Their KV is reserved; the driver moves it and calls finish_transfer."""
+        self.given: list[Sequence] = []
+        """Their first token came with their KV, and leaves now."""
+        self.preemptions = 0
+
+    def sums(self) -> tuple[int, int, int, int]:
+        """Sequences, new tokens, context tokens and attended pairs: the arguments of CostModel.batch_s."""
+        tokens, context, pairs = self.decodes, self.context, self.context
+        for sequence, new in self.batch.items():
+            tokens += new
+            context += sequence.computed + new
+            pairs += new * sequence.computed + new * (new + 1) // 2
+        return self.decodes + len(self.batch), tokens, context, pairs
 
 
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.pool = KvPool(limits.kv_blocks)
+        self.decoding = Decoding(limits.block_size)
+        # Dicts serve as ordered sets.
         self.waiting: deque[Sequence] = deque()
-        self.transferring: list[Sequence] = []
+        self.transferring: dict[Sequence, None] = {}
         self.ready: deque[Sequence] = deque()
-        self.running: list[Sequence] = []
+        self.running: dict[Sequence, None] = {}
+        self._prefilling: dict[Sequence, None] = {}
+        self._slots = min(limits.max_seqs, limits.max_batched_tokens)
 
     @property
     def queued(self) -> int:
@@ -82,117 +77,170 @@ class Scheduler:
         self.waiting.append(sequence)
 
     def schedule(self) -> Step:
-        step = Step()
-        budget = self._continue_running(step)
-        while self.ready and budget and len(self.running) < self.limits.max_seqs:
-            budget -= self._run(self.ready.popleft(), 1, step)
-        if not step.preemptions or not step.batch:
-            self._admit_waiting(step, budget)
+        step, limits = Step(), self.limits
+        if self.ready:
+            self._start_ready(step)
+        if limits.prefill_first:
+            self._add_prompts(step, limits.max_batched_tokens)
+            if step.batch:
+                return step
+        if self.decoding.count:
+            self._add_decodes(step)
+        if (self._prefilling or self.waiting) and not (limits.prefill_first and step.decodes):
+            self._add_prompts(step, limits.max_batched_tokens - step.decodes)
+        if step.preemptions and self.ready and not self.running:  # those that wait for a slot now have one
+            return self._schedule_again(step)
         return step
 
-    def finish_step(self, step: Step) -> list[Sequence]:
-        """Returns the sequences that gained a token."""
+    def repeats(self, step: Step) -> int:
+        """How often this step would be scheduled in a row, its context growing, if nothing came from outside."""
+        if step.batch or step.preemptions:
+            return 1
+        return self.decoding.steps_within(self.pool.size - self.pool.used)
+
+    def finish_step(self, step: Step, repeats: int = 1) -> list[Sequence]:
+        """Returns the sequences that gained their last token, or the one that follows their prompt."""
         sampled = []
+        if step.decodes:
+            if repeats > 1:
+                self.pool.take(self.decoding.grow(repeats - 1))
+            sampled = self.decoding.advance()
+            for sequence in sampled:
+                self._end(sequence)
         for sequence, tokens in step.batch.items():
-            if sequence.state is not State.RUNNING:  # aborted during the step
+            if sequence.state is not RUNNING:  # aborted during the step
                 continue
-            self._advance(sequence, tokens)
-            if sequence.remaining:
-                continue
-            sequence.generated += 1
-            sampled.append(sequence)
-            if sequence.generated == sequence.max_tokens:
-                self.running.remove(sequence)
-                sequence.state = State.HOLDING
-                if not sequence.holds_kv:
-                    self.release(sequence)
+            self._fill(sequence, tokens)
+            if sequence.computed == sequence.prompt_tokens + sequence.generated:
+                del self._prefilling[sequence]
+                self._sample(sequence)
+                sampled.append(sequence)
         return sampled
 
-    def finish_transfer(self, sequence: Sequence) -> None:
-        if sequence.state is State.TRANSFERRING:
-            self.transferring.remove(sequence)
-            self._advance(sequence, sequence.transferred)
-            sequence.computed -= 1  # the last prompt token is run again, to sample from it
-            sequence.state, sequence.pulls_kv = State.READY, False
-            self.ready.append(sequence)
+    def finish_transfer(self, sequence: Sequence, failed: bool = False) -> bool:
+        """Of one stage's part. Returns whether all have now arrived. If any fails, the sequence is dropped."""
+        if sequence.state is not TRANSFERRING:
+            return False
+        if failed:
+            self.release(sequence)
+            return False
+        sequence.stages_left -= 1
+        if sequence.stages_left:
+            return False
+        del self.transferring[sequence]
+        # Unless prefill sent a token along, the last prompt token is run again, to sample from it.
+        self._fill(sequence, sequence.transferred - (not sequence.first_token_given))
+        sequence.state, sequence.pulls_kv = READY, False
+        self.ready.append(sequence)
+        return True
 
     def release(self, sequence: Sequence) -> None:
         """End a sequence in any state, and free its blocks."""
-        if sequence.state is State.WAITING:
-            self.waiting.remove(sequence)
-        elif sequence.state is State.TRANSFERRING:
-            self.transferring.remove(sequence)
-        elif sequence.state is State.READY:
+        state = sequence.state
+        if state is RUNNING:
+            self._stop(sequence)
+        elif state is WAITING:
+            if sequence in self.waiting:
+                self.waiting.remove(sequence)
+        elif state is TRANSFERRING:
+            del self.transferring[sequence]
+        elif state is READY:
             self.ready.remove(sequence)
-        elif sequence.state is State.RUNNING:
-            self.running.remove(sequence)
-        self.pool.release(sequence.blocks)
-        sequence.state, sequence.blocks = State.DONE, []
+        if sequence.blocks:
+            self.pool.release(sequence, sequence.computed // self.limits.block_size)
+        sequence.state = DONE
 
-    def _continue_running(self, step: Step) -> int:
-        """Oldest first, so decoding goes before a prompt that is still being chunked. Returns the tokens left."""
-        budget, index = self.limits.max_batched_tokens, 0
-        while index < len(self.running) and budget:
-            sequence = self.running[index]
-            tokens = min(sequence.remaining, budget)
-            if self._grow(sequence, tokens):
-                step.batch[sequence] = tokens
-                budget -= tokens
-                index += 1
+    def _schedule_again(self, empty: Step) -> Step:
+        step = self.schedule()
+        step.preemptions += empty.preemptions
+        step.transfers += empty.transfers
+        step.given += empty.given
+        return step
+
+    def _start_ready(self, step: Step) -> None:
+        self._make_room(step)  # first, so that the one preempted is not a newcomer whose KV has only just moved
+        while self.ready and len(self.running) < (1 if step.preemptions else self._slots):
+            sequence = self.ready.popleft()
+            sequence.state, self.running[sequence] = RUNNING, None
+            if sequence.first_token_given:
+                self._sample(sequence)
+                step.given.append(sequence)
             else:
-                self._preempt(self.running[-1])
-                step.preemptions += 1
-        return budget
+                self._prefilling[sequence] = None
+
+    def _make_room(self, step: Step) -> None:
+        while self.pool.used + self.decoding.next_blocks() > self.pool.size:
+            youngest = next(reversed(self.running))
+            self.release(youngest)
+            youngest.state, youngest.computed = WAITING, 0
+            self.waiting.appendleft(youngest)
+            step.preemptions += 1
+
+    def _add_decodes(self, step: Step) -> None:
+        self._make_room(step)
+        if (decoding := self.decoding).count:
+            self.pool.take(decoding.grow(1))
+            step.decodes, step.context = decoding.count, decoding.context
+
+    def _add_prompts(self, step: Step, budget: int) -> None:
+        for sequence in self._prefilling:
+            if budget:
+                step.batch[sequence] = min(sequence.prompt_tokens + sequence.generated - sequence.computed, budget)
+                budget -= step.batch[sequence]
+        if self.waiting and not (step.preemptions and self.running):
+            self._admit_waiting(step, budget)
 
     def _admit_waiting(self, step: Step, budget: int) -> None:
         """First come, first served: nothing passes a sequence that does not fit."""
-        size = self.limits.block_size
+        size, pool = self.limits.block_size, self.pool
         while self.waiting:
             sequence = self.waiting[0]
+            if not sequence.pulls_kv and (not budget or len(self.running) >= self._slots):
+                return
             length = sequence.prompt_tokens + sequence.generated
-            shared = self.pool.cached_prefix(sequence.hashes[: (length - 1) // size])
-            missing = length - len(shared) * size
-            if not sequence.pulls_kv:
-                # A preempted sequence may have outgrown a whole batch, so it is chunked in any case.
-                least = 1 if self.limits.chunked_prefill or sequence.generated else missing
-                if budget < least or len(self.running) >= self.limits.max_seqs:
-                    return
-            blocks = self.pool.allocate(-(-length // size) - len(shared), shared)
-            if blocks is None:
+            cached = pool.cached_blocks(sequence.hashes, (length - 1) // size)
+            missing = length - cached * size
+            # A preempted sequence may have outgrown a whole batch, so it is chunked in any case.
+            if budget < missing and not (self.limits.chunked_prefill or sequence.generated or sequence.pulls_kv):
+                return
+            if not pool.allocate(sequence, -(-length // size), cached):
                 return
             self.waiting.popleft()
-            sequence.blocks, sequence.computed = blocks, len(shared) * size
+            sequence.computed = cached * size
             if not sequence.generated:
                 sequence.cached = sequence.computed
             if sequence.pulls_kv:
-                sequence.state, sequence.transferred = State.TRANSFERRING, missing
-                self.transferring.append(sequence)
+                sequence.state, sequence.transferred, sequence.stages_left = TRANSFERRING, missing, self.limits.stages
+                self.transferring[sequence] = None
                 step.transfers.append(sequence)
             else:
-                budget -= self._run(sequence, min(missing, budget), step)
+                sequence.state = RUNNING
+                self.running[sequence] = self._prefilling[sequence] = None
+                step.batch[sequence] = min(missing, budget)
+                budget -= step.batch[sequence]
 
-    def _run(self, sequence: Sequence, tokens: int, step: Step) -> int:
-        sequence.state = State.RUNNING
-        self.running.append(sequence)
-        step.batch[sequence] = tokens
-        return tokens
-
-    def _grow(self, sequence: Sequence, tokens: int) -> bool:
-        short = -(-(sequence.computed + tokens) // self.limits.block_size) - len(sequence.blocks)
-        if short <= 0:
-            return True
-        blocks = self.pool.allocate(short)
-        sequence.blocks += blocks or []
-        return blocks is not None
-
-    def _advance(self, sequence: Sequence, tokens: int) -> None:
-        first = sequence.computed // self.limits.block_size
+    def _fill(self, sequence: Sequence, tokens: int) -> None:
         sequence.computed += tokens
-        if first < len(sequence.hashes):
-            last = sequence.computed // self.limits.block_size
-            self.pool.publish(sequence.blocks[first:last], sequence.hashes[first:last])
+        if sequence.hashes:
+            self.pool.publish(sequence, sequence.computed // self.limits.block_size)
 
-    def _preempt(self, sequence: Sequence) -> None:
-        self.release(sequence)
-        sequence.state, sequence.computed = State.WAITING, 0
-        self.waiting.appendleft(sequence)
+    def _sample(self, sequence: Sequence) -> None:
+        sequence.generated += 1
+        if sequence.generated < sequence.max_tokens:
+            self.decoding.join(sequence)
+        else:
+            self._end(sequence)
+
+    def _end(self, sequence: Sequence) -> None:
+        if sequence.holds_kv:
+            self._stop(sequence)
+            sequence.state = HOLDING
+        else:
+            self.release(sequence)
+
+    def _stop(self, sequence: Sequence) -> None:
+        del self.running[sequence]
+        if sequence.decoding:
+            self.decoding.leave(sequence)
+        else:
+            self._prefilling.pop(sequence, None)

@@ -1,10 +1,15 @@
 """All that one simulated worker needs to know, small enough for its command line."""
 
 import json
+import math
 from dataclasses import asdict, dataclass
 
-from engines.sim.cost import CostModel
+from engines.adapter import Serving
+from engines.memory import batch_limits, block_size, memory_budget
+from engines.sim.cost import CostModel, cost_engine, cost_model, prefill_first
 from engines.sim.scheduler import Limits
+from engines.sim.stack import STACKS, Stack
+from engines.topology import Role
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,10 @@ class WorkerSpec:
     prefix_caching: bool
     limits: Limits
     cost: CostModel
+    stack: Stack = STACKS["vllm"]
+    layers: int = 1
+    prefill_chunk: int = 1
+    """The most prompt tokens that the role which reads prompts takes in one step."""
 
     def to_json(self) -> str:
         fields = asdict(self)
@@ -27,4 +36,37 @@ class WorkerSpec:
     @classmethod
     def from_json(cls, text: str) -> "WorkerSpec":
         fields = json.loads(text)
-        return cls(**fields | {"limits": Limits(**fields["limits"]), "cost": CostModel(**fields["cost"])})
+        parts = {"limits": Limits, "cost": CostModel, "stack": Stack}
+        return cls(**fields | {name: part(**fields[name]) for name, part in parts.items()})
+
+
+def worker_spec(serving: Serving, role: Role, stack: Stack | None = None) -> WorkerSpec:
+    """The stack's default is that of the engine's name, or else vLLM's."""
+    model, hardware, topology = serving.model, serving.hardware, serving.topology
+    engine, roles = cost_engine(serving.engine), list(topology.roles.values())
+    stack = stack or STACKS.get(engine, Stack())
+    limits, block = batch_limits(model, hardware, role), block_size(hardware, role)
+    # A full pipeline has one batch in each stage, so it is modelled as pp schedulers that split the pool.
+    pool_tokens = memory_budget(model, hardware, role).kv_tokens // role.pp
+    peer_tp = min(other.tp for other in roles)
+    return WorkerSpec(
+        model=model.path or "",
+        max_len=model.context_len,
+        vocab=model.shape.vocab,
+        layers=model.shape.layers,
+        tp=role.tp,
+        lanes=role.dp * role.pp,
+        prefix_caching=role.prefix_caching and (stack.decode_caches or role is not topology.decode),
+        prefill_chunk=batch_limits(model, hardware, roles[0]).tokens,
+        limits=Limits(
+            kv_blocks=math.ceil(max(pool_tokens, model.context_len) / block),
+            block_size=block,
+            max_seqs=limits.seqs,
+            max_batched_tokens=limits.tokens,
+            chunked_prefill=role.chunked_prefill,
+            prefill_first=prefill_first(engine),
+            stages=role.pp,
+        ),
+        cost=cost_model(model, hardware, role, peer_tp, topology.gpus > hardware.node_size, engine),
+        stack=stack,
+    )

@@ -1,0 +1,1 @@
+"""The simulator in virtual time: a load point's requests and figures, with no process and no waiting."""

@@ -1,0 +1,134 @@
+"""One load point, predicted: the same warm-up, ramp and measured phase as sweeps.sweep runs against a server."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+import pandas as pd
+
+from engines.adapter import Serving
+from sweeps.audits.evidence import Counters
+from sweeps.client.phase import Phase
+from sweeps.metrics import PERCENTILES
+from sweeps.phases import measured_phase, natural_ramp_s, point_figures, warmup_phase
+from sweeps.prediction.client import Client, request_table
+from sweeps.prediction.cluster import Blueprint, Cluster
+from sweeps.prediction.request import Request
+from sweeps.prediction.traffic import traffic_for
+from sweeps.settings import Figures, Level, Load, Slo
+from sweeps.telemetry.store import Reading
+from sweeps.traffic.material import Material
+
+MAX_SAMPLES = 500
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Tables and figures are made when they are first read."""
+
+    index: int
+    level: Level
+    phase: Phase
+    gpus: int
+    slo: Slo
+    warmup_requests: list[Request]
+    requests: list[Request]
+    gaps: list[float]
+    counters: Counters
+    readings: list[Reading]
+    end_s: float
+
+    @cached_property
+    def warmup(self) -> pd.DataFrame:
+        return request_table(self.warmup_requests, self.index, warmup=True)
+
+    @cached_property
+    def measured(self) -> pd.DataFrame:
+        return request_table(self.requests, self.index, warmup=False)
+
+    @cached_property
+    def figures(self) -> Figures:
+        """As a measured point's, before its audits."""
+        figures = point_figures(self.index, self.level, self.phase, self.measured, self._itl_ms(), self.gpus, self.slo)
+        return figures | {"clients": None, "valid": True, "flags": ""}
+
+    @property
+    def samples(self) -> pd.DataFrame:
+        """The readings, with a column for each metric."""
+        table = pd.DataFrame(self.readings, columns=list(Reading._fields))
+        return table.pivot_table("value", ["time_s", "role", "worker"], "metric").reset_index()
+
+    def _itl_ms(self) -> list[float] | None:
+        seconds, counts = np.array(self.gaps).reshape(-1, 2).T
+        gaps = (self.measured.output_tokens - 1).clip(lower=0)
+        if not len(seconds) or not gaps.sum():
+            return None
+        order = np.argsort(seconds)
+        running = np.cumsum(counts[order])
+        ranks = np.searchsorted(running, [running[-1] * percentile / 100 for percentile in PERCENTILES])
+        return [(self.measured.tpot_ms * gaps).sum() / gaps.sum(), *seconds[order][ranks] * 1000]
+
+
+def predict_point(
+    deployment: Serving | Blueprint,
+    material: Material,
+    load: Load,
+    level: Level,
+    slo: Slo | None = None,
+    seed: int | None = None,
+    sample_s: float | None = None,
+    *,
+    index: int = 0,
+    start_s: float = 0.0,
+) -> Prediction:
+    """On a deployment whose caches are empty. seed takes the place of the workload's; sample_s asks for readings."""
+    blueprint = deployment if isinstance(deployment, Blueprint) else Blueprint.of(deployment)
+    if seed is not None:
+        material = replace(material, workload=replace(material.workload, seed=seed))
+    cluster, traffic = Cluster(blueprint), traffic_for(material, level.repeat)
+    cluster.clock.now = start_s
+    phase = measured_phase(load, level, material.trace, traffic.mean_turns, material.workload.seed or 0)
+    readings: list[Reading] = []
+    with _no_collections():
+        warmup = Client(warmup_phase(load, level, phase), cluster, partial(traffic.session, 0)).run()
+        if load.ramp_s is None and not level.open_loop:
+            phase = replace(phase, ramp_s=natural_ramp_s(request_table(warmup, index, warmup=True), phase))
+        cluster.counters()
+        cluster.gaps.clear()
+        if sample_s:
+            _sample(cluster, sample_s, readings)
+        requests = Client(phase, cluster, partial(traffic.session, 1)).run()
+    return Prediction(
+        *(index, level, phase, blueprint.gpus, slo or Slo(), warmup, requests),
+        *(cluster.gaps, cluster.counters(), readings, cluster.clock.now),
+    )
+
+
+def _sample(cluster: Cluster, interval_s: float, readings: list[Reading]) -> None:
+    """Whenever there are too many samples, every other one goes and the interval doubles."""
+    clock, start = cluster.clock, cluster.clock.now
+
+    def take(interval_s: float) -> None:
+        sample = [Reading(clock.now - start, *gauge) for gauge in cluster.gauges()]
+        if len(readings) >= MAX_SAMPLES * len(sample):
+            readings[:] = [reading for at, reading in enumerate(readings) if at // len(sample) % 2 == 0]
+            interval_s *= 2
+        readings.extend(sample)
+        clock.at(clock.now + interval_s, take, interval_s)
+
+    take(interval_s)
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """Nearly all that a point allocates lives until its end, so collecting meanwhile only takes time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
