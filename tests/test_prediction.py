@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from engines.sim.scheduler import Limits, Scheduler
 from engines.sim.spec import WorkerSpec
-from engines.sim.stack import STACKS, Stack
+from engines.stack import STACKS, Stack
 from sweeps.client.phase import Phase
 from sweeps.client.target import Dialect, Target
 from sweeps.datasets.types import Conversation, Trace, Turn

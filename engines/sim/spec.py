@@ -8,7 +8,7 @@ from engines.adapter import Serving
 from engines.memory import batch_limits, block_size, memory_budget
 from engines.sim.cost import CostModel, cost_engine, cost_model, prefill_first
 from engines.sim.scheduler import Limits
-from engines.sim.stack import STACKS, Stack
+from engines.stack import STACKS, Stack
 from engines.topology import Role
 
 

@@ -31,7 +31,7 @@ class Client:
         self._held_back: deque[_Due] = deque()
         self._in_flight: dict[Request, None] = {}
         self._requests: list[Request] = []
-        self._over = False
+        self._over = self.cut_short = False
 
     def run(self) -> list[Request]:
         """Requests that are in flight, or overdue, at the time limit end as failures."""
@@ -116,7 +116,7 @@ class Client:
         self._clock.at(max(wake, now + min(HOUSEKEEPING_S, limit_s)), self._housekeep, None)
 
     def _abandon(self) -> None:
-        self._over = True
+        self._over = self.cut_short = True
         reason = f"timed out: the point's load.timeout_s={self._phase.timeout_s:g} ran out"
         for request in reversed(self._in_flight):  # or each would make room for the next
             self._cluster.abort(request, reason)

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from engines.adapter import Serving
 from engines.sim.kv_pool import Runs
 from engines.sim.spec import WorkerSpec, worker_spec
-from engines.sim.stack import Stack
+from engines.stack import Stack
 from sweeps.audits.evidence import Counters
 from sweeps.prediction.clock import Clock
 from sweeps.prediction.lane import Fault, Lane, Tally

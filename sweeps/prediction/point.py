@@ -40,6 +40,7 @@ class Prediction:
     counters: Counters
     readings: list[Reading]
     end_s: float
+    cut_short: bool
 
     @cached_property
     def warmup(self) -> pd.DataFrame:
@@ -100,10 +101,11 @@ def predict_point(
         cluster.gaps.clear()
         if sample_s:
             _sample(cluster, sample_s, readings)
-        requests = Client(phase, cluster, partial(traffic.session, 1)).run()
+        client = Client(phase, cluster, partial(traffic.session, 1))
+        requests = client.run()
     return Prediction(
         *(index, level, phase, blueprint.gpus, slo or Slo(), warmup, requests),
-        *(cluster.gaps, cluster.counters(), readings, cluster.clock.now),
+        *(cluster.gaps, cluster.counters(), readings, cluster.clock.now, client.cut_short),
     )
 
 
