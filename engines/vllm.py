@@ -1,211 +1,171 @@
-"""vLLM: prefill and decode over NixlConnector, or aggregated, behind the built-in proxy."""
+"""vLLM: prefill and decode over NIXL or Mooncake, or aggregated, behind the built-in proxy or vllm-router."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from engines.adapter import Engine, EngineSettings, Install, Needs, Symptom
-from engines.flags import (
-    managed_env_problems,
-    managed_flag_problems,
-    passed_flags,
-    release,
-)
-from engines.memory import block_size
+from engines import vllm_router, vllm_rules
+from engines.adapter import Engine, EngineSettings, Needs, Serving, Symptom
 from engines.problems import Problem
 from engines.process import Network, Process, Worker, base_url
-from engines.proxy.launch import pinned_routes, proxy_process
-from engines.topology import Role
-from engines.vllm_metrics import COUNTERS, FLUSH_PATH, KV_USAGE
-from engines.vllm_worker import CPU_ENV as CPU_ENV
+from engines.proxy.launch import WARM_UP, pinned_routes, proxy_problems, proxy_process, warm_up_proxy
+from engines.vllm_metrics import COUNTERS, FLUSH_PATH, GAUGES, KV_USAGE
 from engines.vllm_worker import launches, spell
-
-OLDEST, NEWEST = (0, 32), (0, 35)
-OLDEST_NIXL, NIXL_REQUIREMENT = (1, 5), "'nixl>=1.5'"
-REQUIREMENT = "'vllm>={}.{},<{}.{}' {}".format(*OLDEST, NEWEST[0], NEWEST[1] + 1, NIXL_REQUIREMENT)
-QUANTISED_ON_LOAD = ("fp8",)
-
-# Flags that placement and preflight depend on, and the key that sets each.
-MANAGED_FLAGS = {
-    "tensor-parallel-size": "{role}.tp",
-    "pipeline-parallel-size": "{role}.pp",
-    "data-parallel-size": "{role}.dp",
-    "tp": "{role}.tp",
-    "pp": "{role}.pp",
-    "dp": "{role}.dp",
-    "ep": "{role}.ep",
-    "nnodes": "{role}.tp",
-    "prefill-context-parallel-size": "{role}.tp",
-    "device-ids": "launcher.visible_devices",
-    "enable-expert-parallel": "{role}.ep",
-    "gpu-memory-utilization": "{role}.gpu_memory_utilization",
-    "max-num-seqs": "{role}.max_num_seqs",
-    "max-num-batched-tokens": "{role}.max_num_batched_tokens",
-    "kv-cache-memory-bytes": "{role}.kv_tokens",
-    "block-size": "{role}.block_size",
-    "enable-chunked-prefill": "{role}.chunked_prefill",
-    "enable-prefix-caching": "{role}.prefix_caching",
-    "enforce-eager": "{role}.eager",
-    "model": "model.path",
-    "served-model-name": "model.path",
-    "max-model-len": "model.max_len",
-    "dtype": "model.dtype",
-    "kv-cache-dtype": "model.kv_dtype",
-    "quantization": "model.quantization",
-    "host": "launcher.port",
-    "port": "launcher.port",
-    "data-parallel-rpc-port": "launcher.port",
-}
-MANAGED_ENV = ("VLLM_NIXL_SIDE_CHANNEL_PORT", "VLLM_NIXL_SIDE_CHANNEL_HOST")
-WATCHED_ENV = ("PYTORCH_CUDA_ALLOC_CONF",)
 
 _PORT_TAKEN = "another program took the port; run again."
 _MORE_MEMORY = "raise the role's tp or gpu_memory_utilization, or lower model.max_len."
+SYMPTOMS = (
+    Symptom("Free memory on device", "free that GPU, or choose others with launcher.visible_devices."),
+    Symptom("CUDA out of memory", "lower the role's gpu_memory_utilization or max_num_batched_tokens."),
+    Symptom("not enough GPU memory|No available memory for the cache blocks", _MORE_MEMORY),
+    Symptom("To serve at least one request with the model's max seq len", _MORE_MEMORY),
+    Symptom("ZMQError: Address already in use", _PORT_TAKEN, hangs=True),  # the side channel's thread dies alone
+    Symptom(r"Address already in use(?!\. Retrying)|EADDRINUSE", _PORT_TAKEN),
+    Symptom("RuntimeError: NIXL is not available", "install nixl in the engine's environment."),
+    Symptom("NIXL compatibility hash mismatch", "give prefill and decode the same attention back end and flags."),
+    Symptom("NIXL transfer failure", "check UCX_TLS and UCX_NET_DEVICES in the roles' env."),
+    Symptom("RuntimeError: Mooncake is not available", "install mooncake-transfer-engine beside vLLM."),
+    Symptom(
+        "Mooncake (Transfer Engine initialization|batch memory registration) failed|pulling kv_caches for .* failed",
+        "set device_name, or mooncake_protocol=tcp, in the roles' args.kv-transfer-config.kv_connector_extra_config.",
+    ),
+    Symptom(
+        "error: (unrecognized arguments|argument )", "correct the role's args; `vllm serve --help=all` lists them."
+    ),
+)
+# Mooncake's connector exports no series of its own.
+MOONCAKE_LOG_COUNTERS = {"failed_transfers": r"pulling kv_caches for .* failed"}
+
+ANY_PLATFORM = """
+import vllm.platforms
+if not vllm.platforms.current_platform.device_type:  # a login node with no GPU, where the parser could not be built
+    from vllm.platforms.cpu import CpuPlatform
+    vllm.platforms.current_platform = CpuPlatform()
+"""
+PARSER = f"""{ANY_PLATFORM}
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+parser, serve = FlexibleArgumentParser(prog="vllm"), ServeSubcommand()
+serve.subparser_init(parser.add_subparsers(dest="subparser"))
+
+def parse(role, argv):
+    if role == "router":
+        from vllm_router.launch_router import parse_router_args
+        args = parse_router_args(argv[3:])
+        args._validate_router_args()
+    else:
+        args = parser.parse_args(argv[argv.index("serve"):])
+        serve.validate(args)
+    return args
+"""
+
+
+def agreed_settings(serving: Serving, metrics: str) -> dict[str, str]:
+    """vLLM may override either, for the sake of an attention back end or of the checkpoint."""
+    series = re.search(r"^vllm:cache_config_info\{(.*)\}", metrics, re.MULTILINE)
+    labels = dict(re.findall(r'(\w+)="([^"]*)"', series[1])) if series else {}
+    keys = {"cache_dtype": "model.kv_dtype"}
+    if serving.topology.prefill.block_size == serving.topology.decode.block_size:  # else the rules have allowed it
+        keys["block_size"] = "block_size"
+    return {key: labels[label] for label, key in keys.items() if label in labels}
+
+
+def with_profiler(process: Process, tool: Literal["torch", "nsys"], folder: str) -> Process:
+    config = {"profiler": "torch", "torch_profiler_dir": folder} if tool == "torch" else {"profiler": "cuda"}
+    env = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"} if tool == "nsys" else {}  # Nsight loses forked ranks
+    return replace(process, argv=(*process.argv, *spell({"profiler-config": config})), env=env | process.env)
 
 
 class Vllm(Engine):
-    api_key_env = "VLLM_API_KEY"
+    api_key_env: str | None = "VLLM_API_KEY"
     counters = COUNTERS
+    gauges = GAUGES
     kv_usage = KV_USAGE
     flush_path = FLUSH_PATH
     profile_paths = ("/start_profile", "/stop_profile")
-    symptoms = (
-        Symptom("Free memory on device", "free that GPU, or choose others with launcher.visible_devices."),
-        Symptom("CUDA out of memory", "lower the role's gpu_memory_utilization or max_num_batched_tokens."),
-        Symptom("not enough GPU memory|No available memory for the cache blocks", _MORE_MEMORY),
-        Symptom("To serve at least one request with the model's max seq len", _MORE_MEMORY),
-        Symptom("ZMQError: Address already in use", _PORT_TAKEN, hangs=True),  # the side channel's thread dies alone
-        Symptom(r"Address already in use(?!\. Retrying)|EADDRINUSE", _PORT_TAKEN),
-        Symptom("RuntimeError: NIXL is not available", "install nixl in the engine's environment."),
-        Symptom("NIXL compatibility hash mismatch", "give prefill and decode the same attention back end and flags."),
-        Symptom("NIXL transfer failure", "check UCX_TLS and UCX_NET_DEVICES in the roles' env."),
-        Symptom(
-            "error: (unrecognized arguments|argument )", "correct the role's args; `vllm serve --help=all` lists them."
-        ),
-    )
+    self_report_path = "/metrics"
+    symptoms = SYMPTOMS
+    parser = PARSER
+
+    def __init__(self, serving: Serving) -> None:
+        super().__init__(serving)
+        self._native = serving.engine.router == "native"
+        self._mooncake = serving.engine.transfer == "mooncake" and serving.topology.disaggregated
+        if self._mooncake:
+            self.log_counters = MOONCAKE_LOG_COUNTERS
+        elif self._native:
+            self.probe_entry = WARM_UP
+        if self._native and serving.topology.disaggregated:  # it neither checks a client's key nor passes it on
+            self.api_key_env = None
 
     @classmethod
     def needs(cls, settings: EngineSettings) -> Needs:
-        return Needs(("vllm", "nixl", "torch"), command="vllm", watched_env=WATCHED_ENV)
+        return Needs((*vllm_rules.PACKAGES, vllm_router.PACKAGE), command="vllm", watched_env=vllm_rules.WATCHED_ENV)
 
     def processes(self, workers: Sequence[Worker], network: Network) -> list[Process]:
         servers = [process for worker in workers for process in self._servers(worker, network)]
-        return [*servers, proxy_process(servers, network, self.serving.engine.routing)]
+        if not self._native:
+            return [*servers, proxy_process(servers, network, self.serving.engine.routing)]
+        router = vllm_router.router_process(self.serving, self._python() or "python3", servers, network)
+        return [*servers, router] if self._mooncake else [*servers, router, warm_up_proxy(servers, network)]
+
+    def is_ready(self, process: Process, health_reply: str) -> bool:
+        native_router = self._native and process.role == "router"
+        return not native_router or vllm_router.counts_every_worker(self.serving, health_reply)
 
     def probe_routes(self, workers: Sequence[Worker]) -> Iterable[dict[str, str]]:
-        return pinned_routes(workers)
+        """Nothing can pin Mooncake's requests, so it gets as many as there are pairs."""
+        return ({} if self._mooncake else route for route in pinned_routes(workers))
+
+    def must_agree(self, self_report: str) -> dict[str, str]:
+        return agreed_settings(self.serving, self_report)
 
     def profiled(self, process: Process, tool: Literal["torch", "nsys"], folder: str) -> Process | None:
-        config = {"profiler": "torch", "torch_profiler_dir": folder} if tool == "torch" else {"profiler": "cuda"}
-        env = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"} if tool == "nsys" else {}  # Nsight loses forked ranks
-        return replace(process, argv=(*process.argv, *spell({"profiler-config": config})), env=env | process.env)
+        return with_profiler(process, tool, folder)
+
+    def problems(self) -> Iterator[Problem]:
+        serving = self.serving
+        if serving.install:
+            yield from vllm_rules.install_problems(serving, serving.install)
+        yield from vllm_rules.worker_problems(serving)
+        if self._native:
+            yield from self.unused_settings("router_args")
+            yield from vllm_router.router_problems(serving)
+            return
+        yield from self.unused_settings()
+        yield from proxy_problems(serving.engine)
+        if self._mooncake:
+            cause = "the built-in proxy does not speak the hand-off of vLLM's Mooncake connector."
+            yield Problem("engine.transfer", cause, "add engine.router=native, or use engine.transfer=nixl.")
+
+    def role_problems(self) -> Iterator[Problem]:
+        return vllm_rules.transfer_problems(self.serving)
+
+    def warnings(self) -> Iterator[str]:
+        version = vllm_rules.installed_release(self.serving)
+        if self.serving.install and version and not vllm_rules.OLDEST <= version <= vllm_rules.NEWEST:
+            found, wanted = self.serving.install.versions["vllm"], vllm_rules.REQUIREMENT
+            yield f"vLLM {found} is outside the range that pdrun's flags were checked against ({wanted})."
+        yield from vllm_rules.worker_warnings(self.serving)
 
     def _servers(self, worker: Worker, network: Network) -> Iterator[Process]:
-        program = (*self._program(), "serve", self.serving.weights)
-        host, (port,) = network.http_host(worker.node), network.take(worker.node, 1)
+        # The router tells decode to find Mooncake's bootstrap server at the host of prefill's URL.
+        host = (network.host if self._mooncake and worker.role == "prefill" else network.http_host)(worker.node)
+        (port,) = network.take(worker.node, 1)
         leader, *followers = launches(self.serving, worker, network)
         leader.flags = {"host": host, "port": port, **leader.flags, "disable-uvicorn-access-log": True}
         leader.env["VLLM_HTTP_TIMEOUT_KEEP_ALIVE"] = "600"  # longer than a router keeps an idle connection
         if self.serving.engine.flush_cache:  # it opens other debugging routes too, so only when asked
             leader.env["VLLM_SERVER_DEV_MODE"] = "1"
+        program = (*self._program(), "serve", self.serving.weights)
         yield leader.process(program, base_url(host, port), (port,))
         yield from (follower.process(program, "", ()) for follower in followers)
 
+    def _python(self) -> str | None:
+        return self.serving.install.python if self.serving.install else self.serving.engine.python
+
     def _program(self) -> tuple[str, ...]:
-        install = self.serving.install
-        if install and install.command:
-            return (install.command,)
-        python = install.python if install else self.serving.engine.python
-        return (python, "-m", "vllm.entrypoints.cli.main") if python else ("vllm",)
-
-    def problems(self) -> Iterator[Problem]:
-        serving, model = self.serving, self.serving.model
-        if serving.install:
-            yield from self._install_problems(serving.install)
-        if model.quantised_on_load and model.quantization not in QUANTISED_ON_LOAD:
-            yield Problem(
-                "model.quantization",
-                f"{model.name} has no {model.quantization} checkpoint, and vLLM can only quantise it to fp8 on load.",
-                f"set model.path to a checkpoint in {model.quantization}, or use model.quantization=fp8.",
-            )
-        for name, role in serving.topology.roles.items():
-            yield from _role_problems(f"topology.{name}", role)
-
-    def role_problems(self) -> Iterator[Problem]:
-        return self._transfer_problems(self.serving.topology.prefill, self.serving.topology.decode)
-
-    def warnings(self) -> Iterator[str]:
-        version = self.serving.install.versions.get("vllm") if self.serving.install else None
-        if version and not OLDEST <= release(version) <= NEWEST:
-            yield f"vLLM {version} is outside the range that pdrun's flags were checked against ({REQUIREMENT})."
-
-    def _install_problems(self, install: Install) -> Iterator[Problem]:
-        version, on_cpu = install.versions.get("vllm"), self.serving.hardware.is_cpu
-        cpu_build = "install vLLM's own CPU build (docs.vllm.ai, Installation, CPU) and nixl, and set engine.python."
-        gpu_build = f"pip install {REQUIREMENT}, or set engine.python to an interpreter that has them."
-        if version is None:
-            fix = f"{cpu_build if on_cpu else gpu_build} engine=sim needs no install."
-            yield Problem("engine.python", f"vLLM is not installed for {install.python}.", fix)
-            return
-        if on_cpu != ("cpu" in version or install.platform == "darwin"):  # how vLLM itself tells
-            cause = f"vLLM {version} for {install.python} is not a {'CPU' if on_cpu else 'GPU'} build."
-            yield Problem("engine.python", cause, cpu_build if on_cpu else gpu_build)
-        nixl = install.versions.get("nixl")
-        if self.serving.topology.disaggregated and (nixl is None or () < release(nixl) < OLDEST_NIXL):
-            state = f"is too old ({nixl})" if nixl else "is not installed"
-            cause = f"nixl, which moves the KV cache and does not come with vLLM, {state} for {install.python}."
-            yield Problem("engine.python", cause, f"{install.python} -m pip install {NIXL_REQUIREMENT}")
-
-    def _allocator_problems(self, name: str, role: Role) -> Iterator[Problem]:
-        env = (self.serving.install.env if self.serving.install else {}) | role.env
-        for variable in WATCHED_ENV:
-            if "expandable_segments:True" in str(env.get(variable)) and not passed_flags(role.args).get(
-                "enable-cumem-allocator"
-            ):
-                fix = f"unset it, or add topology.{name}.args.enable-cumem-allocator=true."
-                yield Problem(variable, f"vLLM refuses expandable_segments:True on a {name} worker.", fix)
-
-    def _transfer_problems(self, prefill: Role, decode: Role) -> Iterator[Problem]:
-        """NIXL's rules. vLLM finds most of them out only at the first request."""
-        shape, hardware = self.serving.model.shape, self.serving.hardware
-        if self.serving.engine.transfer != "nixl":
-            cause = f"'{self.serving.engine.transfer}' is not a transfer that pdrun can set up for vLLM."
-            yield Problem("engine.transfer", cause, "use engine.transfer=nixl.")
-        for name, role in (("prefill", prefill), ("decode", decode)):
-            yield from self._allocator_problems(name, role)
-            if role.pp > 1:
-                cause = f"NixlConnector cannot transfer KV with pipeline parallelism (pp={role.pp})."
-                yield Problem(f"topology.{name}.pp", cause, "use tp in its place, or an aggregated topology.")
-        sizes = f"prefill has tp={prefill.tp} and decode tp={decode.tp}"
-        if max(prefill.tp, decode.tp) % min(prefill.tp, decode.tp):
-            yield Problem("topology.decode.tp", f"{sizes}; NIXL needs one to divide the other.", "make them equal.")
-        elif prefill.tp != decode.tp and self.serving.model.kv_dtype == "nvfp4" and not shape.kv_lora_rank:
-            yield Problem(
-                "model.kv_dtype", f"{sizes}; an nvfp4 KV cache cannot be resplit.", "make them equal, or use fp8."
-            )
-        elif prefill.tp > max(decode.tp, shape.kv_heads) and not shape.kv_lora_rank:
-            yield Problem(
-                "topology.prefill.tp",
-                f"{sizes}; NIXL cannot gather from more ranks than the model's {shape.kv_heads} KV heads.",
-                f"use a prefill tp of at most {max(decode.tp, shape.kv_heads)}.",
-            )
-        sent, received = block_size(hardware, prefill), block_size(hardware, decode)
-        if received % sent or (hardware.is_cpu and sent != received):
-            cause = f"NIXL cannot move prefill's blocks of {sent} tokens into decode's blocks of {received}."
-            yield Problem("topology.decode.block_size", cause, "give both roles the same block_size.")
-        sent_by, read_by = (passed_flags(role.args).get("attention-backend") for role in (prefill, decode))
-        if sent_by and read_by and sent_by != read_by:
-            cause = f"prefill has attention-backend {sent_by} and decode {read_by}; NIXL needs them equal."
-            yield Problem("topology.decode.args", cause, "give both roles the same one.")
-
-
-def _role_problems(key: str, role: Role) -> Iterator[Problem]:
-    if role.ep not in (1, role.tp * role.dp):
-        cause = f"vLLM spreads experts over all tp x dp = {role.tp * role.dp} GPUs or not at all, not over {role.ep}."
-        yield Problem(f"{key}.ep", cause, f"set it to {role.tp * role.dp} or 1, or change tp or dp.")
-    passed = passed_flags(role.args)
-    yield from managed_flag_problems(f"{key}.args", passed, MANAGED_FLAGS)
-    if not isinstance(passed.get("kv-transfer-config", {}), dict):
-        fix = "write it as a map, such as {kv_connector_extra_config:{num_threads:8}}."
-        yield Problem(f"{key}.args", "kv-transfer-config is merged into pdrun's own, so it cannot be text.", fix)
-    yield from managed_env_problems(f"{key}.env", role.env, MANAGED_ENV)
+        if self.serving.install and self.serving.install.command:
+            return (self.serving.install.command,)
+        return (python, "-m", "vllm.entrypoints.cli.main") if (python := self._python()) else ("vllm",)

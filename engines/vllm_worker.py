@@ -57,7 +57,8 @@ def launches(serving: Serving, worker: Worker, network: Network) -> list[Launch]
     shares = [
         Launch(worker, rank, dict(flags), _env(serving, worker, rank, network)) for rank in range(len(worker.shares))
     ]
-    leader, common = shares[0], {}
+    leader = shares[0]
+    common: Flags = {}
     if role.dp > 1:
         common["data-parallel-rpc-port"] = leader.take(network)
     if len(shares) > 1:  # vLLM works out from these which TP, PP and DP ranks each node has
