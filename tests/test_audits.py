@@ -52,13 +52,46 @@ def flags(changes=None, shared=0, reply=healthy_stream, kv_usage=0, **subject):
         pytest.param({"prefill-0": {"tokens_cached": 6 * 64}}, 70, "", id="first misses and rounding"),
         pytest.param({}, 70, "cache_hits:failed", id="prefix evicted"),
         pytest.param(
-            {"prefill-0": {"requests": 8}, "prefill-1": {"requests": 0}}, 0, "idle_worker:failed", id="s9 idle"
+            {"prefill-0": {"requests": 100}, "prefill-1": {"requests": 0}}, 0, "idle_worker:failed", id="s9 idle"
         ),
+        pytest.param({"prefill-0": {"requests": 8}, "prefill-1": {"requests": 0}}, 0, "", id="idle by chance"),
         pytest.param({"decode-0": LINK | {"transfer_s": 0.001}}, 0, "", id="fast link"),
     ],
 )
 def test_the_engines_counters(changes, shared, expected):
     assert flags(changes, shared) == expected
+
+
+SENT = {"requests": 8, "transfers": 8, "bytes_transferred": 2**23}
+
+
+@pytest.mark.parametrize(
+    ("prefill", "decode", "outcome", "words"),
+    [
+        (SENT, {"tokens_computed": 0}, "passed", "Prefill sent 8.0 MiB in 8 transfers, and decode computed 0"),
+        (SENT, {"tokens_computed": 100}, "failed", "computed 100"),
+        (SENT | {"transfers": 6}, {}, "failed", "6 transfers"),
+        (SENT | {"failed_handshakes": 1}, {}, "failed", "1 transfers failed"),
+        ({"requests": 8}, {"tokens_transferred": 800}, "passed", "the KV of 800 prompt tokens; 0 transfers"),
+        ({"requests": 8}, {"tokens_transferred": 0}, "failed", "the KV of 0"),
+        ({"requests": 8}, {"handoffs": 8}, "passed", "took over 8 requests"),
+        ({"requests": 8}, {"handoffs": 4}, "failed", "took over 4 requests"),
+        ({"requests": 8}, {"requests": 8}, "unknown", "proves the routing"),
+        pytest.param({"requests": 0}, {"requests": 8}, "failed", "Decode served some alone", id="s2 always"),
+        pytest.param({"requests": 5}, {"requests": 8}, "failed", "Decode served some alone", id="s2 at first"),
+        ({}, {}, "unknown", "no counters"),
+    ],
+)
+def test_each_kind_of_proof_of_a_transfer(prefill, decode, outcome, words):
+    def snapshot():
+        done = len(server.requests) == 8
+        roles = {"prefill": prefill, "decode": decode}
+        return Snapshot({role: {role: now if done else dict.fromkeys(now, 0)} for role, now in roles.items()})
+
+    with scripted_server() as server:
+        ((point, _),) = sweep(server, observer=Quiet(snapshot), requests=8)
+    (audit,) = (audit for audit in point.audits if audit.name == "kv_transfer")
+    assert (audit.outcome, words in audit.detail) == (outcome, True), audit
 
 
 def test_s8_a_link_at_the_pace_of_tcp_is_flagged(monkeypatch):

@@ -7,25 +7,72 @@ from sweeps.audits.evidence import FAILED, PASSED, UNKNOWN, WARNING, Evidence, F
 MAX_RECOMPUTED_SHARE = 0.02
 CHANCE_MATCH_TOKENS = 8
 MAX_IDLE_KV_SHARE = 0.02
-MIN_REQUESTS_PER_WORKER = 4
+MAX_CHANCE_OF_IDLING = 1e-3
+MIN_HANDED_SHARE = 0.9
 MIN_LINK_GB_S = 1.0
 MIN_TRANSFER_BYTES = 16 * 2**20  # a smaller one measures latency, not bandwidth
 
+_FAILURES = ("failed_transfers", "failed_handshakes")
+_Proof = tuple[bool, str] | None
+"""Whether enough was moved, and what was seen; None if the engine has no proof of this kind."""
+
 
 def kv_transfer(evidence: Evidence) -> Finding:
+    """Engines prove it in different ways. The strongest proof that the workers give decides, and is named."""
     if "agg" in evidence.counters:
         return None
-    moved, computed = (evidence.total("decode", name) for name in ("tokens_transferred", "tokens_computed"))
-    if moved is None or computed is None or not evidence.successes:
-        return UNKNOWN, "There are no counters from decode workers to tell by."
-    failures = evidence.total("decode", "failed_transfers") or 0
-    seen = f"Decode received {moved:,.0f} prompt tokens and computed {computed:,.0f}; {failures:.0f} transfers failed."
-    if evidence.total("prefill", "requests") == 0:
-        return FAILED, f"{seen} No request reached prefill: check that the router hands requests over."
-    normal = len(evidence.measured) + evidence.recomputed_tokens("decode")  # it may rerun each prompt's last token
-    if not moved or failures or computed > normal + MAX_RECOMPUTED_SHARE * (moved + computed):
-        return FAILED, f"{seen} Look for transfer errors in the decode workers' logs."
+    prefilled = evidence.total("prefill", "requests")
+    proof = next(filter(None, (find(evidence) for find in (_received, _sent, _handed_over))), None)
+    if not evidence.successes or (proof is None and prefilled is None):
+        return UNKNOWN, "There are no counters from the workers to tell by."
+    check_router = "check that the router hands requests over."
+    if proof is None:
+        seen = f"Prefill served {prefilled:,.0f} requests and the client finished {evidence.successes:,}."
+        if not _covers(evidence, prefilled or 0):
+            return FAILED, f"{seen} Decode served some alone: {check_router}"
+        return UNKNOWN, f"{seen} That proves the routing; no counter shows that KV was moved."
+    enough, seen = proof
+    failures = sum(evidence.total(role, name) or 0 for role in ("prefill", "decode") for name in _FAILURES)
+    computed = evidence.total("decode", "tokens_computed")
+    seen += "" if computed is None else f", and decode computed {computed:,.0f} prompt tokens itself"
+    seen += f"; {failures:.0f} transfers failed."
+    if prefilled == 0:
+        return FAILED, f"{seen} No request reached prefill: {check_router}"
+    if not enough or failures or _recomputed(evidence, computed or 0):
+        return FAILED, f"{seen} Look for transfer errors in the workers' logs."
     return PASSED, seen
+
+
+def _received(evidence: Evidence) -> _Proof:
+    moved = evidence.total("decode", "tokens_transferred")
+    return None if moved is None else (moved > 0, f"Decode received the KV of {moved:,.0f} prompt tokens")
+
+
+def _sent(evidence: Evidence) -> _Proof:
+    count, size = (evidence.total("prefill", name) for name in ("transfers", "bytes_transferred"))
+    if count is None or size is None:
+        return None
+    return size > 0 and _covers(evidence, count), f"Prefill sent {size / 2**20:,.1f} MiB in {count:,.0f} transfers"
+
+
+def _handed_over(evidence: Evidence) -> _Proof:
+    count = evidence.total("decode", "handoffs")
+    if count is None:
+        return None
+    return _covers(evidence, count), f"Decode took over {count:,.0f} requests whose KV prefill reported as written"
+
+
+def _covers(evidence: Evidence, requests: float) -> bool:
+    """A request that ends with prefill's own token may have nothing to hand over."""
+    handed = (evidence.measured.error.isna() & (evidence.measured.output_tokens.fillna(2) > 1)).sum()
+    return bool(requests >= MIN_HANDED_SHARE * handed)
+
+
+def _recomputed(evidence: Evidence, computed: float) -> bool:
+    moved = evidence.total("decode", "tokens_transferred")
+    prompts = float(evidence.measured.input_tokens.fillna(0).sum()) if moved is None else moved + computed
+    normal = len(evidence.measured) + evidence.recomputed_tokens("decode")  # it may rerun each prompt's last token
+    return computed > normal + MAX_RECOMPUTED_SHARE * prompts
 
 
 def cache_hits(evidence: Evidence) -> Finding:
@@ -59,17 +106,19 @@ def idle_worker(evidence: Evidence) -> Finding:
             return UNKNOWN, "The workers' request counters are missing."
         shares += [f"{name} {counters['requests'] / max(1, total):.0%}" for name, counters in workers.items()]
         idle = [name for name, counters in workers.items() if not counters["requests"]]
-        if idle and total >= MIN_REQUESTS_PER_WORKER * len(workers):
+        # Some routers choose at random, and may pass a worker over in a short point.
+        if idle and len(workers) * (1 - 1 / len(workers)) ** total < MAX_CHANCE_OF_IDLING:
             return FAILED, f"{', '.join(idle)} served none of {total:,.0f} requests. Try engine.routing=round_robin."
     return (PASSED, f"Shares of the requests: {', '.join(shares)}.") if shares else None
 
 
 def transfer_link(evidence: Evidence) -> Finding:
-    size, seconds, count = (evidence.total("decode", name) for name in ("bytes_transferred", "transfer_s", "transfers"))
+    role = "decode" if evidence.total("decode", "transfers") else "prefill"  # whichever drives the transfer times it
+    size, seconds, count = (evidence.total(role, name) for name in ("bytes_transferred", "transfer_s", "transfers"))
     if not (size and seconds and count):
         return None
     # Transfers that overlap share the link, so the point's whole time bounds the time that it was busy.
-    gb_s = size / min(seconds, evidence.duration_s * len(evidence.counters["decode"])) / 1e9
+    gb_s = size / min(seconds, evidence.duration_s * len(evidence.counters[role])) / 1e9
     seen = f"{count:,.0f} transfers of {size / count / 2**20:,.1f} MiB ran at {gb_s:.2f} GB/s."
     if gb_s < MIN_LINK_GB_S and size / count >= MIN_TRANSFER_BYTES and not evidence.subject.on_cpu:
         return WARNING, f"{seen} That is the pace of TCP; check UCX_TLS, UCX_NET_DEVICES and the RDMA devices."

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
+from engines.proxy.routing import PIN_HEADER
 from sweeps.audits.evidence import FAILED, PASSED, UNKNOWN, Finding, Subject
 from sweeps.client.stream import Reply
 from sweeps.client.target import Dialect, Target
@@ -39,7 +40,7 @@ class Probe:
         reply = self._call(target, dialect.request(target, prompt, OUTPUT_TOKENS))
         if reply.error:
             return UNKNOWN, f"The probe failed: {reply.error}"
-        text, through = reply.text, "".join(f" through {names}" for names in route.values())
+        text, through = reply.text, f" through {route[PIN_HEADER]}" if PIN_HEADER in route else ""
         for secret in target.secrets:
             text = text.replace(secret, "***")
         seen = f"Asked to count on from 26{through}, it said {text[:80]!r}."
