@@ -44,9 +44,9 @@ def test_only_a_new_object_is_removed(kind, key, was_there):
     leftovers = Leftovers()
     if was_there:
         GET[kind](key, CREATE)
-    leftovers.note([key], [])
+    leftovers.note([key % 2**20], [])
     assert GET[kind](key, CREATE) >= 0
-    leftovers.note([key], [])  # a later process that names it too does not make it an old one
+    leftovers.note([key % 2**20], [])  # a later process that names it too does not make it an old one
     leftovers.remove()
     assert exists(kind, key) == was_there
 
@@ -76,6 +76,16 @@ def test_only_new_files_that_match_and_are_unused_are_removed(tmp_path):
             held.enter_context(mmap.mmap(file.fileno(), 1))
         leftovers.remove()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["mapped.7", "old.7", "open.7", "other.8"]
+
+
+def test_the_closed_files_of_a_living_instance_are_kept(tmp_path):
+    with (tmp_path / "theirs_0_requests").open("w"):
+        leftovers = Leftovers(tmp_path)
+        leftovers.note([], ["*_0_*"])
+        for name in ("theirs_0_prompts", "ours_0_prompts"):
+            (tmp_path / name).touch()
+        leftovers.remove()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["theirs_0_prompts", "theirs_0_requests"]
 
 
 def test_a_socket_is_kept_while_it_is_listened_at(tmp_path_factory):

@@ -10,7 +10,7 @@ SHM = Path("/dev/shm")
 _PROC = Path("/proc")
 _IPC_RMID = 0
 _GETPID = 11
-_KEY_MASK = 0xFFFF_FFFF  # the kernel prints keys as signed numbers
+_KEY_MASK = 2**20 - 1  # an engine takes the other bits from a folder's device and inode, which no plan knows
 _ID_COLUMNS = {"msg": "msqid", "sem": "semid", "shm": "shmid"}
 
 _Row = dict[str, int]
@@ -37,12 +37,14 @@ class Leftovers:
             for kind, row in _objects(key):
                 if (kind, row["id"]) not in known and row["cuid"] == os.geteuid() and not _is_used(kind, row):
                     _remove_object(kind, row["id"])
-        made = {file for pattern, known in self._files_before.items() for file in self._files(pattern) - known}
-        held = set(_held_paths()) if made else set()
-        for path, _ in made:
-            if str(path) not in held:
-                with contextlib.suppress(OSError):
-                    path.unlink()
+        found = {pattern: self._files(pattern) for pattern in self._files_before}
+        held = set(_held_paths()) if any(found.values()) else set()
+        for pattern, files in found.items():
+            living = {_owner(path) for path, _ in files if str(path) in held}
+            for path, _ in files - self._files_before[pattern]:
+                if _owner(path) not in living:
+                    with contextlib.suppress(OSError):
+                        path.unlink()
 
     def _files(self, pattern: str) -> set[tuple[Path, int]]:
         """This user's, each with its inode: an engine may replace an old file with its own."""
@@ -53,6 +55,11 @@ class Leftovers:
                     if path.match(pattern) and (status := path.lstat()).st_uid == os.geteuid():
                         files.add((path, status.st_ino))
         return files
+
+
+def _owner(path: Path) -> str:
+    """The files that a living instance has closed for now begin with the same word as those that it holds."""
+    return path.name.partition("_")[0]
 
 
 def _lines(path: Path) -> list[str]:
@@ -67,7 +74,7 @@ def _objects(key: int) -> Iterator[tuple[str, _Row]]:
         header, *lines = _lines(_PROC / "sysvipc" / kind) or [""]
         for line in lines:
             row = dict(zip(header.split(), map(int, line.split()), strict=False))
-            if key and row["key"] & _KEY_MASK == key & _KEY_MASK:  # every private object has the key 0
+            if row["key"] and row["key"] & _KEY_MASK == key & _KEY_MASK:  # every private object has the key 0
                 yield kind, row | {"id": row[id_column]}
 
 
