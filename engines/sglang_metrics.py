@@ -1,4 +1,4 @@
-"""What an SGLang worker tells of itself. The simulator exports the same series when it speaks SGLang's protocol."""
+"""What an SGLang worker tells of itself."""
 
 from dataclasses import replace
 

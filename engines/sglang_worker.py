@@ -73,6 +73,8 @@ def launches(serving: Serving, worker: Worker, network: Network) -> Iterator[Lau
             if worker.role == "prefill":
                 ports += network.take(share.node, 1)
                 common["disaggregation-bootstrap-port"] = ports[-1]
+            elif serving.hardware.is_cpu:  # the default pins memory through CUDA
+                common["disaggregation-decode-retraction-backup"] = "cpu_tensor"
         if spans:
             flags |= {"nnodes": len(worker.shares), "node-rank": rank}
         env = _env(serving, worker, rank, network) | passed_env(role.env)

@@ -1,36 +1,43 @@
-"""The simulator as an engine: one process per worker, behind the built-in proxy."""
+"""The simulator as an engine: one process per worker, speaking vLLM's protocol or SGLang's."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from engines.adapter import Engine, EngineSettings, Needs
-from engines.memory import batch_limits, block_size, memory_budget
-from engines.problems import Problem
+from engines import sglang_metrics, sglang_router
+from engines.adapter import Engine, EngineSettings, Needs, Serving
+from engines.problems import Problem, suggest
 from engines.process import Network, Process, Worker, base_url, own_program, own_python
 from engines.proxy.launch import pinned_routes, proxy_problems, proxy_process
-from engines.sim.cost import RATES, cost_model
-from engines.sim.scheduler import Limits
-from engines.sim.spec import WorkerSpec
+from engines.sim.cost import RATES
+from engines.sim.spec import WorkerSpec, worker_spec
 from engines.topology import Role
-from engines.vllm_metrics import COUNTERS, FLUSH_PATH, KV_USAGE
+from engines.vllm_metrics import COUNTERS, FLUSH_PATH, GAUGES, KV_USAGE
 
 MAX_WORKERS = 128
+PROTOCOLS = ("vllm", "sglang")
 
 
 class Simulator(Engine):
     counters = COUNTERS
+    gauges = GAUGES
     kv_usage = KV_USAGE
     flush_path = FLUSH_PATH
 
+    def __init__(self, serving: Serving) -> None:
+        super().__init__(serving)
+        self._speaks_sglang = serving.engine.backend == "sglang"
+        if self._speaks_sglang:
+            self.flush_path, self.first_token_from = sglang_metrics.FLUSH_PATH, "prefill"
+            self.probe_entry, self.parser = sglang_router.probe_entry(serving.engine), sglang_router.PARSER
+            # Under dual dispatch decode's waits hold the prefill, so they cannot be added to it.
+            self.counters = {k: v for k, v in COUNTERS.items() if not k.startswith(("admission", "first_token"))}
+
     @classmethod
     def needs(cls, settings: EngineSettings) -> Needs:
-        return Needs(simulated=True, model_files="none")
+        real_router = settings.backend == "sglang" and settings.router == "native"
+        return Needs((sglang_router.PACKAGE,) if real_router else (), simulated=True, model_files="none")
 
     def problems(self) -> Iterator[Problem]:
-        yield from self.unused_settings()
-        yield from proxy_problems(self.serving.engine)
-        if self.serving.engine.router != "builtin":
-            yield Problem("engine.router", "the simulator has no router of its own.", "use engine.router=builtin.")
+        yield from self._routing_problems()
         hardware, topology = self.serving.hardware, self.serving.topology
         if hardware.is_cpu:
             fix = "name a GPU, such as hardware=h100, or run on the CPU for real with engine=vllm."
@@ -44,6 +51,21 @@ class Simulator(Engine):
             cause = f"{workers:,} workers are too many to simulate in real time, with a process each."
             yield Problem("topology", cause, f"keep the ratio and use at most {MAX_WORKERS}.")
 
+    def _routing_problems(self) -> Iterator[Problem]:
+        settings = self.serving.engine
+        if self._speaks_sglang:
+            yield from self.unused_settings("backend", "router_args")
+            yield from sglang_router.router_problems(self.serving)
+            return
+        yield from self.unused_settings("backend")
+        yield from proxy_problems(settings)
+        if settings.backend not in (None, *PROTOCOLS):
+            cause = f"the simulator does not speak the protocol of '{settings.backend}'."
+            yield Problem("engine.backend", cause, suggest(settings.backend or "", PROTOCOLS))
+        if settings.router == "native":
+            fix = "use engine.router=builtin, or add engine.backend=sglang for SGLang's."
+            yield Problem("engine.router", "the simulator has no router of its own.", fix)
+
     def warnings(self) -> Iterator[str]:
         for name, role in self.serving.topology.roles.items():
             if role.args:
@@ -51,41 +73,35 @@ class Simulator(Engine):
 
     def processes(self, workers: Sequence[Worker], network: Network) -> list[Process]:
         servers = [process for worker in workers for process in self._servers(worker, network)]
-        return [*servers, proxy_process(servers, network, self.serving.engine.routing)]
+        if not self._speaks_sglang:
+            return [*servers, proxy_process(servers, network, self.serving.engine.routing)]
+        bootstrap_ports = {
+            server.name: server.ports[1] for server in servers if server.role == "prefill" and server.url
+        }
+        return [*servers, *sglang_router.router_processes(self.serving, servers, bootstrap_ports, network)]
+
+    def is_ready(self, process: Process, health_reply: str) -> bool:
+        return sglang_router.router_is_ready(self.serving, process, health_reply)
 
     def probe_routes(self, workers: Sequence[Worker]) -> Iterable[dict[str, str]]:
         return pinned_routes(workers)
 
     def spec(self, role: Role) -> WorkerSpec:
-        model, hardware, topology = self.serving.model, self.serving.hardware, self.serving.topology
-        limits, block = batch_limits(model, hardware, role), block_size(hardware, role)
-        # A full pipeline has one batch in each stage, so it is modelled as pp schedulers that split the pool.
-        pool_tokens = memory_budget(model, hardware, role).kv_tokens // role.pp
-        peer_tp = min(other.tp for other in topology.roles.values())
-        return WorkerSpec(
-            model=model.path or "",
-            max_len=model.context_len,
-            vocab=model.shape.vocab,
-            tp=role.tp,
-            lanes=role.dp * role.pp,
-            prefix_caching=role.prefix_caching,
-            limits=Limits(
-                kv_blocks=math.ceil(max(pool_tokens, model.context_len) / block),
-                block_size=block,
-                max_seqs=limits.seqs,
-                max_batched_tokens=limits.tokens,
-                chunked_prefill=role.chunked_prefill,
-            ),
-            cost=cost_model(model, hardware, role, peer_tp, crosses_nodes=topology.gpus > hardware.node_size),
-        )
+        return worker_spec(self.serving, role)
 
     def _servers(self, worker: Worker, network: Network) -> Iterator[Process]:
         """The first share simulates the whole worker. The others only stand where an engine's ranks would."""
-        host, ports = network.http_host(worker.node), network.take(worker.node, 1 if worker.role == "agg" else 2)
+        listens = worker.role == "prefill" or (worker.role == "decode" and not self._speaks_sglang)
+        # SGLang's routers give the host of prefill's URL as that of its bootstrap port.
+        host = network.host(worker.node) if listens and self._speaks_sglang else network.http_host(worker.node)
+        ports = network.take(worker.node, 2 if listens else 1)
         options = ["--host", host, "--port", str(ports[0])]
-        if worker.role != "agg":
+        if listens:
             options += ["--side-channel-host", network.host(worker.node), "--side-channel-port", str(ports[1])]
-        server = (*own_program("engines.sim.server"), *options, "--spec", self.spec(worker.settings).to_json())
+        if self._speaks_sglang:
+            options += ["--role", worker.role]
+        program = own_program("engines.sim.sglang_server" if self._speaks_sglang else "engines.sim.server")
+        server = (*program, *options, "--spec", self.spec(worker.settings).to_json())
         for rank, share in enumerate(worker.shares):
             env = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, share.gpus))}
             env |= {name: str(value) for name, value in worker.settings.env.items()}

@@ -63,8 +63,11 @@ class Exchange:
             "kv_transfer_params": handoff,
         }
 
+    def text(self, positions: range) -> str:
+        return "".join([f" {WORDS[self._words[position]]}" for position in positions])
+
     def _choice(self, positions: range, chat_key: str) -> dict[str, Any]:
-        text = "".join([f" {WORDS[self._words[position]]}" for position in positions])
+        text = self.text(positions)
         role = {"role": "assistant"} if chat_key == "message" else {}
         return {
             "index": 0,

@@ -46,7 +46,7 @@ class SideChannel:
         return {
             "do_remote_prefill": True,
             "do_remote_decode": False,
-            "remote_block_ids": [sequence.blocks],
+            "remote_block_ids": [list(range(sequence.blocks))],
             "remote_request_id": key,
             "remote_num_tokens": sequence.prompt_tokens,
             "remote_prefill_cached_tokens": sequence.cached,
