@@ -35,6 +35,7 @@ class CostModel:
     prefill_floor_s: float
     """What a step with a prompt in it adds to that."""
     sequence_s: float
+    host_sequence_s: float
     token_s: float
     """Collectives, and the passes over each token's hidden state."""
     matmul_s_per_token: float
@@ -49,6 +50,7 @@ class CostModel:
     kv_read_s_per_token: float
     request_fixed_s: float
     request_s_per_token: float
+    admission_steps: float
     kv_bytes_per_token: float
     """Over all of the worker's TP ranks."""
     transfer_bytes_per_s: float
@@ -75,8 +77,9 @@ class CostModel:
             + _slower(tokens * self.matmul_s_per_token + sequences * self.logits_s_per_sequence, self.dense_read_s)
             + _slower(tokens * self.experts_s_per_token, experts_used * self.experts_read_s)
         )
+        host = self.floor_s + (tokens > sequences) * self.prefill_floor_s + sequences * self.host_sequence_s
         return (
-            _slower(kernels, self.floor_s + (tokens > sequences) * self.prefill_floor_s)
+            _slower(kernels, host)
             + sequences * self.sequence_s
             + context * self.kv_read_s_per_token
             + (pairs - context) * self.attention_s_per_pair
@@ -86,9 +89,10 @@ class CostModel:
         """A pure decode step takes the first, plus the second for each token of context."""
         return self.batch_s(sequences, sequences, 0, 0), self.kv_read_s_per_token
 
-    def request_s(self, prompt_tokens: float) -> float:
-        """From a request's arrival at a worker until its scheduler has it. No GPU is held."""
-        return self.request_fixed_s + prompt_tokens * self.request_s_per_token
+    def request_s(self, prompt_tokens: float, running: float = 0) -> float:
+        """From a request's arrival until the scheduler has it, while that runs so many sequences. No GPU is held."""
+        polling_s = (running > 0) * self.admission_steps * self.batch_s(running, running, 0, 0)
+        return self.request_fixed_s + prompt_tokens * self.request_s_per_token + polling_s
 
     def wire_s(self, tokens: int) -> float:
         """How long this much KV occupies the link. transfer_s comes on top, and overlaps."""
@@ -119,7 +123,11 @@ def cost_model_from(
     shape, tp = model.shape, role.tp
     flops, memory, link, network = _peak_rates(hardware)
     expert_flops = flops * _speed_up(model.quantization, hardware)
-    matmul_rate = (expert_flops if model.dense_weight_bytes < 2 else flops) * constants.matmul_efficiency
+    matmul_flops = expert_flops if model.dense_weight_bytes < 2 else flops
+    matmul_rate = matmul_flops * constants.matmul_efficiency
+    slowdown = 1 if hardware.fp4_tflops else constants.older_expert_slowdown
+    expert_rate = expert_flops * constants.expert_efficiency
+    expert_read_rate = memory * constants.expert_read_efficiency / slowdown
     read_rate, kv_rate = memory * constants.memory_efficiency, memory * constants.kv_efficiency
     routed_share = shape.experts_per_token / shape.experts if shape.experts else 0
     head_params, state_bytes = shape.vocab * shape.hidden, shape.hidden * model.dtype_bytes
@@ -128,30 +136,32 @@ def cost_model_from(
     stages = (
         shape.moe_layers + shape.linear_layers + shape.layers * (bool(shape.kv_lora_rank) + bool(shape.sparse_tokens))
     )
+    copies = shape.moe_layers * shape.experts_per_token / max(1, role.ep // role.dp)
+    passes = shape.layers * constants.activation_passes + copies * constants.expert_passes
+    layer_s = constants.layer_s + (constants.quantise_s if matmul_flops > flops else 0)
     launch_s = (shape.layers + stages) * constants.launch_s
     eager = hardware.is_cpu if role.eager is None else role.eager
     pair_s, context_s, bounded_s = _attention(model, tp, flops * constants.attention_efficiency, kv_rate)
     return CostModel(
-        fixed_s=shape.layers * constants.layer_s + stages * constants.stage_s + rounds * constants.collective_s,
+        fixed_s=shape.layers * layer_s + stages * constants.stage_s + rounds * constants.collective_s,
         floor_s=launch_s if eager else 0,
         prefill_floor_s=0 if eager else launch_s,
-        sequence_s=constants.sequence_s + bounded_s,
+        sequence_s=shape.layers * constants.sequence_s + bounded_s,
+        host_sequence_s=constants.host_sequence_s,
         token_s=state_bytes
-        * (
-            (link_states / link + network_states / network) / constants.link_efficiency
-            + shape.layers * constants.activation_passes / memory
-        ),
+        * ((link_states / link + network_states / network) / constants.link_efficiency + passes / memory),
         matmul_s_per_token=2 * shape.dense_params / tp / matmul_rate,
         logits_s_per_sequence=2 * head_params / tp / (flops * constants.matmul_efficiency),
         dense_read_s=(shape.dense_params * model.dense_weight_bytes + head_params * model.dtype_bytes) / tp / read_rate,
-        experts_s_per_token=2 * shape.expert_params * routed_share / tp / (expert_flops * constants.expert_efficiency),
-        experts_read_s=shape.expert_params * model.weight_bytes / (tp * role.dp) / read_rate,
+        experts_s_per_token=2 * shape.expert_params * routed_share / tp / expert_rate,
+        experts_read_s=shape.expert_params * model.weight_bytes / (tp * role.dp) / expert_read_rate,
         expert_hits_per_token=routed_share * role.dp,
         routing_skew=constants.routing_skew,
         attention_s_per_pair=pair_s,
         kv_read_s_per_token=context_s,
         request_fixed_s=constants.request_s,
         request_s_per_token=constants.prompt_token_s,
+        admission_steps=constants.admission_steps,
         kv_bytes_per_token=model.kv_bytes_per_token(tp) * tp,
         transfer_bytes_per_s=(network if crosses_nodes else link) * constants.transfer_efficiency * min(tp, peer_tp),
         transfer_s=constants.transfer_s,

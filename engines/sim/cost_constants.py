@@ -25,11 +25,16 @@ class Constants:
     expert_efficiency: float = 0.5
     attention_efficiency: float = 0.45
     memory_efficiency: float = 0.8
+    expert_read_efficiency: float = 0.7
     kv_efficiency: float = 0.8
     link_efficiency: float = 0.7
 
+    older_expert_slowdown: float = 1.2
+    """How much further from the peaks the experts' kernels stay on GPUs before Blackwell."""
     activation_passes: float = 20.0
     """How often a layer's norms, casts and copies read or write a token's hidden state."""
+    expert_passes: float = 4.0
+    """The same for each expert that a token goes to: its copy there and back."""
     routing_skew: float = 0.5
     """The variance of the experts' popularity, over its squared mean. With more, a batch reads fewer of them."""
 
@@ -37,17 +42,23 @@ class Constants:
     layer_s: float = 40e-6
     stage_s: float = 20e-6
     """For each further stage of a layer: an expert router, latent projections, an indexer, a recurrence."""
+    quantise_s: float = 20e-6
+    """For each layer whose inputs are cast to 8 or 4 bits first."""
     collective_s: float = 5e-6
     """For each doubling of the GPUs that take part."""
     launch_s: float = 400e-6
     """What the CPU takes to launch a layer or a stage outside a CUDA graph. The GPU waits if it is faster."""
-    sequence_s: float = 10e-6
-    """Scheduling, sampling and streaming, for each sequence."""
+    sequence_s: float = 0.15e-6
+    """For each sequence in each layer: small batches fill neither kernels nor links."""
+    host_sequence_s: float = 20e-6
+    """The CPU's scheduling and streaming for each sequence, which overlap the GPU's work."""
 
     # Outside the steps.
     request_s: float = 10e-3
     prompt_token_s: float = 2e-6
     """These two are the server's front end: parsing, tokenising and the hand-over to the scheduler."""
+    admission_steps: float = 2.0
+    """Decode steps by which a busy engine is late in taking a request and in sending its first token."""
     transfer_efficiency: float = 0.7
     transfer_s: float = 2e-3
     first_transfer_s: float = 0.1
@@ -55,7 +66,9 @@ class Constants:
 
 
 NAMES = tuple(spec.name for spec in fields(Constants))
-ON_CPU = Constants(launch_s=300e-6, layer_s=300e-6, sequence_s=500e-6, kv_efficiency=0.4, transfer_s=10e-3)
+ON_CPU = Constants(
+    launch_s=300e-6, layer_s=300e-6, sequence_s=15e-6, admission_steps=0.5, kv_efficiency=0.4, transfer_s=10e-3
+)
 
 
 def cost_engine(settings: EngineSettings) -> str:

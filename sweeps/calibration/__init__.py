@@ -1,0 +1,1 @@
+"""Fits the cost model to measurements, and says how far its predictions can be trusted."""
