@@ -71,7 +71,7 @@ def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
     """None where the driver lacks the query, or the GPU does not support it."""
     try:
         return query(*arguments)
-    except pynvml.NVMLError:
+    except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):  # the second is for a driver older than the bindings
         return None
 
 

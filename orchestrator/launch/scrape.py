@@ -38,7 +38,11 @@ def read_counters(samples: list[Sample], counters: Mapping[str, Counter]) -> dic
         name: [s.value for s in samples if s.name == counter.name and counter.labels.items() <= s.labels.items()]
         for name, counter in counters.items()
     }
-    return {name: sum(values) for name, values in found.items() if values}
+    return {
+        name: sum(values) * counters[name].scale
+        for name, values in found.items()
+        if values or (samples and counters[name].lazy)
+    }
 
 
 def read_kv_usage(samples: list[Sample], engine: Engine) -> float | None:

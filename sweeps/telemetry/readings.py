@@ -21,7 +21,7 @@ COUNTERS = frozenset({"transfers", "transfer_s", *(counter for counter, _ in _RA
 
 def timeline(worker: str, role: str, moments: Iterable[Moment]) -> Iterator[Reading]:
     """A rate is that of the interval which ends at its time."""
-    moments = list(moments)
+    moments = [(time_s, _with_whole_queue(values)) for time_s, values in moments]
     for time_s, values in moments:
         yield from (Reading(time_s, worker, role, name, values[name]) for name in values if name not in COUNTERS)
     for (start_s, before), (time_s, after) in pairwise(moments):
@@ -32,3 +32,11 @@ def timeline(worker: str, role: str, moments: Iterable[Moment]) -> Iterator[Read
                 yield Reading(time_s, worker, role, metric, scale * grown[counter] / (time_s - start_s))
         if grown.get("transfers") and "transfer_s" in grown:
             yield Reading(time_s, worker, role, "transfer_ms", 1000 * grown["transfer_s"] / grown["transfers"])
+
+
+def _with_whole_queue(values: Mapping[str, float]) -> Mapping[str, float]:
+    """An engine that has a queue for each stage calls only the last one waiting."""
+    earlier = [values[name] for name in ("waiting_for_kv", "transferring") if name in values]
+    if not earlier or "waiting_for_batch" in values or "waiting" not in values:
+        return values
+    return {**values, "waiting_for_batch": values["waiting"], "waiting": values["waiting"] + sum(earlier)}

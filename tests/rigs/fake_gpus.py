@@ -1,9 +1,11 @@
 """A machine that seems to have GPUs, and an environment that seems to hold vLLM. For the launcher's tests only."""
 
+import ctypes
 import os
 import sys
 
 UUIDS = [f"GPU-{index:08x}-1111-2222-3333-444444444444" for index in range(16)]
+SUCCESS, INVALID_ARGUMENT, NOT_SUPPORTED, INSUFFICIENT_SIZE = 0, 2, 3, 7  # nvmlReturn_t
 
 
 def script(path, text):
@@ -15,10 +17,11 @@ def script(path, text):
 
 class FakeMachine:
     def __init__(self, folder, patch):
-        self._folder = folder
+        self._folder, self._patch, self._count = folder, patch, 0
         patch.setenv("PATH", str(folder / "bin"), prepend=os.pathsep)
 
     def set_gpus(self, count, name="NVIDIA H100 80GB HBM3", mib=81559, busy=()):
+        self._count = count
         rows = (f"{i}, {UUIDS[i]}, {name}, {mib}, {1000 if i in busy else mib - 500}" for i in range(count))
         script(self._folder / "bin/nvidia-smi", "#!/bin/sh\n" + "".join(f"echo '{row}'\n" for row in rows))
 
@@ -31,3 +34,68 @@ class FakeMachine:
         script(home / "bin/vllm", f"#!{sys.executable}\n{code}")
         python = script(home / "bin/python", f'#!/bin/sh\nPYTHONPATH="{home}/site" exec "{sys.executable}" -S "$@"\n')
         return f"engine.python={python}"
+
+    def set_activity(self, utilisation=0, watts=70.0, holders=()):
+        """What NVML says of the GPUs that set_gpus made, in this process. holders are (GPU, pid, MiB)."""
+        import pynvml
+
+        from orchestrator.facts import nvml
+
+        self._patch.setattr(pynvml, "nvmlLib", _Driver(self._count, utilisation, watts, holders))
+        self._patch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+        self._patch.setattr(nvml, "_started", nvml._started.__wrapped__)
+
+
+class _Driver:
+    """Stands where libnvidia-ml would, under NVIDIA's real bindings. A handle is the address of a GPU's index."""
+
+    def __init__(self, count, utilisation, watts, holders):
+        self._utilisation, self._watts, self._holders = utilisation, watts, holders
+        self._indices = [ctypes.c_int(index) for index in range(count)]
+
+    def nvmlInitWithFlags(self, flags):
+        return SUCCESS
+
+    def nvmlSystemGetDriverVersion(self, text, size):
+        text.value = b"580.65.06"
+        return SUCCESS
+
+    def nvmlDeviceGetCount_v2(self, count):
+        count._obj.value = len(self._indices)
+        return SUCCESS
+
+    def nvmlDeviceGetHandleByIndex_v2(self, index, handle):
+        if index.value >= len(self._indices):
+            return INVALID_ARGUMENT
+        ctypes.c_void_p.from_buffer(handle._obj).value = ctypes.addressof(self._indices[index.value])
+        return SUCCESS
+
+    def nvmlDeviceGetHandleByUUID(self, uuid, handle):
+        known = uuid.value.decode() in UUIDS
+        index = ctypes.c_uint(UUIDS.index(uuid.value.decode()) if known else len(UUIDS))
+        return self.nvmlDeviceGetHandleByIndex_v2(index, handle)
+
+    def _held(self, handle):
+        index = ctypes.cast(handle, ctypes.POINTER(ctypes.c_int))[0]
+        return [(pid, mib * 2**20) for gpu, pid, mib in self._holders if gpu == index]
+
+    def nvmlDeviceGetUtilizationRates(self, handle, rates):
+        rates._obj.gpu = self._utilisation if self._held(handle) else 0
+        return SUCCESS
+
+    def nvmlDeviceGetPowerUsage(self, handle, milliwatts):
+        milliwatts._obj.value = round(1000 * (self._watts or 0))
+        return SUCCESS if self._watts else NOT_SUPPORTED
+
+    def nvmlDeviceGetMemoryInfo(self, handle, memory):
+        memory._obj.used = sum(size for _, size in self._held(handle))
+        return SUCCESS
+
+    def nvmlDeviceGetComputeRunningProcesses_v3(self, handle, count, processes):
+        held = self._held(handle)
+        count._obj.value = len(held)
+        if held and processes is None:
+            return INSUFFICIENT_SIZE
+        for index, (pid, size) in enumerate(held):
+            processes[index].pid, processes[index].usedGpuMemory = pid, size
+        return SUCCESS
