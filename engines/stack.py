@@ -21,7 +21,7 @@ STACKS = {
     "vllm": Stack(),
     "trtllm": Stack(first_token="relayed"),
     "sglang": Stack("dual", "relayed", "chunks", decode_caches=False),
-    "lightllm": Stack("dual", "relayed", "chunks"),
+    "lightllm": Stack("dual", "prefill", "chunks"),
     "fastdeploy": Stack("dual", "relayed", "layers"),
 }
 """By the engine that runs the model, which under Dynamo and in the simulator is engine.backend."""

@@ -38,7 +38,7 @@ class RoundCosts:
     def decode_line(self, sequences):
         return self.step_s, self.context_s
 
-    def request_s(self, tokens):
+    def request_s(self, tokens, running=0):
         return 0.0
 
     def wire_s(self, tokens):

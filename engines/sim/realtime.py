@@ -44,7 +44,8 @@ class Lane:
         self._listeners[sequence] = listener
         # Under dual dispatch, prefill read the request while decode was reserving.
         read_already = sequence.holds_kv and self._spec.stack.dispatch == "dual"
-        listener.arrived += 0 if read_already else self._cost.request_s(sequence.prompt_tokens)
+        if not read_already:
+            listener.arrived += self._cost.request_s(sequence.prompt_tokens, self._scheduler.decoding.count)
 
         def enqueue() -> None:
             if sequence in self._listeners:

@@ -1,5 +1,6 @@
 """A deployment in virtual time: its workers, and a router that hands requests over as the stack does."""
 
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 
@@ -50,7 +51,7 @@ class Team:
             [Lane(spec, worker, tally, cluster.clock, cluster) for _ in range(spec.lanes)]
             for worker, tally in enumerate(self.tallies)
         ]
-        self._loads, self._turn = [0] * workers, 0
+        self._loads, self._turn, self._random = [0] * workers, 0, random.Random(len(cluster.teams))
 
     def route(self, request: Request, max_tokens: int) -> Leg:
         ask = request.ask
@@ -79,6 +80,8 @@ class Team:
 
     def _choose(self, leg: Leg) -> int:
         worker, loads = self._turn, self._loads
+        if self._routing == "random":
+            return self._random.randrange(len(loads))
         if self._routing != "round_robin":
             if self._routing == "kv_aware":
                 loads = [self._blocks_to_go(leg, worker) for worker in range(len(loads))]
@@ -103,9 +106,9 @@ class Cluster:
         self.clock, self.fault, self._cold = Clock(), blueprint.fault, blueprint.cold
         self.gaps: list[float] = []
         self.on_end: Callable[[Request], None] = lambda request: None
-        self.teams = {
-            role: Team(spec, blueprint.workers[role], blueprint.routing, self) for role, spec in blueprint.specs.items()
-        }
+        self.teams: dict[str, Team] = {}
+        for role, spec in blueprint.specs.items():
+            self.teams[role] = Team(spec, blueprint.workers[role], blueprint.routing, self)
         self._prefill, self._decode = self.teams.get("prefill"), self.teams.get("decode") or self.teams["agg"]
         self._stack = self._decode.spec.stack
         self._dual = self._stack.dispatch == "dual"
@@ -205,7 +208,9 @@ class Cluster:
         self._post(leg)
 
     def _post(self, leg: Leg) -> None:
-        self.clock.at(self.clock.now + leg.lane.spec.cost.request_s(leg.prompt_tokens), leg.lane.add, leg)
+        lane = leg.lane
+        delay_s = lane.spec.cost.request_s(leg.prompt_tokens, lane.scheduler.decoding.count)
+        self.clock.at(self.clock.now + delay_s, lane.add, leg)
 
     def _end(self, request: Request) -> None:
         request.end, request.prefill, request.decode = self.clock.now, None, None
