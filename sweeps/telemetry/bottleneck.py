@@ -46,8 +46,11 @@ def _harness(run: Run, point: Point) -> Bottleneck | None:
     if "client" in failed:
         return Bottleneck("client", failed["client"], f"load.clients={2 * (point.figures.get('clients') or 1)}")
     if "router" in failed:
-        builtin = run.info["config"]["engine"].get("router") == "builtin" and run.info["source"] == "measured"
-        return Bottleneck("router", failed["router"], "engine.router=native" if builtin else None)
+        engine = run.info["config"]["engine"]
+        has_native = engine.get("router") == "builtin" and (
+            engine["name"] != "sim" or engine.get("backend") == "sglang"
+        )
+        return Bottleneck("router", failed["router"], "engine.router=native" if has_native else None)
     return Bottleneck("simulator", failed["simulator"], None) if "simulator" in failed else None
 
 
@@ -75,7 +78,7 @@ def _transfer_link(seen: Pressure) -> Bottleneck | None:
 
 
 def _slow_transfer(seen: Pressure) -> Bottleneck:
-    evidence = f"A KV transfer took {seen.part_of_ttft('transfer')}"
+    evidence = f"A KV transfer took {seen.part_of_ttft(seen.ms('transfer'))}"
     if size := seen.total("decode", "bytes_transferred") or seen.total("prefill", "bytes_transferred"):
         evidence += (
             f", and each decode worker received {size / seen.duration_s / seen.workers('decode') / 1e9:.3g} GB/s"
@@ -108,7 +111,7 @@ def _decode_pool(seen: Pressure) -> Bottleneck | None:
 
 
 def _decode_queue(seen: Pressure) -> Bottleneck | None:
-    if seen.generator != "decode" or not _waits_to_generate(seen) or seen.ms("decode queue") < seen.prefill_wait_ms:
+    if seen.generator != "decode" or not _waits_to_generate(seen) or seen.generator_wait_ms < seen.prefill_wait_ms:
         return None
     evidence = f"No sample tells whether the batch or the KV pool was full, but {_wait(seen)}."
     return Bottleneck("decode queue", evidence, _more_workers(seen, "decode"))
@@ -125,13 +128,14 @@ def _prefill_pool(seen: Pressure) -> Bottleneck | None:
 
 
 def _prefill_queue(seen: Pressure) -> Bottleneck | None:
-    terms = ("prefill intake", "prefill queue", "prefill")
-    at_once = seen.at_once(seen.reader, seen.ms(*terms))
-    if at_once < MIN_PROMPTS_AT_ONCE or not seen.is_long(seen.ms(*terms), 2 * MIN_WAIT_SHARE):
+    stay_ms = seen.prefill_wait_ms + seen.ms("prefill")
+    at_once = seen.at_once(seen.reader, stay_ms)
+    dominates = seen.is_long(stay_ms, 2 * MIN_WAIT_SHARE) or seen.decode_awaits_prefill
+    if at_once < MIN_PROMPTS_AT_ONCE or not dominates:
         return None
     evidence = (
-        f"Prompts spent {seen.part_of_ttft(*terms)} at the {seen.reader} workers, {seen.prefill_wait_ms:,.0f} ms of it "
-        f"waiting, and each worker held {at_once:.1f} at once."
+        f"Prompts spent {seen.part_of_ttft(stay_ms)} at the {seen.reader} workers, "
+        f"{seen.prefill_wait_ms:,.0f} ms of it waiting, and each worker held {at_once:.1f} at once."
     )
     return Bottleneck("prefill compute", evidence, _more_workers(seen, seen.reader))
 
@@ -150,19 +154,18 @@ def _without_queues(seen: Pressure) -> Bottleneck:
         return Bottleneck("decode compute", evidence, change(seen, seen.generator))
     if seen.ms("transfer") > seen.ms("prefill queue", "prefill"):
         return _slow_transfer(seen)
-    evidence = (
-        f"Computing a prompt took {seen.part_of_ttft('prefill')}, after a wait of {seen.prefill_wait_ms:,.0f} ms."
-    )
+    computing = seen.part_of_ttft(seen.ms("prefill"))
+    evidence = f"Computing a prompt took {computing}, after a wait of {seen.prefill_wait_ms:,.0f} ms."
     change = _more_workers if seen.is_long(seen.prefill_wait_ms, MIN_WAIT_SHARE) else _wider
     return Bottleneck("prefill compute", evidence, change(seen, seen.reader))
 
 
 def _waits_to_generate(seen: Pressure) -> bool:
-    return seen.is_long(seen.ms(seen.generator_queue), MIN_WAIT_SHARE, MIN_WAIT_STEPS)
+    return seen.is_long(seen.generator_wait_ms, MIN_WAIT_SHARE, MIN_WAIT_STEPS) and not seen.decode_awaits_prefill
 
 
 def _wait(seen: Pressure) -> str:
-    return f"requests waited there for {seen.part_of_ttft(seen.generator_queue)}"
+    return f"requests waited there for {seen.part_of_ttft(seen.generator_wait_ms)}"
 
 
 def _more_workers(seen: Pressure, role: str) -> str:

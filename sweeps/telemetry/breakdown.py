@@ -13,6 +13,8 @@ TERMS = (
     *("prefill intake", "prefill queue", "prefill"),
     *("decode intake", "transfer", "decode queue", "first decode step"),
 )
+MAX_SUM_IN_TURN = 1.15
+"""Of TTFT. Stages that come one after another cannot add up to more."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Breakdown:
 
 
 def ttft_breakdown(point: Point) -> Breakdown | None:
-    """None if no request succeeded, or the workers have no timers."""
+    """None if no request succeeded, or the workers do not time their prefills."""
     counters, ttft_ms = point.counters, point.figures["ttft_ms_mean"]
     first = "agg" if "agg" in counters else "prefill"
     terms = {
@@ -37,16 +39,18 @@ def ttft_breakdown(point: Point) -> Breakdown | None:
         "prefill queue": _queue_ms(counters, first, 0),
         "prefill": mean_ms(counters, first, "prefill"),
     }
+    if ttft_ms is None or terms["prefill"] is None:
+        return None
     if first == "prefill":
-        transfer_ms = _transfer_ms(counters, point.figures["requests"])
+        prefill_ms, transfer_ms = sum(filter(None, terms.values())), _transfer_ms(counters, point.figures["requests"])
+        # Some routers send a request to both workers at once, and decode's clock then runs through the prefill.
+        at_once = prefill_ms + (mean_ms(counters, "decode", "admission") or 0) > MAX_SUM_IN_TURN * ttft_ms
         terms |= {
             "decode intake": _intake_ms(counters, "decode"),
             "transfer": transfer_ms,
-            "decode queue": _queue_ms(counters, "decode", transfer_ms or 0),
+            "decode queue": _queue_ms(counters, "decode", (transfer_ms or 0) + at_once * prefill_ms),
             "first decode step": mean_ms(counters, "decode", "prefill"),
         }
-    if ttft_ms is None or all(value is None for value in terms.values()):
-        return None
     terms |= {"client": point.figures.get("send_delay_ms_mean"), "router": mean_ms(counters, "router", "routing")}
     return Breakdown({name: value for name in TERMS if (value := terms.get(name)) is not None}, ttft_ms)
 
@@ -66,9 +70,10 @@ def _intake_ms(counters: Counters, role: str) -> float | None:
     return None if whole is None or None in parts else max(0.0, whole - sum(filter(None, parts)))
 
 
-def _queue_ms(counters: Counters, role: str, transfer_ms: float) -> float | None:
+def _queue_ms(counters: Counters, role: str, counted_ms: float) -> float | None:
+    """counted_ms is the part of the time to admission that other terms hold."""
     admission_ms = mean_ms(counters, role, "admission")
-    return mean_ms(counters, role, "queue") if admission_ms is None else max(0.0, admission_ms - transfer_ms)
+    return mean_ms(counters, role, "queue") if admission_ms is None else max(0.0, admission_ms - counted_ms)
 
 
 def _transfer_ms(counters: Counters, requests: int) -> float | None:

@@ -49,11 +49,6 @@ class Pressure:
         return self.roles[-1]
 
     @property
-    def generator_queue(self) -> str:
-        """The term of TTFT in which a request waits for that role."""
-        return "decode queue" if self.generator == "decode" else "prefill queue"
-
-    @property
     def requests(self) -> int:
         return int(self.point.figures["requests"])
 
@@ -73,6 +68,15 @@ class Pressure:
     def prefill_wait_ms(self) -> float:
         return self.ms("prefill intake", "prefill queue")
 
+    @property
+    def generator_wait_ms(self) -> float:
+        """An engine whose timer misses the wait for KV blocks still shows it in its queue's length."""
+        role, timed_ms = self.generator, self.ms("decode queue" if self.generator == "decode" else "prefill queue")
+        waiting = self._gauges[self._gauges.role == role].waiting_for_kv.mean()
+        if self.total(role, "admission_count") or pd.isna(waiting):
+            return timed_ms
+        return timed_ms + float(waiting) * self.workers(role) * self.duration_s * 1000 / self.requests
+
     def settings(self, role: str) -> Any:
         return self.config["topology"][role]
 
@@ -85,8 +89,8 @@ class Pressure:
     def ms(self, *terms: str) -> float:
         return sum(self.breakdown.terms_ms.get(term, 0) for term in terms)
 
-    def part_of_ttft(self, *terms: str) -> str:
-        return f"{self.ms(*terms):,.0f} ms ({self.ms(*terms) / self.breakdown.ttft_ms:.0%} of TTFT)"
+    def part_of_ttft(self, ms: float) -> str:
+        return f"{ms:,.0f} ms ({ms / self.breakdown.ttft_ms:.0%} of TTFT)"
 
     def is_long(self, wait_ms: float, share_of_ttft: float, steps: float = 0) -> bool:
         return wait_ms >= max(share_of_ttft * self.breakdown.ttft_ms, steps * self.step_ms)
@@ -124,6 +128,15 @@ class Pressure:
         with_another = queued.kv_usage * (1 + 1 / held.clip(lower=1))
         return float(((queued.kv_usage >= FULL_POOL) | (with_another > 1)).mean())
 
+    @property
+    def decode_awaits_prefill(self) -> bool:
+        """Most of its pool is reserved for prompts that are still at prefill, as when both get a request at once."""
+        queued = self._queued("decode")
+        reserved = queued.transferring.mean()
+        return bool(
+            reserved > queued.running.mean() and self.prefill_wait_ms + self.ms("prefill") > self.ms("transfer")
+        )
+
     def _queued(self, role: str) -> pd.DataFrame:
         """The role's samples in which a request waited for something other than its transfer."""
         gauges = self._gauges
@@ -131,7 +144,7 @@ class Pressure:
 
     @cached_property
     def _gauges(self) -> pd.DataFrame:
-        names = ["waiting", "running", "kv_usage", "transferring", "waiting_for_batch"]
+        names = ["waiting", "running", "kv_usage", "waiting_for_kv", "transferring", "waiting_for_batch"]
         keys = ["role", "worker", "time_s"]
         try:
             rows = load_telemetry(self.run.folder, self.point.figures["point"])
