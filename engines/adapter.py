@@ -1,5 +1,6 @@
 """What an engine must declare. Adapters do no I/O: the orchestrator carries out what they describe."""
 
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from engines.problems import Problem
 from engines.process import Network, Process, Worker
 from engines.proxy.routing import POLICIES
 from engines.settings import setting
+from engines.stack import Stack
 from engines.topology import Topology
 
 SIMULATOR_OWNER = "pdrun-simulator"
@@ -128,8 +130,6 @@ class Engine(ABC):
     """The variable that names a folder for the engine's own log files, which are read like the process's log."""
     recomputes: bool = True
     """False if decode cannot compute a prompt itself, so that no counter is needed to show that it did not."""
-    extra_body: Mapping[str, Any] = {}
-    """Fields that every request needs. workload.extra_body wins."""
     gauges: Mapping[str, Counter] = {}
     """For telemetry: requests that are waiting, and running."""
     kv_usage: str | None = None
@@ -144,6 +144,10 @@ class Engine(ABC):
     """The process that takes probe_routes: a second proxy, where the router cannot be told which workers to use."""
     first_token_from: str = "decode"
     """Which role emits it, and so whether TTFT or the first gap holds the KV transfer."""
+    stack: Stack | None = None
+    """How `pdrun predict` hands a request over. Default: that of its name or backend in engines.stack, or vLLM's."""
+    needs_min_tokens: bool = False
+    """It has no ignore_eos, so each request's min_tokens is its max_tokens."""
     symptoms: tuple[Symptom, ...] = ()
     parser: str | None = None
     """Python for the engine's interpreter that defines parse(role, argv), which raises or exits on a bad command."""
@@ -199,3 +203,11 @@ class Engine(ABC):
         for name in {"router_args", "backend", "discovery", "nats", "mps"}.difference(used):
             if getattr(self.serving.engine, name):
                 yield Problem(f"engine.{name}", f"{self.serving.engine.name} has no use for it here.", "remove it.")
+
+
+def find_adapter(settings: EngineSettings) -> type[Engine] | None:
+    try:
+        adapter = pkgutil.resolve_name(settings._target_ or "")
+    except (ImportError, AttributeError, ValueError):
+        return None
+    return adapter if isinstance(adapter, type) and issubclass(adapter, Engine) else None

@@ -69,6 +69,8 @@ class Process:
     ipc_keys: tuple[int, ...] = ()
     shm_patterns: tuple[str, ...] = ()
     """System V keys (by their low 20 bits) and globs under /dev/shm. What it makes of these is removed."""
+    cleanup: tuple[str, ...] = ()
+    """A command to run once it has ended."""
 
 
 @dataclass(frozen=True)
@@ -141,3 +143,7 @@ def own_python(statement: str) -> tuple[str, ...]:
 
 def own_program(module: str) -> tuple[str, ...]:
     return own_python(f"from {module} import main; main()")
+
+
+def is_own_program(argv: tuple[str, ...]) -> bool:
+    return argv[:3] == own_python("")[:3] and argv[3].startswith(own_python("from engines.")[3])

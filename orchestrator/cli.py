@@ -10,6 +10,10 @@ from orchestrator.interrupts import Interrupts
 COMMANDS = {
     "serve": "orchestrator.run_command:serve",
     "report": "orchestrator.report_command:report",
+    "resume": "orchestrator.resume_command:resume",
+    "status": "orchestrator.care_commands:status",
+    "logs": "orchestrator.care_commands:logs",
+    "stop": "orchestrator.care_commands:stop",
     "doctor": "orchestrator.doctor.command:doctor",
     "predict": "orchestrator.predict_command:predict",
     "calibrate": "orchestrator.calibrate_command:calibrate",

@@ -1,19 +1,18 @@
 """What the terminal shows before a launch, and in place of one."""
 
+import itertools
 import os
 import shlex
 import sys
 from functools import cache
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
 from engines.memory import memory_budget
 from engines.process import Process
 from orchestrator.job import Job
+from orchestrator.launch.batch import Batch, Run
 from orchestrator.plan import Plan
-from sweeps.run_folder import RunFolder
 from sweeps.settings import Load
 
 PIPE_WIDTH = 160
@@ -63,43 +62,83 @@ def announce(job: Job, notes: list[str]) -> None:
         say(f"{job.endpoint.model or 'The server'} at {job.endpoint.url}", "bold")
     else:
         hardware = "the CPU" if config.hardware.is_cpu else f"{job.gpus} x {config.hardware.name}"
-        say(f"{config.topology.label} of {config.model.name} with {config.engine.name} on {hardware}", "bold")
+        nodes = f", over {_counted(len(job.devices), 'Slurm node')}" if config.launcher.on_slurm else ""
+        say(f"{config.topology.label} of {config.model.name} with {config.engine.name} on {hardware}{nodes}", "bold")
     if job.material:
         say(f"{job.material.description}; {'; '.join(_levels(config.load))}")
 
 
 def _levels(load: Load) -> list[str]:
+    if load.search:
+        return [f"a search for the highest load within the SLO, in at most {load.max_points} points"]
     if load.rate or load.speed:
         return list(map(str, load.levels))
     return [f"concurrency {', '.join(map(str, load.concurrency))}"]
+
+
+def overview(runs: list[Run], skipped: int) -> None:
+    deployments = len({run.deployment for run in runs if run.job.engine})
+    on = f" on {_counted(deployments, 'deployment')}" if deployments else ""
+    say(f"{_counted(len(runs), 'run')}{on}{f'; {skipped} skipped' if skipped else ''}.", "bold")
+
+
+def submitted(batch: Batch, slurm_job: str | None) -> None:
+    if slurm_job and (allocation := batch.runs[0].job.allocation):
+        say(
+            f"Running in this shell's Slurm job, {slurm_job}."
+            if allocation.job_id
+            else f"Submitted Slurm job {slurm_job}."
+        )
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def gpu_list(process: Process) -> str:
     return ",".join(map(str, process.gpus)) or "-"
 
 
-def dry_run(job: Job, plan: Plan, folder: RunFolder) -> None:
-    if plan.processes:
-        config = job.config
-        table = Table("process", "node", "GPUs", "ports", "KV tokens (estimated)", box=box.SIMPLE_HEAD)
-        for process in plan.processes:
-            role = config.topology.roles.get(process.role)
-            tokens = f"{memory_budget(config.model, config.hardware, role).kv_tokens:,}" if role else "-"
-            table.add_row(process.name, process.node, gpu_list(process), ",".join(map(str, process.ports)), tokens)
-        for column in table.columns:
-            column.overflow = "fold"
-        console().print(table)
-        for process in plan.processes:
-            say(f"# {process.name}", "dim")
-            say(
-                " ".join(
-                    [*(f"{name}={shlex.quote(value)}" for name, value in process.env.items()), shlex.join(process.argv)]
-                )
-                + "\n"
-            )
-        say(
-            "A real run picks free ports"
-            + ("." if job.simulated else ", and loads a hub model from its downloaded folder.")
-        )
-    say(f"Dry run{' of the simulator' if job.simulated else ''}: nothing was started.")
-    say(str(folder.plan_file))
+def plan(job: Job, planned: Plan) -> None:
+    if not planned.processes:
+        return
+    config = job.config
+    kv_tokens = {
+        name: f"{memory_budget(config.model, config.hardware, role).kv_tokens:,}"
+        for name, role in config.topology.roles.items()
+    }
+    header = ("process", "node", "GPUs", "ports", "KV tokens (estimated)")
+    rows = [
+        (p.name, p.node, gpu_list(p), _ranges(p.ports), "-" if p.node_rank else kv_tokens.get(p.role, "-"))
+        for p in planned.processes
+    ]
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows)]
+    say(f"\n{lines[0]}", "bold")
+    commands = (
+        f"\n# {process.name}\n"
+        + " ".join([*(f"{name}={shlex.quote(value)}" for name, value in process.env.items()), shlex.join(process.argv)])
+        for process in planned.processes
+    )
+    _verbatim("\n".join([*lines[1:], *commands, ""]))
+    real = "gets its nodes and GPUs from Slurm, and picks" if config.launcher.on_slurm else "picks"
+    say(
+        f"A real run {real} free ports"
+        + ("." if job.simulated else ". It loads a hub model from its downloaded folder.")
+    )
+
+
+def script(batch: Batch, text: str) -> None:
+    held = batch.runs[0].job.allocation and batch.runs[0].job.allocation.job_id
+    heading("This would run in this shell's allocation:" if held else "The sbatch script:")
+    _verbatim(text)
+
+
+def _ranges(ports: tuple[int, ...]) -> str:
+    runs = ([port for _, port in run] for _, run in itertools.groupby(enumerate(ports), lambda pair: pair[1] - pair[0]))
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ",".join(map(str, run)) for run in runs) or "-"
+
+
+def _verbatim(text: str) -> None:
+    """Past rich, which takes a millisecond a line."""
+    print(text, file=console().file, flush=True)

@@ -1,14 +1,18 @@
 """A run that has passed preflight: plain data, ready to be pickled for the node agent."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from engines.adapter import Engine
-from engines.process import LOOPBACK, Device, Front, NodeBinding, Worker
+from engines.process import LOOPBACK, Device, Front, NodeBinding, Process, Worker
 from orchestrator.config.schema import Config
+from orchestrator.containers import contained, needed_mounts
 from orchestrator.facts.endpoint import Endpoint
 from orchestrator.placement import Layout, place
 from orchestrator.plan import Plan, make_plan, placeholder_bindings
+from orchestrator.profiling import with_profilers
+from orchestrator.slurm.request import Allocation
+from sweeps.run_folder import RunFolder
 from sweeps.traffic.material import Material
 
 
@@ -24,6 +28,10 @@ class Job:
     devices: dict[str, tuple[Device, ...]] = field(default_factory=dict)
     """Each node's GPUs. For Slurm they are placeholders until the job runs."""
     warnings: list[str] = field(default_factory=list)
+    pool: tuple[Device, ...] = ()
+    """The GPUs that a local run may choose from, if its first choice is busy."""
+    allocation: Allocation | None = None
+    """What it needs of Slurm."""
 
     @property
     def serve(self) -> bool:
@@ -43,9 +51,46 @@ class Job:
     def workers(self) -> list[Worker]:
         return place(self.config.topology, self.layout, self.devices) if self.layout else []
 
-    def plan(self, bindings: dict[str, NodeBinding] | None = None, front_host: str = LOOPBACK) -> Plan:
-        """With placeholders, if no bindings are given."""
+    @property
+    def memory_fractions(self) -> list[list[float]]:
+        """For each node, the share of each GPU's memory that its worker will take."""
+        assert self.layout
+        nodes: list[dict[int, float]] = [{} for _ in self.devices]
+        for worker in self.workers:
+            for seat in self.layout.seats[worker.name]:
+                nodes[seat.node] |= dict.fromkeys(seat.positions, worker.settings.gpu_memory_utilization)
+        return [[node[position] for position in sorted(node)] for node in nodes]
+
+    def plan(
+        self,
+        bindings: dict[str, NodeBinding] | None = None,
+        front_host: str = LOOPBACK,
+        folder: RunFolder | None = None,
+    ) -> Plan:
+        """With placeholders, if no bindings are given. With no folder, the engine's bare commands."""
         if self.engine is None:
             return Plan(())
-        front = Front(front_host, self.config.launcher.port)
-        return make_plan(self.engine, self.workers, bindings or placeholder_bindings(self.devices), front)
+        bindings = bindings or placeholder_bindings(self.devices)
+        plan = make_plan(self.engine, self.workers, bindings, Front(front_host, self.config.launcher.port))
+        if folder is None:
+            return plan
+        plan = with_profilers(plan, self.engine, self.config.profile, folder.path)
+        return replace(plan, processes=tuple(self._housed(p, bindings[p.node], folder) for p in plan.processes))
+
+    def _housed(self, process: Process, binding: NodeBinding, folder: RunFolder) -> Process:
+        """With its own log folder and its container, where it has them."""
+        assert self.engine
+        engine, config = self.engine, self.config
+        if engine.log_folder_env and not process.on_host:
+            own_logs = str(folder.log_file(process.name).with_suffix(""))
+            process = replace(process, env={engine.log_folder_env: own_logs} | process.env)
+        if not config.launcher.container:
+            return process
+        written = [folder.path] if engine.log_folder_env or config.profile.workers else []
+        inherits = [*filter(None, [engine.api_key_env]), *engine.needs(config.engine).watched_env]
+        mounts = needed_mounts(engine.serving.weights, written, binding)
+        return contained(process, config.launcher, binding, mounts, inherits)
+
+    def loading_from(self, weights: str) -> "Job":
+        assert self.engine
+        return replace(self, engine=type(self.engine)(replace(self.engine.serving, weights=weights)))

@@ -26,6 +26,8 @@ class Layout:
     nodes: int
     gpus_per_node: int
     """On the fullest node."""
+    node_size: int
+    """How many a node was allowed to take."""
 
 
 def share_size(role: Role, node_size: int) -> int:
@@ -98,4 +100,4 @@ def _pack(topology: Topology, sizes: dict[str, int], limit: int) -> Layout:
             seats[name].append(Seat(node, range(limit - room, limit - room + size)))
         for seat in seats[name]:  # only now, so that no two of its shares meet
             with_room[limit - seat.positions.stop].append(seat.node)
-    return Layout(seats, nodes, max(seat.positions.stop for own in seats.values() for seat in own))
+    return Layout(seats, nodes, max(seat.positions.stop for own in seats.values() for seat in own), limit)

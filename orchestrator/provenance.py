@@ -5,6 +5,7 @@ import shlex
 import time
 from dataclasses import asdict
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from orchestrator.config.schema import Config
@@ -28,7 +29,7 @@ def describe_run(config: Config, job: Job | None, command: str, varied: list[str
     install = job.engine.serving.install if job and job.engine else None
     simulated = job.simulated if job else config.endpoint is None and config.engine.name == "sim"
     return {
-        "status": "dry_run" if config.dry_run else "starting",
+        "status": "dry_run" if config.dry_run else "pending",
         "error": None,
         "topology": "endpoint" if config.endpoint else config.topology.label,
         "engine": "endpoint" if config.endpoint else config.engine.name,
@@ -42,6 +43,8 @@ def describe_run(config: Config, job: Job | None, command: str, varied: list[str
         else None,
         "varied": varied,
         "command": command,
+        "working_directory": str(Path.cwd()),
+        "serve": bool(job and job.serve),
         "warnings": job.warnings if job else [],
         "started": now(),
         "hosts": [platform.node()],

@@ -1,22 +1,27 @@
-"""`pdrun`, `pdrun -m` and `pdrun serve`: check every run, then carry them out one after another."""
+"""`pdrun`, `pdrun -m` and `pdrun serve`: check every run, make their folders, and have them carried out."""
 
-from dataclasses import replace
-from pathlib import Path
+from operator import attrgetter
+from typing import Any
 
 from engines.problems import BadInput, Problem, refuse_if_any
 from orchestrator import display
 from orchestrator.config.auto import Request, settle
 from orchestrator.config.checks import config_problems
 from orchestrator.config.compose import Composer
-from orchestrator.exit_status import BAD_INPUT, DONE, FAILED, INVALID
-from orchestrator.facts import hub
+from orchestrator.config.schema import Config
+from orchestrator.exit_status import BAD_INPUT, DONE
 from orchestrator.facts.gpus import Gpu, detect_gpus
 from orchestrator.interrupts import Interrupts
 from orchestrator.job import Job
-from orchestrator.launch.channel import Channel
+from orchestrator.launch.batch import Run
 from orchestrator.preflight import preflight
 from orchestrator.provenance import command_line, describe_run, now
+from orchestrator.sharing import share_deployments
+from orchestrator.study import batches_of, carry_out, with_weights
+from orchestrator.study_folder import create_members
 from sweeps.run_folder import RunFolder, file_name, out_problems, write_json
+
+_FOR_ALL_RUNS = ("out", "dry_run", "launcher.name", "launcher.detach", "launcher.parallel_jobs")
 
 
 def serve(argv: list[str], interrupts: Interrupts) -> int:
@@ -45,113 +50,92 @@ def run(argv: list[str], interrupts: Interrupts, serve: bool = False) -> int:
 def _single(request: Request, gpus: list[Gpu], serve: bool, interrupts: Interrupts) -> int:
     job = preflight(request.config, gpus, serve, list(out_problems(request.config.out)))
     display.announce(job, request.notes)
-    job = _with_weights(job)
+    job = with_weights(job)
     with interrupts.deferred():
-        folder = _create_folder(request, job, request.config.out, varied=[])
-        _carry_out(job, folder, interrupts)
-        if job.config.dry_run:
-            return DONE
-        if serve:
-            display.say(f"Stopped. The logs are in {folder.log_file('agent').parent}")
-            return FAILED if folder.info()["status"] == "failed" else DONE
-        return _conclude(folder)
+        info = _describe(request, job, varied=[])
+        folder = RunFolder.create(request.config.out, f"{info['topology']}_{info['model']}", info)
+        runs = [Run(job, folder)]
+        return _dry_run(folder, runs) if job.config.dry_run else carry_out(folder, runs, interrupts)
 
 
 def _multirun(requests: list[Request], command: str, gpus: list[Gpu], interrupts: Interrupts) -> int:
     """A run that is refused or fails does not stop the others, and appears in the report with its cause."""
     first = requests[0].config
-    if any(request.config.out != first.out or request.config.dry_run != first.dry_run for request in requests):
-        raise BadInput(Problem("--multirun", "out and dry_run apply to the whole multirun.", "give each one value."))
+    for key in _FOR_ALL_RUNS:
+        if len({attrgetter(key)(request.config) for request in requests}) > 1:
+            raise BadInput(Problem("--multirun", f"{key} applies to the whole multirun.", "give it one value."))
     # A malformed config is a slip in the command, and must not be written to a run folder: it may hold a secret.
     refuse_if_any([*out_problems(first.out), *(p for request in requests for p in config_problems(request.config))])
-    checked = [_check(request, gpus) for request in requests]
-    refusals = [outcome for outcome in checked if isinstance(outcome, BadInput)]
-    if len(refusals) == len(checked):
-        refuse_if_any(problem for refusal in refusals for problem in refusal.problems)
-
     shared = set.intersection(*(set(request.arguments) for request in requests))
+    varied = [[word.lstrip("+") for word in request.arguments if word not in shared] for request in requests]
+    titles = [f"Run {index + 1} of {len(requests)}: {' '.join(words)}" for index, words in enumerate(varied)]
+    jobs, refusals = check_all({index: request.config for index, request in enumerate(requests)}, gpus)
+    if not jobs:
+        refuse_if_any(problem for refusal in refusals.values() for problem in refusal.problems)
+    for index, refusal in refusals.items():
+        display.failure(f"Skipped: {titles[index]}\n{refusal}")
+
+    names = [
+        file_name("_".join([str(i), *(word.partition("=")[2] for word in words)])) for i, words in enumerate(varied)
+    ]
+    planned = {
+        names[index]: _describe(request, jobs[index][1] if index in jobs else None, varied[index])
+        | ({"status": "refused", "error": str(refusals[index])} if index in refusals else {})
+        for index, request in enumerate(requests)
+    }
+    info = {"status": "dry_run" if first.dry_run else "running", "command": command, "started": now()}
     with interrupts.deferred():
-        parent = RunFolder.create(
-            first.out, "multirun", {"status": "running", "command": command, "started": now(), "runs": []}
-        )
-        for index, (request, outcome) in enumerate(zip(requests, checked, strict=True)):
-            if interrupts.received:
-                display.say(f"Interrupted: {len(requests) - index} of the {len(requests)} runs were not started.")
-                break
-            varied = [argument.lstrip("+") for argument in request.arguments if argument not in shared]
-            name = file_name("_".join([str(index), *(argument.partition("=")[2] for argument in varied)]))
-            display.heading(f"Run {index + 1} of {len(requests)}: {' '.join(varied)}")
-            folder = _create_folder(request, outcome if isinstance(outcome, Job) else None, parent.path / name, varied)
-            parent.update(runs=[*parent.info()["runs"], name])
-            if isinstance(outcome, Job):
-                display.announce(outcome, request.notes)
-                _carry_out(outcome, folder, interrupts)
-            else:
-                display.failure(f"Refused: {outcome}")
-                folder.update(status="refused", error=str(outcome))
-            if not first.dry_run:
-                from orchestrator.report_command import write_views
-
-                write_views(folder)
-        parent.update(status="interrupted" if interrupts.received else "dry_run" if first.dry_run else "done")
+        root = RunFolder.create(first.out, "multirun", info | {"runs": [], "planned": planned})
+        create_members(root)
+        runs = [
+            Run(job, RunFolder(root.path / names[index]), deployment, titles[index], requests[index].notes)
+            for index, (deployment, job) in jobs.items()
+        ]
+        display.overview(runs, len(refusals))
         if first.dry_run:
-            return BAD_INPUT if refusals else DONE
-        return _conclude(parent)
+            return max(_dry_run(root, runs), BAD_INPUT if refusals else DONE)
+        return carry_out(root, runs, interrupts)
 
 
-def _check(request: Request, gpus: list[Gpu]) -> Job | BadInput:
-    try:
-        return _with_weights(preflight(request.config, gpus, serve=False, found=[]))
-    except BadInput as error:
-        return error
+def check_all(configs: dict[int, Config], gpus: list[Gpu]) -> tuple[dict[int, tuple[int, Job]], dict[int, BadInput]]:
+    """The jobs, each with the number of its deployment, and the refusals. No download begins until all are checked."""
+    jobs: dict[int, Job] = {}
+    refusals: dict[int, BadInput] = {}
+    for index, config in configs.items():
+        try:
+            jobs[index] = preflight(config, gpus, serve=False, found=[])
+        except BadInput as error:
+            refusals[index] = error
+    for index in list(jobs):
+        try:
+            jobs[index] = with_weights(jobs[index])
+        except BadInput as error:
+            refusals[index] = error
+            del jobs[index]
+    shared = share_deployments([configs[index] for index in jobs], list(jobs.values()))
+    return dict(zip(jobs, shared, strict=True)), dict(sorted(refusals.items()))
 
 
-def _with_weights(job: Job) -> Job:
-    """Downloads them once, so that every role is given the same folder."""
-    model = job.config.model
-    files = job.engine.needs(job.config.engine).model_files if job.engine else "none"
-    if files == "none" or job.config.dry_run or hub.needs_no_files(model):
-        return job
-    return _loading_from(job, hub.fetch(replace(model, dummy_weights=True) if files == "tokenizer" else model))
-
-
-def _loading_from(job: Job, weights: str) -> Job:
-    assert job.engine
-    return replace(job, engine=type(job.engine)(replace(job.engine.serving, weights=weights)))
-
-
-def _create_folder(request: Request, job: Job | None, out: str | Path | None, varied: list[str]) -> RunFolder:
+def _describe(request: Request, job: Job | None, varied: list[str]) -> dict[str, Any]:
     command = command_line(["serve", *request.arguments] if job and job.serve else request.arguments)
-    info = describe_run(job.config if job else request.config, job, command, varied)
-    return RunFolder.create(out, f"{info['topology']}_{info['model']}", info)
+    return describe_run(job.config if job else request.config, job, command, varied)
 
 
-def _carry_out(job: Job, folder: RunFolder, interrupts: Interrupts) -> None:
-    plan = job.plan()
-    if job.config.dry_run or job.endpoint:  # otherwise the agent writes it, with the real ports
-        write_json(folder.plan_file, plan.to_json({}))
-    if job.config.dry_run:
-        display.dry_run(job, plan, folder)
-        return
+def _dry_run(root: RunFolder, runs: list[Run]) -> int:
+    for run in runs:
+        if run.title:
+            display.heading(run.title)
+            display.announce(run.job, run.notes)
+        plan = run.job.plan(folder=run.folder)
+        write_json(run.folder.plan_file, plan.to_json({}))
+        display.plan(run.job, plan)
+    if runs[0].job.config.launcher.on_slurm:
+        from orchestrator.slurm.submission import executor_for
 
-    from orchestrator.launch.submit import launch
-    from orchestrator.live import following
-
-    if (
-        job.engine
-        and job.engine.needs(job.config.engine).model_files != "none"
-        and hub.needs_no_files(job.config.model)
-    ):
-        job = _loading_from(job, hub.write_dummy_model(job.config.model, Channel(folder).path / "model"))
-    with following(job, plan, folder) as show:
-        launch(job, folder, interrupts, show)
-    folder.update(ended=now())
-
-
-def _conclude(folder: RunFolder) -> int:
-    from orchestrator.report_command import publish
-
-    runs = publish(folder)
-    if any(run.info["status"] != "done" for run in runs):
-        return FAILED
-    return DONE if all(point.figures["valid"] for run in runs for point in run.points) else INVALID
+        for batch in batches_of(root, runs):
+            script = executor_for(batch).script
+            (batch.runs[0].folder.path / "job.sbatch").write_text(script)
+            display.script(batch, script)
+    display.say(f"Dry run{' of the simulator' if runs[0].job.simulated else ''}: nothing was started.")
+    display.say(str(runs[0].folder.plan_file if runs[0].folder == root else root.path))
+    return DONE

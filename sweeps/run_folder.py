@@ -1,6 +1,7 @@
 """The run folder: its names, and its JSON files. Every file is replaced whole, so a reader never sees half of one."""
 
 import contextlib
+import errno
 import json
 import os
 import secrets
@@ -23,7 +24,7 @@ _OURS = (
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch path that takes the place of path if the block ends well."""
-    scratch = path.with_name(f".{path.name}.{os.getpid()}")
+    scratch = _scratch_for(path)
     try:
         yield scratch
         scratch.replace(path)
@@ -69,8 +70,7 @@ class RunFolder:
         folder = cls(Path(DEFAULT_PARENT / name if out is None else out).absolute())
         try:
             folder.path.mkdir(parents=True, exist_ok=True)
-            with folder.info_file.open("x", encoding="utf-8") as file:
-                json.dump({"format_version": FORMAT_VERSION, **info}, file, indent=2)
+            _create_whole(folder.info_file, json.dumps({"format_version": FORMAT_VERSION, **info}, indent=2))
         except OSError as error:
             cause = f"cannot start a run in {folder.path}: {error.strerror}."
             raise BadInput(Problem("out", cause, "set it to a new folder that you can write to.")) from None
@@ -122,7 +122,29 @@ class RunFolder:
         return dict(info)
 
     def update(self, **changes: Any) -> None:
-        write_json(self.info_file, self.info() | changes)
+        self.replace(self.info() | changes)
+
+    def replace(self, info: dict[str, Any]) -> None:
+        write_json(self.info_file, info)
+
+
+def _create_whole(path: Path, text: str) -> None:
+    """Raises FileExistsError. A link is exclusive too, and a kill cannot leave it empty."""
+    scratch = _scratch_for(path)
+    try:
+        scratch.write_text(text, encoding="utf-8")
+        os.link(scratch, path)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):  # a file system without links
+            raise
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def _scratch_for(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}")  # a pid is not unique among nodes
 
 
 def file_name(text: str) -> str:

@@ -6,6 +6,7 @@ from hypothesis import settings
 
 from tests.rigs.command import ROOT, Pdrun
 from tests.rigs.fake_gpus import FakeMachine
+from tests.rigs.slurm import NO_SLURM, SlurmPdrun, running_cluster
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -33,8 +34,9 @@ def no_gpus(tmp_path_factory):
     """The tests see the same machine wherever they run."""
     with pytest.MonkeyPatch.context() as patch:
         FakeMachine(tmp_path_factory.mktemp("machine"), patch).set_gpus(0)
-        for name in ("CUDA_VISIBLE_DEVICES", "VLLM_API_KEY", "PDRUN_API_KEY"):
+        for name in ("CUDA_VISIBLE_DEVICES", "VLLM_API_KEY", "PDRUN_API_KEY", "SLURM_JOB_ID"):
             patch.delenv(name, raising=False)
+        patch.setenv("SLURM_CONF", os.devnull)  # or a dry run would ask this machine's own cluster
         patch.setenv("PDRUN_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
 
@@ -52,6 +54,19 @@ def machine(tmp_path, monkeypatch):
 @pytest.fixture
 def pdrun(tmp_path):
     with Pdrun(tmp_path) as command:
+        yield command
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    require(os.geteuid() == 0 and shutil.which("slurmctld", path=f"{os.environ['PATH']}:/usr/sbin"), NO_SLURM)
+    with running_cluster() as running:
+        yield running
+
+
+@pytest.fixture
+def slurm(cluster, tmp_path):
+    with SlurmPdrun(tmp_path, cluster) as command:
         yield command
 
 

@@ -80,7 +80,8 @@ def test_a_real_run_is_sized_by_the_gpus_found_not_by_the_preset(machine):
 def test_a_busy_gpu_and_a_taken_port_are_refused(machine):
     machine.set_gpus(3, busy=[1])
     engine = machine.engine(vllm="0.33.0", nixl="1.5")
-    assert "GPU 1 has 1.0 GiB free" in str(refusal_for(engine))
+    assert "GPU 1 has 1.0 GiB free" in str(refusal_for("topology=2p1d launcher.gpu_wait_s=0", engine))
+    assert "GPU 1 has 1.0 GiB free" in job_for(engine).warnings[0]
     assert job_for("launcher.visible_devices=[0,2]", engine).gpus == 2
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "is taken" in str(refusal_for(f"engine=sim launcher.port={taken.getsockname()[1]}"))

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from engines.vllm import Vllm
-from orchestrator.launch.diagnosis import diagnose
+from orchestrator.launch.diagnosis import diagnose, tail
 from tests.rigs.command import CAPTURES, wait_until
 
 # The second point is far longer than any test waits.
@@ -70,10 +70,10 @@ def test_ctrl_c_again_and_again_during_the_sweep(pdrun):
 @pytest.mark.parametrize("stage", ["submitting", "starting"])
 def test_ctrl_c_before_the_sweep_also_ends_a_multirun(pdrun, stage):
     run = pdrun.start("-m", "topology=1p1d,agg", *LONG_SWEEP)
-    run.wait_for({"submitting": "tokens in", "starting": "prefill-0: "}[stage])
+    run.wait_for({"submitting": "2 runs on 2 deployments", "starting": "prefill-0: "}[stage])
     run.ctrl_c()
     assert (run.finish().status, run.leftovers()) == (130, [])
-    assert run.json("run.json")["runs"] == ["0_1p1d"]
+    assert [run.json(f"{name}/run.json")["status"] for name in ("0_1p1d", "1_agg")] == ["interrupted", "pending"]
 
 
 def test_sigterm_ends_workers_that_ignore_it_and_their_daemons(pdrun, stub, tmp_path):
@@ -139,6 +139,6 @@ def test_a_worker_that_will_never_be_ready_ends_the_wait(pdrun, stub, code, word
 
 
 def test_an_unknown_failure_is_shown_by_its_error_lines():
-    text = diagnose("It died.", CAPTURES / "startup-kv-too-small.txt", symptoms=())
-    assert "ValueError: To serve at least one request" in text
-    assert "Errno 98" in diagnose("It died.", CAPTURES / "startup-port-in-use.txt", Vllm.symptoms)
+    too_small, port_in_use = CAPTURES / "startup-kv-too-small.txt", CAPTURES / "startup-port-in-use.txt"
+    assert "ValueError: To serve at least one request" in diagnose("It died.", tail(too_small), too_small)
+    assert "Errno 98" in diagnose("It died.", tail(port_in_use), port_in_use, Vllm.symptoms)

@@ -1,14 +1,17 @@
 """What `auto` comes to on this machine, for the engine, hardware, workload and load."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
 
+from engines.adapter import EngineSettings, find_adapter
 from engines.problems import BadInput, Problem
 from orchestrator.config.compose import Composer
 from orchestrator.config.schema import Config
 from orchestrator.facts.gpus import Gpu
+from orchestrator.slurm.nodes import gpu_type
 
 ASSUMED_GPU = "h100"
 
@@ -28,33 +31,36 @@ def settle(composer: Composer, overrides: list[str], config: DictConfig, gpus: l
     """Fills the composed config in."""
     notes, chosen = [], {}
     on_cpu, launches = config.hardware.kind == "cpu", config.endpoint is None
+    on_slurm = config.launcher.name == "slurm"
+    gpus = [] if on_slurm else gpus  # a login node's say nothing of the cluster's
     if config.engine.name == "auto":
-        chosen["engine"] = "vllm" if gpus or on_cpu else "sim"
+        chosen["engine"] = "vllm" if gpus or on_cpu or on_slurm else "sim"
         composer.fill(config, "engine", chosen["engine"])
         if chosen["engine"] == "sim":
             notes.append("No GPU was found, so the engine is the simulator.")
-    simulated = launches and config.engine.name == "sim"
+    simulated = launches and _is_simulated(composer.to_object(config.engine))
 
     if config.hardware.name == "auto":
         preset = _preset_for(composer, gpus[0]) if gpus else None
+        if on_slurm and launches:
+            preset = _preset_for_gres(composer, gpu_type(composer.to_object(config.launcher)))
         if preset or simulated or not gpus:
             chosen["hardware"] = preset or ASSUMED_GPU
             composer.fill(config, "hardware", chosen["hardware"])
         else:  # a real engine needs only the memory size, which preflight reads from the GPUs
             config.hardware.name = gpus[0].name
-        if not gpus and not simulated:
-            notes.append(f"No GPU was found, so this plan is for hardware={ASSUMED_GPU}.")
+        if not (gpus or preset or simulated):
+            unknown = "Slurm names no GPU that pdrun knows" if on_slurm else "No GPU was found"
+            notes.append(f"{unknown}, so this plan is for hardware={ASSUMED_GPU}.")
 
     composer.fill(config, "workload", "short" if on_cpu else "standard")
     _settle_load_shape(config, overrides)
     composer.fill(config, "load", "minimal" if on_cpu else "quick" if simulated else "full")
-    for key in ("out", "workload.trace", "workload.prompts"):
+    for key in ("out", "workload.trace", "workload.prompts", "launcher.container"):
         if (path := OmegaConf.select(config, key)) and path.startswith("~/"):
             OmegaConf.update(config, key, str(Path(path).expanduser()))
     if not launches:
-        unused = [
-            word for word in overrides if word.startswith(("topology", "model=", "engine", "hardware", "launcher"))
-        ]
+        unused = [word for word in overrides if word.startswith(("topology", "model=", "engine", "hardware"))]
         notes, chosen = [f"{word} has no effect on an endpoint." for word in unused], {}
     own = [override for override in overrides if override.partition("=")[0] not in chosen]
     arguments = [*composer.flags, *own, *(f"{group}={name}" for group, name in chosen.items())]
@@ -78,3 +84,15 @@ def _preset_for(composer: Composer, gpu: Gpu) -> str | None:
     patterns = {name: composer.preset("hardware", name).get("matches") for name in composer.options("hardware")}
     matching = [name for name, pattern in patterns.items() if pattern and str(pattern) in gpu.name]
     return max(matching, key=lambda name: len(str(patterns[name])), default=None)
+
+
+def _preset_for_gres(composer: Composer, kind: str | None) -> str | None:
+    """Clusters write h100, H100_80GB or nvidia_h100_80gb_hbm3."""
+    words = re.findall(r"[a-z0-9]+", (kind or "").lower())
+    matching = [name for name in composer.options("hardware") if set(name.split("_")) <= set(words)]
+    return max(matching, key=len, default=None)
+
+
+def _is_simulated(settings: EngineSettings) -> bool:
+    adapter = find_adapter(settings)
+    return bool(adapter and adapter.needs(settings).simulated)

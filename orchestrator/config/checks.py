@@ -11,10 +11,11 @@ from engines.process import API_KEY_ENV
 from engines.settings import limit_problems
 from engines.topology import ROLES, Role
 from orchestrator.config.schema import Config
+from orchestrator.masking import SECRET_NAME
 from sweeps.settings import Workload
 
-_SECRET_NAME = re.compile(r"(^|[_.-])(token|secret|password|passwd|credentials?|(api|access|secret)[_-]?key)$", re.I)
 _URL_WITH_PASSWORD = re.compile(r"://[^/\s]*:[^/\s]*@")
+_ASSIGNMENT = re.compile(r"""([\w-]+)=(?!["']?[$`])(\S+)""")  # not one that reads its value when it runs
 
 
 def config_problems(config: Config) -> Iterator[Problem]:
@@ -23,6 +24,11 @@ def config_problems(config: Config) -> Iterator[Problem]:
     yield from config.load.problems(config.workload)
     yield from _secret_problems("workload.extra_body", config.workload.extra_body)
     yield from _secret_problems("engine.router_args", config.engine.router_args)
+    yield from config.launcher.problems()
+    yield from _secret_problems("launcher.sbatch", config.launcher.sbatch)
+    for key in ("setup", "container_args", "container_env"):
+        for line in getattr(config.launcher, key):
+            yield from _secret_problems(f"launcher.{key}", dict(_ASSIGNMENT.findall(line)))
     yield from _header_problems(config.workload)
     for name in ROLES:
         role = getattr(config.topology, name)
@@ -50,7 +56,7 @@ def _secret_problems(key: str, values: dict[str, Any]) -> Iterator[Problem]:
             yield from _secret_problems(f"{key}.{name}", value)
         elif str(value) in ("0", "1", "True", "False"):  # a switch, such as HF_HUB_DISABLE_IMPLICIT_TOKEN=1
             continue
-        elif _SECRET_NAME.search(str(name)) or _URL_WITH_PASSWORD.search(str(value)):
+        elif SECRET_NAME.search(str(name)) or _URL_WITH_PASSWORD.search(str(value)):
             fix = "export it in your shell (HF_TOKEN, VLLM_API_KEY, ...); workers inherit the environment."
             yield Problem(
                 f"{key}.{name}", "this looks like a secret, and the config is written to the run folder.", fix
@@ -59,7 +65,7 @@ def _secret_problems(key: str, values: dict[str, Any]) -> Iterator[Problem]:
 
 def _header_problems(workload: Workload) -> Iterator[Problem]:
     for name, value in workload.headers.items():
-        if _SECRET_NAME.search(name) or re.search("auth|cookie|-key$", name, re.I):
+        if SECRET_NAME.search(name) or re.search("auth|cookie|-key$", name, re.I):
             fix = f"export it, and name its variable: workload.header_env.{name}=MY_VARIABLE."
             yield Problem(f"workload.headers.{name}", "this looks like a secret, and the config is recorded.", fix)
         elif not is_header_value(value):

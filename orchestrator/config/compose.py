@@ -28,7 +28,8 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 import conf
-from engines.problems import BadInput, Problem, refuse_if_any
+from engines.problems import BadInput, Problem, refuse_if_any, suggest
+from orchestrator.cli import COMMANDS
 from orchestrator.config.explain import KEYS, explain, unknown_key
 from orchestrator.config.schema import Config
 from orchestrator.config.sources import NamedTopologies, UserFiles
@@ -37,10 +38,15 @@ OUR_FOLDER = Path(conf.__file__).parent
 HELP = Path(__file__).with_name("help.txt")
 GROUPS = ("topology", "model", "engine", "hardware", "launcher", "workload", "load", "slo", "experiment")
 _FREE_MAP = re.compile(
-    r"(topology\.\w+\.(args|env)|engine\.router_args|model\.checkpoints|workload\.(extra_body|headers|header_env))(\..+)?"
+    r"(topology\.\w+\.(args|env)|engine\.router_args|launcher\.sbatch|model\.checkpoints|workload\.(extra_body|headers|header_env))(\..+)?"
 )
 _PLAIN_TEXT = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z/][a-z0-9/:._-]*", re.I | re.A)
-_TEXT_KEYS = ("out", "endpoint", "model.path", "model.name", "engine.python", "workload.trace", "workload.prompts")
+_QUOTES = ("'", '"')
+_TEXT_KEYS = (
+    *("out", "endpoint", "model.path", "model.name", "engine.python", "workload.trace", "workload.prompts"),
+    *(f"launcher.{key}" for key in ("partition", "constraint", "job_name", "container")),
+)
+_TEXT_LISTS = tuple(f"launcher.{key}" for key in ("setup", "mounts", "container_args", "container_env"))
 
 
 class Composer:
@@ -76,7 +82,7 @@ class Composer:
                 self._hydra.hydra_help(self._name, self._parser, args)
             elif args.shell_completion:
                 if line := os.environ.get("COMP_LINE"):  # Hydra would take the command for a bad override
-                    os.environ["COMP_LINE"] = re.sub(r"^(\s*\S+\s+)serve\s", r"\1", line)
+                    os.environ["COMP_LINE"] = re.sub(r"^(\s*\S+\s+)(serve|predict|doctor)\s", r"\1", line)
                 self._hydra.shell_completion(self._name, args.overrides)
             elif args.info:
                 self._hydra.show_info(args.info, self._name, self._overrides())
@@ -113,13 +119,18 @@ class Composer:
         """Give the group's unset keys the values of a preset. This is what `auto` comes to."""
         with self._explaining():
             node = config[group]
+            blank = OmegaConf.structured(OmegaConf.get_type(node))
             for key, value in self.preset(group, name).items():
-                if key != "defaults" and (OmegaConf.is_missing(node, key) or node[key] in (None, "auto")):
+                if key == "defaults":
+                    continue
+                unset = (None, "auto", blank.get(key)) if group == "hardware" else (None, "auto")
+                if OmegaConf.is_missing(node, key) or node[key] in unset:
                     node[key] = value
 
-    def to_object(self, config: DictConfig) -> Config:
+    def to_object(self, config: DictConfig) -> Any:
+        """The dataclass of the whole config, or of one group."""
         with self._explaining():
-            return cast(Config, OmegaConf.to_object(config))
+            return OmegaConf.to_object(config)
 
     def print_config(self, config: DictConfig) -> None:
         with self._explaining():
@@ -150,18 +161,17 @@ class Composer:
         if not equals or override.startswith("~"):
             return override
         if _FREE_MAP.fullmatch(key):
-            return f"++{key}={value}"
+            return f"++{key}={value if _is_hydra_value(value) else _quoted(value)}"
+        if key in _TEXT_LISTS and not value.startswith("["):
+            return f"{key}=[{value if value.startswith(_QUOTES) and _is_hydra_value(value) else _quoted(value)}]"
         if key == "experiment":
             return f"{key}={value}"
         if key in ("load.concurrency", "load.rate", "load.speed") and not value.startswith(("[", "$")):
             return f"{key}=[{value}]"  # the points of one sweep, also under -m
         is_sweep = self.args.multirun and key != "out" and "," in value
-        if key in _TEXT_KEYS and value not in ("", "null") and not value.startswith(("'", '"')) and not is_sweep:
+        if key in _TEXT_KEYS and value not in ("", "null") and not value.startswith(_QUOTES) and not is_sweep:
             value = os.path.expanduser(value)  # noqa: PTH111  (Path would also drop a URL's second slash)
-            if not _PLAIN_TEXT.fullmatch(value):
-                escaped = re.sub(r"(\\*)('|$)", lambda match: match[1] * 2 + ("\\'" if match[2] else ""), value)
-                value = f"'{escaped}'"
-            return f"{key}={value}"
+            return f"{key}={value if _PLAIN_TEXT.fullmatch(value) else _quoted(value)}"
         return override
 
     @contextlib.contextmanager
@@ -170,6 +180,20 @@ class Composer:
             yield
         except (HydraException, OmegaConfBaseException, ValueError) as error:
             raise BadInput(explain(error, self.options)) from error
+
+
+def _quoted(text: str) -> str:
+    escaped = re.sub(r"(\\*)('|$)", lambda match: match[1] * 2 + ("\\'" if match[2] else ""), text)
+    return f"'{escaped}'"
+
+
+def _is_hydra_value(text: str) -> bool:
+    """A broken list or map is a slip to report, not text."""
+    try:
+        OverridesParser.create().parse_override(f"key={text}")
+    except HydraException:
+        return text.startswith(("[", "{"))
+    return True
 
 
 def _key_problems(override: str) -> Iterator[Problem]:
@@ -184,7 +208,7 @@ def _key_problems(override: str) -> Iterator[Problem]:
         yield Problem(
             override,
             "this is neither a command nor an override.",
-            "write key=value; the commands are serve and report.",
+            f"write key=value. For a command, {suggest(override, COMMANDS)}",
         )
     elif key not in (*KEYS, "experiment") and not key.startswith(("hydra.", "hydra/")) and not _FREE_MAP.fullmatch(key):
         yield unknown_key(key)

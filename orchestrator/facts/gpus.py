@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,9 +26,9 @@ class Gpu:
     free_gib: float | None
 
 
-def detect_gpus() -> list[Gpu]:
+def detect_gpus(even_if_hidden: bool = False) -> list[Gpu]:
     """None if they are hidden by an empty CUDA_VISIBLE_DEVICES."""
-    if _inherited() == []:
+    if _inherited() == [] and not even_if_hidden:
         return []
     query = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total,memory.free", "--format=csv,noheader,nounits"]
     try:
@@ -89,6 +90,10 @@ def find_gpu(device: Device, detected: list[Gpu]) -> Gpu | None:
     """CUDA takes a unique prefix for a UUID."""
     matches = [gpu for gpu in detected if gpu.index == device or gpu.uuid.lower().startswith(str(device).lower())]
     return matches[0] if len(matches) == 1 else None
+
+
+def indices_of(devices: Iterable[Device], detected: list[Gpu]) -> list[Device]:
+    return [_identity(device, detected) for device in devices]
 
 
 def _identity(device: Device, detected: list[Gpu]) -> Device:

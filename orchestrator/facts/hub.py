@@ -32,6 +32,12 @@ def read_config(path: str) -> dict[str, Any]:
     return config
 
 
+def check_access(path: str) -> None:
+    """Asks the hub itself, never its cache, and downloads nothing."""
+    with _explaining(path) as hub:
+        hub.get_hf_file_metadata(hub.hf_hub_url(path, "config.json"))
+
+
 def _read_json(file: Path) -> dict[str, Any]:
     fix = "set model.path to a Hugging Face checkpoint's folder, or to its hub id."
     try:
@@ -52,7 +58,7 @@ def needs_no_files(model: Model) -> bool:
 
 
 def write_dummy_model(model: Model, folder: Path) -> str:
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     for name, content in dummy_llama_files(model.shape).items():
         (folder / name).write_text(json.dumps(content))
     return str(folder)

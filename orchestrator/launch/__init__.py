@@ -1,1 +1,1 @@
-"""Both ends of a launch: the terminal that submits and follows a job, and the node agent inside it."""
+"""Both ends of a launch: the terminal that submits and follows a job, and the node agents inside it."""

@@ -1,49 +1,87 @@
-"""How the terminal and the agent talk: through files in the run folder, which also work across nodes."""
+"""How a job and the shells that look after it talk: through files in the run folder, which work across nodes."""
 
 import contextlib
+import errno
 import json
+import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from sweeps.run_folder import RunFolder, replacing
 
-STARTING, PROBING, SWEEPING, SERVING, STOPPING = "starting", "probing", "sweeping", "serving", "stopping"
+QUEUED, JOINING, WAITING, STARTING, PROBING = "queued", "joining", "waiting", "starting", "probing"
+SWEEPING, SERVING, STOPPING = "sweeping", "serving", "stopping"
+ONLY_BATCH = "only"
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 @dataclass
 class Progress:
-    stage: str = STARTING
+    stage: str = QUEUED
+    run: int = 0
+    """Of the batch's runs."""
+    note: str = ""
+    """What it is waiting for."""
     states: dict[str, str] = field(default_factory=dict)
     """By process."""
     failure: str | None = None
     """Shown at once, while teardown is still going on."""
     url: str | None = None
-    pids: list[int] = field(default_factory=list)
-    """Of the agent and its keeper."""
+    processes: list[tuple[int, float]] = field(default_factory=list)
+    """The lead agent and its keeper, each as its pid and when it began."""
+    step: str | None = None
+    """Slurm's, as job.step."""
+    at: float = 0.0
     point: int = 0
+    level: str = ""
     warmup: bool = False
     done: int = 0
     total: int | None = None
     errors: int = 0
 
 
+def jobs_folder(root: RunFolder) -> Path:
+    """It exists while the run is under way, or until someone has noticed that it no longer is."""
+    return root.path / ".job"
+
+
+@dataclass(frozen=True)
 class Channel:
-    def __init__(self, folder: RunFolder) -> None:
-        self.path: Path = folder.path / ".job"
-        self._progress, self._stop = self.path / "progress.json", self.path / "stop"
+    path: Path
+
+    def write(self, name: str, content: Any) -> None:
+        with replacing(self.path / f"{name}.json") as scratch:
+            scratch.write_text(json.dumps(content))
+
+    def read(self, name: str) -> Any:
+        """None while it is missing or incomplete, as on a file system that shows files late."""
+        try:
+            refresh(self.path)
+            return json.loads((self.path / f"{name}.json").read_bytes())
+        except (OSError, ValueError):
+            return None
 
     def publish(self, progress: Progress) -> None:
-        with contextlib.suppress(OSError), replacing(self._progress) as scratch:  # a display is not worth a run
-            scratch.write_text(json.dumps(asdict(progress)))
-
-    def progress(self) -> Progress:
+        """A display is not worth a run, so only a full disk is an error."""
         try:
-            return Progress(**json.loads(self._progress.read_bytes()))
-        except (OSError, ValueError):
-            return Progress()
+            self.write("progress", asdict(progress))
+        except OSError as error:
+            if error.errno in NO_ROOM:
+                raise
+
+    def progress(self) -> Progress | None:
+        fields = self.read("progress")
+        return Progress(**fields) if fields else None
 
     def request_stop(self) -> None:
-        self._stop.touch()
+        with contextlib.suppress(OSError):
+            (self.path / "stop").touch()
 
     def stop_requested(self) -> bool:
-        return self._stop.exists()
+        return (self.path / "stop").exists()
+
+
+def refresh(folder: Path) -> None:
+    """Opening a folder makes NFS forget which of its files it had found missing."""
+    os.scandir(folder).close()

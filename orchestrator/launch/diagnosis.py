@@ -1,36 +1,75 @@
 """The lines of a log that say why its process failed."""
 
+import contextlib
 import re
 import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from engines.adapter import Symptom
+from orchestrator.masking import masked
 
 TAIL_BYTES = 512 * 1024
 MAX_LINES = 6
 MAX_LINE_CHARS = 400
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _ERROR = re.compile(r"\b(\w*(Error|Exception)|error|fatal|Fatal \w+ error): .*")
+PORT_TAKEN = Symptom(
+    r"(?i)address already in use(?!\. Retrying)|EADDRINUSE", "another program keeps taking the port; see `ss -ltnp`."
+)
+# What the libraries under every engine say. An engine's own symptoms come first.
+COMMON_SYMPTOMS = (
+    Symptom(
+        r"CUDA (error: )?out of memory|OutOfMemoryError",
+        "lower the role's gpu_memory_utilization or max_num_batched_tokens, or raise its tp.",
+    ),
+    Symptom(r"oom[-_]kill|\bMemoryError\b|std::bad_alloc", "the host's memory ran out; on Slurm, raise launcher.mem."),
+    PORT_TAKEN,
+    Symptom(
+        r"GatedRepoError|gated repo",
+        "accept the model's licence on its hub page and export HF_TOKEN, or set model.dummy_weights=true.",
+    ),
+    Symptom(
+        r"ibv_reg_mr\b.*(failed|Cannot allocate memory)|Failed to register memory",
+        "RDMA cannot lock its buffers; have the locked-memory limit raised (ulimit -l).",
+    ),
+    Symptom(
+        r"Watchdog caught collective operation timeout|DistStoreError|DistNetworkError|NCCL.*(time.?out|timed out)"
+        r"|ncclSystemError|ncclRemoteError|connectFullMesh failed",
+        "the ranks cannot reach each other; set launcher.interface, and NCCL_DEBUG=INFO in the role's env to see more.",
+    ),
+    Symptom(
+        r"(?i)(KV|transfer|handshake|bootstrap).*(timed out|timeout (exceeded|after))",
+        "the KV transfer timed out; set launcher.interface, or UCX_NET_DEVICES in the roles' env.",
+    ),
+    Symptom(r"No space left on device|Disk quota exceeded", "free some space, or point TMPDIR at a larger disk."),
+    Symptom(r"^Error: could not start ", "install it on that node, or set engine.python or launcher.setup."),
+)
+
+
+def log_files(log: Path) -> list[Path]:
+    """Some engines write their own files too, into the folder of the log's name. The log itself comes last."""
+    own = sorted(log.with_suffix("").rglob("*")) if log.with_suffix("").is_dir() else []
+    return [*(file for file in own if file.is_file() and not file.is_symlink()), log]
 
 
 def tail(log: Path, size: int = TAIL_BYTES) -> list[str]:
-    try:
-        with log.open("rb") as file:
-            file.seek(max(0, log.stat().st_size - size))
-            text = file.read().decode(errors="replace")
-    except OSError:
-        return []
-    return [line.rstrip() for line in _COLOUR.sub("", text).splitlines() if line.strip()]
+    text = ""
+    for path in log_files(log):
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - size))
+            text += file.read().decode(errors="replace") + "\n"
+    return [line.rstrip() for line in masked(_COLOUR.sub("", text)).splitlines() if line.strip()]
 
 
 def count_in_log(log: Path, patterns: Mapping[str, str]) -> dict[str, float]:
     counts = dict.fromkeys(patterns, 0.0)
-    if patterns:
-        with log.open(errors="replace") as lines:
+    for path in log_files(log):
+        with contextlib.suppress(FileNotFoundError), path.open(errors="replace") as lines:
             for line, (name, pattern) in ((line, item) for line in lines for item in patterns.items()):
                 if match := re.search(pattern, line):
-                    counts[name] += float(match[1]) if match.groups() else 1
+                    groups = [float(group) for group in match.groups()] or [1]
+                    counts[name] += groups[1] - groups[0] if len(groups) == 2 else groups[0]
     return counts
 
 
@@ -47,10 +86,10 @@ def describe_exit(status: int) -> str:
     return f"was killed by signal {-status} ({signal.strsignal(-status)}){hint}"
 
 
-def diagnose(headline: str, log: Path, symptoms: Sequence[Symptom]) -> str:
+def diagnose(headline: str, lines: list[str], log: Path, symptoms: Sequence[Symptom] = ()) -> str:
     """An engine's last line is often generic, with the cause far above it, so errors are looked for before the tail."""
-    lines, fix = tail(log), None
-    if known := find_symptom(lines, symptoms):
+    fix = None
+    if known := find_symptom(lines, (*symptoms, *COMMON_SYMPTOMS)):
         telling, fix = [known[0]], known[1].fix
     else:
         errors = dict.fromkeys(match[0] for line in lines if (match := _ERROR.search(line)))

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import signal
 import sys
 import time
 
@@ -9,13 +10,36 @@ import psutil
 
 GRACE_S = 5.0
 KILL_WAIT_S = 15.0  # a process inside a GPU driver call takes a while to die
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_LIBC = ctypes.CDLL(None)
+CLOCK_SLACK_S = 2
 
 
 def adopt_orphans() -> None:
     """On Linux, a descendant whose parent dies becomes our child, even if it has left its process group."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def identity(pid: int) -> tuple[int, float]:
+    """A pid alone may come to mean another process."""
+    try:
+        return pid, psutil.Process(pid).create_time()
+    except psutil.Error:
+        return pid, 0.0
+
+
+def living(pid: int, began: float) -> psutil.Process | None:
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        if abs(process.create_time() - began) < CLOCK_SLACK_S and process.status() != psutil.STATUS_ZOMBIE:
+            return process
+    return None
 
 
 def end_descendants() -> None:

@@ -6,21 +6,30 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
+from engines.process import LOOPBACK
+from orchestrator.launch.addresses import family_of
+
 _EPHEMERAL = Path("/proc/sys/net/ipv4/ip_local_port_range")
 LOWEST, HIGHEST = 10_000, 65_535
 PREFERRED_END = 30_000  # some engines help themselves from here up, or keep a port in a signed 16-bit number
 TRIES = 200
+BACKLOG = 4096
 
 
 def is_free(host: str, port: int) -> bool:
     """Without SO_REUSEPORT, so that a listener which would share the port counts as taking it."""
-    with socket.socket(_family(host)) as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
+    try:
+        with socket.socket(family_of(host)) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind((host, port))
-        except OSError:
-            return False
+    except OSError:
+        return False
     return True
+
+
+def everywhere(host: str) -> str:
+    """Binding this shows whether a port is taken on any address of that family: some engines bind them all."""
+    return "::" if ":" in host else "0.0.0.0"
 
 
 def ephemeral_range() -> range:
@@ -45,7 +54,7 @@ def reserve(host: str, count: int, ephemeral: range, avoid: int | None = None) -
         first = random.randrange(low, high - count)
         with contextlib.ExitStack() as locks:
             if all(
-                port != avoid and _lock(host, port, locks) and is_free(host, port)
+                port != avoid and _lock(port, locks) and is_free(everywhere(host), port)
                 for port in range(first, first + count)
             ):
                 yield first
@@ -53,13 +62,15 @@ def reserve(host: str, count: int, ephemeral: range, avoid: int | None = None) -
     raise OSError(f"found no {count} free ports in a row between {low} and {high}")
 
 
-def _lock(host: str, port: int, locks: contextlib.ExitStack) -> bool:
+def _lock(port: int, locks: contextlib.ExitStack) -> bool:
     try:
-        locks.enter_context(socket.socket(_family(host), socket.SOCK_DGRAM)).bind((host, port))
+        locks.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind((LOOPBACK, port))
     except OSError:
         return False
     return True
 
 
-def _family(host: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in host else socket.AF_INET
+def listen(host: str) -> socket.socket:
+    """On a port of the kind that the engines will get, which a firewall would treat alike."""
+    with reserve(host, 1, ephemeral_range()) as port:
+        return socket.create_server((host, port), family=family_of(host), backlog=BACKLOG)

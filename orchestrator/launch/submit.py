@@ -1,84 +1,76 @@
-"""The terminal's end of a launch: submit the agent, follow it, and make sure that it left nothing."""
+"""Hands a batch to submitit."""
 
 import contextlib
 import os
+import secrets
 import shlex
 import shutil
 import signal
-import time
-from collections.abc import Callable
+from collections.abc import Iterator
 
-import psutil
 import submitit
 
-from engines.process import own_python
-from orchestrator.interrupts import SIGNALS, Interrupts
-from orchestrator.job import Job
-from orchestrator.launch.channel import SWEEPING, Channel, Progress
-from orchestrator.launch.diagnosis import diagnose
-from orchestrator.launch.family import GRACE_S, KILL_WAIT_S
-from sweeps.run_folder import RunFolder
+from orchestrator.interrupts import SIGNALS
+from orchestrator.launch.batch import AGENT_PYTHON, Batch
+from orchestrator.launch.family import identity
+from orchestrator.launch.handle import Handle, Submission
+from orchestrator.launch.link import KEY_ENV
+from orchestrator.slurm.submission import executor_for, script_path
 
-FOLLOW_S = 0.05
-SWEEP_FOLLOW_S = 0.25  # the client may be sharing this core
-NO_TIME_LIMIT_MIN = 10**7
-# submitit appends its own words and the job's folder, which arrive here as arguments.
-_PYTHON = shlex.join(own_python("from submitit.core.submission import process_job; process_job(sys.argv[-1])"))
+NO_TIME_LIMIT_MIN = 10**7  # the agent keeps launcher.time_min
 
 
-def launch(job: Job, folder: RunFolder, interrupts: Interrupts, show: Callable[[Progress], None]) -> None:
-    """Returns once the run has ended, in whatever way, and run.json says how. Signals must be deferred."""
-    channel = Channel(folder)
-    folder.log_file("agent").parent.mkdir()
-    submitted = _submit(job, folder, channel)
-    ours: dict[int, psutil.Process] = {}
-    try:
-        while not submitted.done():
-            if interrupts.received:
-                channel.request_stop()
-            progress = channel.progress()
-            _note_processes(progress, ours)
-            show(progress)
-            time.sleep(SWEEP_FOLLOW_S if progress.stage == SWEEPING else FOLLOW_S)
-    finally:
-        # If the controller or the agent was killed, the rest are still tearing down.
-        with contextlib.suppress(OSError):
-            channel.request_stop()
-        _note_processes(channel.progress(), ours)
-        _wait_for(list(ours.values()))
-    if folder.info()["status"] in ("starting", "running"):
-        with folder.log_file("agent").open("a") as log:
-            log.write(submitted.stderr() or "")
-        folder.update(status="failed", error=diagnose("The node agent died.", folder.log_file("agent"), ()))
-    shutil.rmtree(channel.path, ignore_errors=True)
+def announce(batch: Batch) -> Submission:
+    """Before anything is submitted, so that another shell sees that the folder is in use."""
+    batch.channel.path.mkdir(exist_ok=True)
+    runs = [os.path.relpath(run.folder.path, batch.root.path) for run in batch.runs]
+    submission = Submission(batch.root, batch.channel, Handle(runs, identity(os.getpid()), batch.terminal))
+    submission.save()
+    batch.agent_log.parent.mkdir(exist_ok=True)
+    batch.runs[0].folder.update(status="queued" if batch.launcher.on_slurm else "starting")
+    return submission
 
 
-def _agent(job: Job, folder: RunFolder, terminal_pid: int) -> None:
+def submit(batch: Batch, submission: Submission, after: str | None) -> None:
+    """after names a Slurm job that must end first. Raises SlurmError."""
+    handle = submission.handle
+    if batch.launcher.on_slurm:
+        executor, script = executor_for(batch, after), script_path(batch.channel.path)
+        executor.env[KEY_ENV] = secrets.token_hex(32)
+        handle.slurm_job = executor.submit(_agent, batch).job_id
+        handle.process = identity(executor.step_pid) if executor.step_pid else None
+        handle.script = None if executor.held_job else str(script)
+        submission.save()
+        shutil.copyfile(script, batch.slurm_log.with_name(script.name))
+    else:
+        local = submitit.LocalExecutor(batch.channel.path, python=shlex.join(AGENT_PYTHON))
+        local.update_parameters(timeout_min=NO_TIME_LIMIT_MIN)
+        with _apart_from_the_terminal():
+            handle.process = identity(int(local.submit(_agent, batch).job_id))
+        submission.save()
+
+
+def _agent(batch: Batch) -> None:
     from orchestrator.launch.agent import run_agent  # its imports are of no use to the terminal
 
-    run_agent(job, folder, terminal_pid)
+    run_agent(batch)
 
 
-def _submit(job: Job, folder: RunFolder, channel: Channel) -> "submitit.Job[None]":
-    executor = submitit.LocalExecutor(channel.path, python=_PYTHON)
-    executor.update_parameters(timeout_min=NO_TIME_LIMIT_MIN)
-    # The controller shares our process group, and on Ctrl-C would SIGKILL the agent after 1 s. It inherits this mask.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+@contextlib.contextmanager
+def _apart_from_the_terminal() -> Iterator[None]:
+    """submitit's controller inherits our signal mask and our streams.
+
+    On Ctrl-C it would SIGKILL the agent after 1 s, and after a detach it would hold a caller's pipe open.
+    """
+    mask, saved = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS), {number: os.dup(number) for number in (1, 2)}
+    nowhere = os.open(os.devnull, os.O_WRONLY)
     try:
-        return executor.submit(_agent, job, folder, os.getpid())
+        for number in saved:
+            os.dup2(nowhere, number)
+        yield
     finally:
+        for number, copy in saved.items():
+            os.dup2(copy, number)
+            os.close(copy)
+        os.close(nowhere)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
-def _note_processes(progress: Progress, ours: dict[int, psutil.Process]) -> None:
-    for pid in set(progress.pids) - set(ours):
-        with contextlib.suppress(psutil.Error):
-            ours[pid] = psutil.Process(pid)
-
-
-def _wait_for(processes: list[psutil.Process]) -> None:
-    deadline = time.monotonic() + 2 * GRACE_S + KILL_WAIT_S
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                time.sleep(FOLLOW_S)

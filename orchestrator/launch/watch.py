@@ -3,43 +3,55 @@
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from typing import TypeVar
-
-import psutil
 
 from orchestrator.launch.channel import Channel, Progress
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 CHECK_S = 0.05
 PUBLISH_S = 0.3
+THREADS = 16
 # submitit would ignore SIGTERM and requeue on SIGUSR2.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)
 
 
 class Stopped(Exception):
-    """The user, or the system, asked for the run to end."""
+    """The user, or the system, asked for the run to end. The message, if there is one, says which."""
 
 
 class Failed(Exception):
     """The run cannot go on. The message is for the user."""
 
 
-class Watch:
-    def __init__(self, channel: Channel, terminal_pid: int) -> None:
-        self.progress = Progress()
-        self.checks: list[Callable[[], None]] = []
-        self._channel = channel
-        self._signalled = False
-        self._checked_at = self._published_at = 0.0
-        try:
-            self._terminal: psutil.Process | None = psutil.Process(terminal_pid)
-        except psutil.NoSuchProcess:
-            self._terminal = None
-        for number in STOP_SIGNALS:
+class Signals:
+    def __init__(self) -> None:
+        self.stop: int | None = None
+        self.time_notice = False
+        """Slurm's warning that the time limit is near."""
+        for number in (*STOP_SIGNALS, signal.SIGURG):
             signal.signal(number, self._on_signal)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])  # they were blocked for submitit's controller
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if number == signal.SIGURG:
+            self.time_notice = True
+        else:
+            self.stop = self.stop or number
+
+
+class Watch:
+    def __init__(self, channel: Channel, signals: Signals) -> None:
+        self.progress = Progress()
+        self.checks: list[Callable[[], None]] = []
+        self.channel, self.signals = channel, signals
+        self._checked_at = self._published_at = 0.0
+
+    @property
+    def stop_wanted(self) -> bool:
+        return bool(self.signals.stop) or self.channel.stop_requested()
 
     def check(self) -> None:
         """Raises Stopped or Failed. Cheap enough to call in any loop."""
@@ -47,7 +59,7 @@ class Watch:
         if now - self._checked_at < CHECK_S:
             return
         self._checked_at = now
-        if self._signalled or self._channel.stop_requested() or self._terminal_is_gone():
+        if self.stop_wanted:
             raise Stopped
         for check in self.checks:
             check()
@@ -55,11 +67,11 @@ class Watch:
             self.publish()
 
     def publish(self) -> None:
-        self._published_at = time.monotonic()
-        self._channel.publish(self.progress)
+        self._published_at, self.progress.at = time.monotonic(), time.time()
+        self.channel.publish(self.progress)
 
-    def enter(self, stage: str) -> None:
-        self.progress.stage = stage
+    def enter(self, stage: str, note: str = "") -> None:
+        self.progress.stage, self.progress.note = stage, note
         self.publish()
 
     def sleep(self, seconds: float) -> None:
@@ -70,26 +82,29 @@ class Watch:
 
     def call(self, blocking: Callable[[], T]) -> T:
         """Runs it in a thread that is abandoned if the run ends first."""
-        future: Future[T] = Future()
+        return self.map(lambda _: blocking(), [None])[0]
+
+    def map(self, blocking: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
+        """Likewise, several at a time."""
+        tasks: list[tuple[Item, Future[T]]] = [(item, Future()) for item in items]
+        waiting = iter(tasks)
 
         def work() -> None:
-            try:
-                future.set_result(blocking())
-            except Exception as error:
-                future.set_exception(error)
+            for item, future in waiting:
+                if future.set_running_or_notify_cancel():
+                    try:
+                        future.set_result(blocking(item))
+                    except Exception as error:
+                        future.set_exception(error)
 
-        threading.Thread(target=work, daemon=True).start()
-        while not wait([future], timeout=CHECK_S).done:
-            self.check()
-        return future.result()
-
-    def _on_signal(self, number: int, frame: object) -> None:
-        self._signalled = True
-
-    def _terminal_is_gone(self) -> bool:
+        for _ in tasks[:THREADS]:
+            threading.Thread(target=work, daemon=True).start()
         try:
-            return (
-                not (self._terminal and self._terminal.is_running()) or self._terminal.status() == psutil.STATUS_ZOMBIE
-            )
-        except psutil.NoSuchProcess:
-            return True
+            for _, future in tasks:
+                while not wait([future], timeout=CHECK_S).done:
+                    self.check()
+                future.result()
+        finally:
+            for _, future in tasks:
+                future.cancel()
+        return [future.result() for _, future in tasks]

@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).parents[2]
+PDRUN = Path(sys.executable).with_name("pdrun")
 CAPTURES = ROOT / "tests/data/vllm"
 SHORT_SWEEP = ("workload.isl=64", "workload.osl=4", "load.concurrency=[1,2]", "load.min_requests=2")
 
@@ -106,12 +107,12 @@ class Invocation:
 class Pdrun(contextlib.AbstractContextManager):
     """Fails the test if any of its invocations left a process."""
 
-    def __init__(self, cwd, program=None):
-        self._cwd, self._program = cwd, program or Path(sys.executable).with_name("pdrun")
+    def __init__(self, cwd, program=None, prefix=()):
+        self._cwd, self._command = cwd, (*prefix, program or PDRUN)
         self._invocations = []
 
     def start(self, *args, env=None):
-        self._invocations.append(Invocation([self._program, *args], self._cwd, env or {}))
+        self._invocations.append(Invocation([*self._command, *args], self._cwd, env or {}))
         return self._invocations[-1]
 
     def run(self, *args, env=None, expect=0, timeout_s=120):
@@ -120,12 +121,15 @@ class Pdrun(contextlib.AbstractContextManager):
         assert not invocation.leftovers()
         return invocation
 
-    def __exit__(self, *error):
+    def interrupt_all(self):
         for invocation in self._invocations:
             if invocation.process.poll() is None:
                 invocation.ctrl_c()
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     invocation.process.wait(60)
+
+    def __exit__(self, *error):
+        self.interrupt_all()
         left = [process for invocation in self._invocations for process in invocation.leftovers()]
         for process in left:
             process.kill()

@@ -1,0 +1,52 @@
+"""What one submission carries out: runs, one after another, on one set of nodes."""
+
+import socket
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from engines.process import own_python
+from orchestrator.config.launcher import Launcher
+from orchestrator.job import Job
+from orchestrator.launch.channel import Channel
+from sweeps.run_folder import RunFolder
+
+# In place of submitit's `python -m`, which would let the user's conf/ shadow ours. The job's folder comes last.
+AGENT_PYTHON = own_python("from submitit.core.submission import process_job; process_job(sys.argv[-1])")
+
+
+@dataclass(frozen=True)
+class Run:
+    job: Job
+    folder: RunFolder
+    deployment: int = 0
+    """Neighbours with the same number share one."""
+    title: str = ""
+    """Its heading in a multirun."""
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Batch:
+    root: RunFolder
+    """The multirun's folder, or the single run's."""
+    runs: list[Run]
+    channel: Channel
+    terminal: tuple[int, float] | None = None
+    """The work ends when this process does."""
+    terminal_host: str = field(default_factory=socket.gethostname)
+
+    @property
+    def launcher(self) -> Launcher:
+        return self.runs[0].job.config.launcher
+
+    @property
+    def nodes(self) -> int:
+        return max(len(run.job.devices) or 1 for run in self.runs)
+
+    @property
+    def agent_log(self) -> Path:
+        return self.runs[0].folder.log_file("agent")
+
+    @property
+    def slurm_log(self) -> Path:
+        return self.runs[0].folder.log_file("slurm")

@@ -1,0 +1,79 @@
+"""What a node adds to the environment that its processes inherit. The user's own settings win."""
+
+import contextlib
+import os
+import resource
+import stat
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from engines.process import API_KEY_ENV, NodeBinding
+
+LOCAL_DISK = Path("/tmp")
+MAX_TMPDIR_CHARS = 40  # a Unix socket's path ends at 107, and engines add a UUID or two
+MAX_OPEN_FILES = 2**20
+# Several nodes that compile into one NFS folder crash with stale file handles.
+CACHES = (
+    *("XDG_CACHE_HOME", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "CUDA_CACHE_PATH"),
+    *("FLASHINFER_WORKSPACE_BASE", "DG_JIT_CACHE_DIR", "SGLANG_CACHE_DIR", "SGLANG_DG_CACHE_DIR", "TVM_FFI_CACHE_DIR"),
+)
+INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+NO_PROXY = ("no_proxy", "NO_PROXY")
+
+
+def inherited(
+    own: Mapping[str, str],
+    binding: NodeBinding,
+    hosts: Sequence[str],
+    aliases: Sequence[str],
+    on_slurm: bool,
+    api_key_env: str | None,
+) -> dict[str, str]:
+    """hosts holds the address of every node of the deployment, and aliases what their names resolve to."""
+    defaults = {}
+    if on_slurm:
+        cache = _cache_folder() or Path(binding.scratch)
+        defaults = {name: str(cache / name.lower()) for name in CACHES}
+        # It would follow XDG_CACHE_HOME, away from the user's token and downloads.
+        defaults["HF_HOME"] = str(Path(own.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface"))
+    if len(hosts) > 1:  # Gloo would otherwise go by the host's name
+        defaults |= dict.fromkeys(INTERFACES, binding.interface)
+    env = defaults | dict(own)
+    exempt = [entry for name in NO_PROXY for entry in own.get(name, "").split(",") if entry]
+    if "*" not in exempt:
+        exempt += ["localhost", "127.0.0.1", "127.0.0.2", "0.0.0.0", "::1", *hosts, *aliases]
+    env |= dict.fromkeys(NO_PROXY, "*" if "*" in exempt else ",".join(dict.fromkeys(exempt)))
+    if len(env.get("TMPDIR", "")) > MAX_TMPDIR_CHARS:
+        env["TMPDIR"] = binding.scratch
+    if api_key_env and own.get(API_KEY_ENV):
+        env[api_key_env] = own[API_KEY_ENV].strip()
+    return env
+
+
+def _cache_folder() -> Path | None:
+    """Kept between runs, so that a node compiles once. Not if another user got there first: it holds code."""
+    folder = LOCAL_DISK / f"pdrun-cache-{os.getuid()}"
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700, exist_ok=True)
+        found = folder.lstat()
+        if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid():
+            return folder
+    return None
+
+
+def raise_limits() -> None:
+    """Open files for many streams, and locked memory for RDMA. Children inherit them."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else hard, 10240):  # macOS refuses more
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+            break
+    _, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
+
+
+def locked_memory_limit() -> int | None:
+    """In bytes; None if there is none."""
+    soft, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    return None if soft == resource.RLIM_INFINITY else soft

@@ -1,0 +1,73 @@
+"""What a node agent can find out about the Slurm job that it runs in."""
+
+import contextlib
+import math
+import os
+import re
+import socket
+from collections.abc import Iterator
+
+from orchestrator.slurm.commands import JobState, SlurmError, ask, job_state
+
+TIME_LIMIT = "It reached its time limit (launcher.time_min)."
+
+
+def rank() -> int:
+    return int(os.environ["SLURM_PROCID"])
+
+
+def node_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+def step() -> str:
+    return f"{os.environ['SLURM_JOB_ID']}.{os.environ.get('SLURM_STEP_ID', 0)}"
+
+
+def provenance() -> dict[str, str]:
+    return {"slurm_job": os.environ["SLURM_JOB_ID"]}
+
+
+def hostnames() -> list[str]:
+    nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ["SLURM_JOB_NODELIST"]
+    try:
+        return ask("scontrol", "show", "hostnames", nodes).split()
+    except SlurmError:  # some clusters have no client commands on their nodes
+        from submitit.slurm.slurm import SlurmJobEnvironment
+
+        return SlurmJobEnvironment().hostnames
+
+
+def peers() -> Iterator[str]:
+    """Names of another node of the job. Slurm's name for a node need not resolve, but its NodeAddr does."""
+    for name in [name for name in hostnames() if name != node_name()][:1]:
+        yield name
+        with contextlib.suppress(SlurmError):
+            yield from re.findall(r"NodeAddr=(\S+)", ask("scontrol", "show", "node", name))
+
+
+def seconds_left() -> float:
+    state = _own_state()
+    return state.seconds_left if state else math.inf
+
+
+def why_ending() -> str | None:
+    state = _own_state()
+    return describe_end(os.environ["SLURM_JOB_ID"], state) if state else None
+
+
+def describe_end(job_id: str, job: JobState) -> str | None:
+    """None unless it is Slurm, or a user through Slurm, that ends the job."""
+    if job.state == "TIMEOUT" or job.reason == "TimeLimit":
+        return TIME_LIMIT
+    if job.state == "PREEMPTED" or job.preempted:
+        return f"Slurm job {job_id} was pre-empted."
+    if job.state in ("COMPLETING", "CANCELLED"):
+        return f"Slurm job {job_id} was cancelled."
+    return None
+
+
+def _own_state() -> JobState | None:
+    with contextlib.suppress(SlurmError):
+        return job_state(os.environ["SLURM_JOB_ID"])
+    return None

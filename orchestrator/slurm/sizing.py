@@ -1,0 +1,56 @@
+"""Lays a topology out on the nodes that Slurm has, or says why they cannot hold it."""
+
+import math
+
+from engines.problems import BadInput, Problem
+from orchestrator.config.schema import Config
+from orchestrator.placement import Layout, lay_out
+from orchestrator.slurm.commands import SlurmError
+from orchestrator.slurm.nodes import Held, NodeKind, held_allocation, survey
+from orchestrator.slurm.request import CLIENT_CPUS, RUNTIME_MB, Allocation, allocation_for
+
+MAX_GPUS = 2**17
+_OWN_JOB = "or submit a job of its own with launcher.use_allocation=false."
+
+
+def size_for_slurm(config: Config) -> tuple[Layout, Allocation]:
+    """A dry run takes the cluster's word where it can get it, but may be for another cluster."""
+    launcher, hardware, topology = config.launcher, config.hardware, config.topology
+    if topology.gpus > MAX_GPUS:
+        raise BadInput(Problem("topology", f"{topology.gpus:,} GPUs are too many.", f"use at most {MAX_GPUS:,}."))
+    wants_gpus = not hardware.is_cpu and launcher.gpu_request != "none"
+    held = held_allocation(launcher)
+    node = None if held else _usual_node(config, wants_gpus)
+    found = held.gpus if held else node.gpus if node else 0
+    node_size = hardware.gpus_per_node or (topology.gpus if hardware.is_cpu else found or hardware.node_size)
+    layout = lay_out(topology, node_size, launcher.nodes)
+    if launcher.nodes and layout.nodes != launcher.nodes:
+        cause = f"{topology.label} lies on {layout.nodes} nodes of {node_size} GPUs, not on {launcher.nodes}."
+        raise BadInput(Problem("launcher.nodes", cause, f"set it to {layout.nodes}, or remove it."))
+    if held:
+        _check_held(config, layout, held, wants_gpus)
+        return layout, Allocation(layout.nodes, layout.gpus_per_node, job_id=held.job_id)
+    return layout, allocation_for(config, layout, node_size, node)
+
+
+def size_for_client(config: Config) -> Allocation:
+    """An endpoint's sweep needs only a node to send from."""
+    held, cpus = held_allocation(config.launcher), CLIENT_CPUS * (config.load.clients or 1)
+    node = None if held else _usual_node(config, wants_gpus=False)
+    return Allocation(1, 0, cpus, RUNTIME_MB, node.max_time_s if node else math.inf, held.job_id if held else None)
+
+
+def _usual_node(config: Config, wants_gpus: bool) -> NodeKind | None:
+    try:
+        return survey(config.launcher).usual(config.launcher, wants_gpus)
+    except SlurmError:  # cluster_problems reports it
+        return None
+
+
+def _check_held(config: Config, layout: Layout, held: Held, wants_gpus: bool) -> None:
+    if layout.nodes > held.nodes or (wants_gpus and layout.gpus_per_node > held.gpus):
+        cause = (
+            f"{config.topology.label} needs {layout.nodes} x {layout.gpus_per_node} GPUs, and this shell's "
+            f"allocation, job {held.job_id}, has {held.nodes} x {held.gpus} (nodes x GPUs on each)."
+        )
+        raise BadInput(Problem("topology", cause, f"allocate more, {_OWN_JOB}"))
