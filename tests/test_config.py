@@ -59,7 +59,7 @@ def test_topologies_need_no_file(line, label, gpus):
         ("slo.attainment=95", "at most 1"),
         ("topology.decode.gpu_memory_utilization=nan", "out of range"),
         ("hydra.run.dir=here", "use out=here"),
-        ("serv", "the commands are serve and report"),
+        ("serv", "did you mean serve"),
         ("endpoint=localhost:8000", "not an http or https URL"),
         ("load.speed=2", "give workload.trace"),
         ("load.rate=5 load.concurrency=[1,2]", "it is a cap"),
