@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from sweeps.error_bands import widened
 from sweeps.intervals import (
     MIN_SAMPLES,
     SECTIONS,
@@ -16,7 +17,7 @@ from sweeps.intervals import (
     share_interval,
     student_t,
 )
-from sweeps.metrics import BOUNDED, LATENCIES, MIN_REQUESTS_FOR_P99, PERCENTILES, STATISTICS, slo_scales
+from sweeps.metrics import BOUNDED, LATENCIES, MIN_REQUESTS_FOR_P99, PERCENTILES, STATISTICS, growth, slo_scales
 from sweeps.settings import Figures, Slo
 
 FAILED_SCALE = 1000  # a failed request's is infinite, and the arithmetic needs a number
@@ -28,8 +29,9 @@ Sample = tuple[Figures, pd.DataFrame]
 def bounds(figures: Figures, repeats: Sequence[Sample], gpus: int | None, slo: Slo) -> Figures:
     """figures are those of the repeats together."""
     intervals: dict[str, Interval] = {}
+    tables = [measured for _, measured in repeats]
     for latency in LATENCIES:
-        intervals |= _latency(latency, [measured[latency].dropna().to_numpy() for _, measured in repeats])
+        intervals |= _latency(latency, [measured[latency].dropna().to_numpy() for measured in tables])
     if repeats := [repeat for repeat in repeats if len(repeat[1]) >= MIN_SAMPLES and repeat[0]["duration_s"]]:
         scales = [np.minimum(slo_scales(measured, slo), FAILED_SCALE) for _, measured in repeats]
         lows, highs = quantile_intervals(scales, np.array([slo.attainment]))
@@ -53,7 +55,7 @@ def bounds(figures: Figures, repeats: Sequence[Sample], gpus: int | None, slo: S
         if interval and value is not None:
             low, high = float(min(interval[0], value)), float(max(interval[1], value))
             columns[f"{name}_low"], columns[f"{name}_high"] = low, high
-    return columns
+    return widened(columns, figures, tables, slo)
 
 
 def _latency(name: str, repeats: list[Values]) -> dict[str, Interval]:
@@ -95,17 +97,10 @@ def _closed_pace(figures: Figures, measured: pd.DataFrame, amounts: Values) -> I
 
 def _open_pace(figures: Figures, measured: pd.DataFrame, amounts: Values) -> Interval:
     """The offered rate, less what piles up: a server that falls behind takes ever longer over a request."""
-    times = measured[["start_s", "duration_s"]].to_numpy()
-    starts, durations = np.array([part.mean(axis=0) for part in np.array_split(times, min(SECTIONS, len(times)))]).T
-    starts, durations = starts - starts.mean(), durations - durations.mean()
-    spread, growth, growth_width = float(starts @ starts), 0.0, 0.0
-    if spread and len(starts) > 2:
-        growth = float(starts @ durations) / spread
-        scatter = float(((durations - growth * starts) ** 2).sum()) / (len(starts) - 2)
-        growth_width = student_t(len(starts) - 1) * (scatter / spread) ** 0.5
+    slope, slope_width = growth(measured)
     each = amounts.mean()
     each_width = float(reach([amounts], np.mean, each))
     return (
-        figures["rate"] * (each - each_width) / (1 + max(0, growth + growth_width)),
-        figures["rate"] * (each + each_width) / (1 + max(0, growth - growth_width)),
+        figures["rate"] * (each - each_width) / (1 + max(0, slope + slope_width)),
+        figures["rate"] * (each + each_width) / (1 + max(0, slope - slope_width)),
     )

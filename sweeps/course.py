@@ -9,7 +9,6 @@ from sweeps.settings import Figures, Level, Load, Slo
 
 MIN_MARGINAL_GAIN = 0.15
 """Throughput that grows by less than this share of the load's growth has saturated."""
-MIN_SERVED_SHARE = 0.85
 
 
 def next_level(load: Load, slo: Slo, finished: Sequence[Figures]) -> Level | None:
@@ -43,15 +42,15 @@ def saturation(slo: Slo, finished: Sequence[Figures]) -> Level | None:
     ladder = [rung for rung in rungs(finished, slo) if rung.meets is not None]
     found = None
     for index in reversed(range(len(ladder))):
-        if ladder[index].meets or not _is_saturated(ladder[index], ladder[:index]):
+        if ladder[index].meets or ladder[index].mostly_easy or not _is_saturated(ladder[index], ladder[:index]):
             break
         found = ladder[index].level
     return found
 
 
 def _is_saturated(rung: Rung, below: list[Rung]) -> bool:
-    if rung.offered_req_s:
-        return rung.req_s < MIN_SERVED_SHARE * rung.offered_req_s
+    if rung.level.open_loop:
+        return rung.saturated
     # Against a level far enough below that noise cannot hide the growth.
     base = next((each for each in reversed(below) if each.amount <= rung.amount / 1.25 and each.req_s), None)
     return base is not None and rung.req_s / base.req_s - 1 < MIN_MARGINAL_GAIN * min(1, rung.amount / base.amount - 1)

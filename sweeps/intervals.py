@@ -71,6 +71,19 @@ def share_interval(repeats: Sequence[Values], limit: float) -> Interval:
     return min(float(low), share), max(float(high), share)
 
 
+def trend(pairs: Values) -> tuple[float, float]:
+    """The slope of the second column against the first, through the sections' means, and half its interval."""
+    if len(pairs) < 3:
+        return 0.0, 0.0
+    means = np.array([section.mean(axis=0) for section in np.array_split(pairs, min(SECTIONS, len(pairs)))])
+    across, up = (means - means.mean(axis=0)).T
+    if not (spread := float(across @ across)):
+        return 0.0, 0.0
+    slope = float(across @ up) / spread
+    scatter = float(((up - slope * across) ** 2).sum()) / (len(means) - 2)
+    return slope, student_t(len(means) - 1) * (scatter / spread) ** 0.5
+
+
 def wilson(share: Any, count: float) -> tuple[Values, Values]:
     """For that many independent samples."""
     pull = Z**2 / count

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from sweeps.intervals import SECTIONS, trend
 from sweeps.settings import Figures as Figures
 from sweeps.settings import Slo
 
@@ -92,13 +93,18 @@ def summarise_steady(measured: pd.DataFrame, window: tuple[float, float] | None)
 def score(measured: pd.DataFrame, figures: Figures, gpus: int | None, slo: Slo) -> Figures:
     """The figures that depend on the SLO."""
     succeeded = measured.error.isna()
-    good = pd.Series(slo_scales(measured, slo) <= 1, measured.index)
+    scales = slo_scales(measured, slo)
+    good = pd.Series(scales <= 1, measured.index)
     goodput = _ratio(good.sum(), _duration_s(measured))
     scores = {
         "goodput_req_s": goodput,
         "goodput_req_s_per_gpu": _ratio(goodput, gpus),
         "slo_attainment": _ratio(good.sum(), len(measured)),
-        "slo_scale": slo_scale(measured, slo),
+        "slo_scale": _scale(scales, slo),
+        # One stall cannot move it.
+        "slo_scale_typical": sorted(
+            (_scale(section, slo) for section in np.array_split(scales, SECTIONS)), key=lambda scale: scale or math.inf
+        )[SECTIONS // 2],
     }
     if "steady_start_s" in figures:
         inside = measured.start_s >= figures["steady_start_s"]
@@ -116,17 +122,30 @@ def slo_scales(measured: pd.DataFrame, slo: Slo) -> NDArray[np.float64]:
 
 def slo_scale(measured: pd.DataFrame, slo: Slo) -> float | None:
     """The least factor at which the attainment is met; None if too many requests failed for any."""
-    if measured.empty:
-        return None
-    rank = max(0, math.ceil(slo.attainment * len(measured) - 1e-9) - 1)
-    scale = float(np.partition(slo_scales(measured, slo), rank)[rank])
-    return scale if math.isfinite(scale) else None
+    return _scale(slo_scales(measured, slo), slo)
+
+
+def growth(measured: pd.DataFrame) -> tuple[float, float]:
+    """How much longer a request takes for each second that it starts later, and half the interval of that."""
+    return trend(measured[["start_s", "duration_s"]].to_numpy(float))
+
+
+def served_share(measured: pd.DataFrame) -> float | None:
+    """Of an open loop's rate. Unlike req_s it is not lowered by the wait for the last replies."""
+    slope, width = growth(measured)
+    return _ratio(_number(measured.error.isna().mean()), 1 + slope if slope > width else 1)
 
 
 def peak_concurrency(requests: pd.DataFrame) -> int:
     sent = np.sort(requests.start_s + requests.send_delay_ms / 1000)
     ended = np.sort(requests.start_s + requests.duration_s)
     return int((np.arange(1, len(sent) + 1) - np.searchsorted(ended, sent + 1e-9, side="right")).max(initial=0))
+
+
+def _scale(scales: NDArray[np.float64], slo: Slo) -> float | None:
+    rank = max(0, math.ceil(slo.attainment * len(scales) - 1e-9) - 1)
+    scale = float(np.partition(scales, rank)[rank]) if len(scales) else math.inf
+    return scale if math.isfinite(scale) else None
 
 
 def _statistics(values: pd.Series) -> list[float] | None:

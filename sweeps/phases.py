@@ -8,7 +8,7 @@ import pandas as pd
 from sweeps.bounds import bounds
 from sweeps.client.phase import Phase
 from sweeps.datasets.types import Trace
-from sweeps.metrics import score, steady_window, summarise, summarise_steady
+from sweeps.metrics import score, served_share, steady_window, summarise, summarise_steady
 from sweeps.settings import Figures, Level, Load, Slo
 from sweeps.traffic.draws import arrivals
 
@@ -91,6 +91,7 @@ def point_figures(
     figures |= {"rate": asked_rate(level, phase), "speed": level.speed}
     figures["ramp_s"] = None if level.open_loop else phase.ramp_s
     figures |= summarise(measured, itl_ms, gpus)
+    figures["served_share"] = served_share(measured) if level.open_loop else None
     window = steady_window(measured, None if level.open_loop else phase.users, phase.ramp_s)
     figures |= summarise_steady(measured, window)
     return scored(figures, measured, gpus, slo)

@@ -14,6 +14,7 @@ import pandas as pd
 from engines.problems import BadInput, Problem
 from sweeps.audits.evidence import Audit, Counters
 from sweeps.capacity import Capacity, capacity
+from sweeps.error_bands import ERRORS
 from sweeps.metrics import BOUNDED, STATISTICS, Figures
 from sweeps.phases import scored
 from sweeps.pooling import POOLED_COLUMNS, pool
@@ -44,7 +45,7 @@ SUMMARY_COLUMNS = (
     *("speed", "ramp_s", "clients", "duration_s", "point", "run"),
 )
 LATER_COLUMNS = (
-    *("repeat", "p99_reliable", "slo_scale"),
+    *("repeat", "p99_reliable", "served_share", "slo_scale", "slo_scale_typical", *ERRORS),
     *(f"{name}_{side}" for name in BOUNDED for side in ("low", "high")),
 )
 """Left out when every point was written before they existed, so that an old summary is rebuilt as it was."""
@@ -90,7 +91,7 @@ class Run:
 
     def requests(self, columns: list[str] | None = None, point: int | None = None) -> pd.DataFrame:
         """Of one finished point, or of all. `error` is categorical: a million messages would outweigh all the rest."""
-        if not self.points:
+        if not self.points or self.info.get("summary_only"):
             return REQUEST_SCHEMA.empty_table().select(columns or REQUEST_SCHEMA.names).to_pandas()
         wanted = [figures["point"] for figures in self.rows()] if point is None else [point]
         return read_requests(self.folder.requests_file, columns, wanted)
@@ -102,6 +103,8 @@ class Run:
     def scored_under(self, slo: Slo) -> "Run":
         if slo == self.slo:
             return self
+        if self.info.get("summary_only"):  # another tool's, with no requests to score
+            return replace(self, slo=slo)
         points = [
             replace(point, figures=scored(point.figures, measured, self.info["gpus"], slo))
             for point in self.points
@@ -187,7 +190,7 @@ def load_run(folder: RunFolder) -> Run:
     if folder.points_file.exists() or (info["status"] == "done" and info.get("workload")):
         with _reading(folder.points_file):
             run.points.extend(_points(read_json(folder.points_file)))
-    if run.points:
+    if run.points and not info.get("summary_only"):
         check_requests(folder.requests_file, {row["point"]: row["requests"] for row in run.rows()})
     return run
 

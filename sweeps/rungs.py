@@ -7,6 +7,9 @@ from statistics import median
 
 from sweeps.settings import Figures, Level, Slo
 
+MIN_SERVED_SHARE = 0.95
+EASY_SCALE = 0.7
+"""Chance alone hardly takes a load from this far inside the SLO to a miss."""
 OVERLOAD_AUDITS = {"errors", "load"}
 """An overloaded server fails these itself. Any other failure means that the point did not measure the server."""
 
@@ -41,14 +44,33 @@ class Rung:
     tries: int
     meets: bool | None = None
     """None if no point at this level is evidence."""
+    attainment: float = 1.0
     scale: float = math.inf
-    """slo_scale: at most 1 where the SLO is met."""
+    best_scale: float = math.inf
+    """The middle and the lowest slo_scale of its points."""
     req_s: float = 0.0
-    offered_req_s: float | None = None
+    served_share: float = 1.0
+    """Of an open loop's rate."""
+    in_flight: float = math.inf
+    typical_scale: float = math.inf
 
     @property
     def amount(self) -> float:
         return self.level.amount
+
+    @property
+    def saturated(self) -> bool:
+        return self.meets is False and self.served_share < MIN_SERVED_SHARE
+
+    @property
+    def mostly_easy(self) -> bool:
+        """It missed, but for most of the time it was well within the SLO."""
+        return self.meets is False and self.typical_scale < EASY_SCALE
+
+    @property
+    def served(self) -> float:
+        """The rate or speed that the server kept up with."""
+        return self.amount * self.served_share
 
 
 def rungs(points: Iterable[Figures], slo: Slo) -> list[Rung]:
@@ -60,13 +82,22 @@ def _rung(level: Level, tries: list[Figures], slo: Slo) -> Rung:
     telling = [figures for figures in tries if tells(figures, slo)]
     if not telling:
         return Rung(level, len(tries))
-    requests = sum(figures["requests"] for figures in telling)
+
+    def middle(name: str, missing: float) -> float:
+        return float(median(figures.get(name) or missing for figures in telling))
+
     good = sum(round((figures["slo_attainment"] or 0) * figures["requests"]) for figures in telling)
+    attainment = good / max(1, sum(figures["requests"] for figures in telling))
+    meets = all(figures["valid"] for figures in telling) and good > 0 and attainment >= slo.attainment
     return Rung(
         level,
         len(tries),
-        meets=all(figures["valid"] for figures in telling) and good > 0 and good / requests >= slo.attainment,
-        scale=median(figures.get("slo_scale") or math.inf for figures in telling),
-        req_s=median(figures.get("req_s") or 0 for figures in telling),
-        offered_req_s=telling[0]["rate"],
+        meets,
+        attainment,
+        scale=middle("slo_scale", math.inf),
+        best_scale=min(figures.get("slo_scale") or math.inf for figures in telling),
+        typical_scale=middle("slo_scale_typical", math.inf),
+        req_s=middle("req_s", 0),
+        served_share=middle("served_share", 1),
+        in_flight=middle("rate", math.inf) * middle("e2e_ms_mean", math.inf) / 1000,
     )

@@ -49,7 +49,7 @@ def measure(
             watch.sleep(LOG_GRACE_S)  # a point that a dying worker cut short is not a finished point
         results.add(recorder.flagged(point), requests)
         # A hung worker would waste every later point.
-        if deployment and point.figures["errors"] == point.figures["requests"]:
+        if deployment and point.figures["errors"]:
             deployment.probe(target, min(config.load.timeout_s, RECOVERY_S))
         del requests  # or they would stay in memory through the next point
 
