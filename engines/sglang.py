@@ -71,7 +71,6 @@ class Sglang(Engine):
     flush_path = FLUSH_PATH
     profile_paths = ("/start_profile", "/stop_profile")
     self_report_path = SELF_REPORT_PATH
-    first_token_from = "prefill"
     symptoms = SYMPTOMS
     parser = sglang_router.PARSER
 

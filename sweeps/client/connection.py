@@ -28,6 +28,9 @@ MIN_STREAMS_FOR_ROUNDS = 16
 EDGE_CHUNKS = 3
 # The kernel notes when a packet arrived, so time spent on other streams does not count as the server's.
 SO_TIMESTAMPNS = 35 if sys.platform == "linux" else None
+# Sending makes Linux delay its next ACK by 40 ms. A server that leaves Nagle's algorithm on, as SGLang's router does,
+# would hold the first tokens back until then and send them together: TTFT too long, and TPOT too short.
+TCP_QUICKACK = getattr(socket, "TCP_QUICKACK", None)
 _TIMESPEC = struct.Struct("ll")
 _STAMP_SPACE = socket.CMSG_SPACE(_TIMESPEC.size)
 READABLE, WRITABLE = select.POLLIN, select.POLLOUT  # epoll's have the same values
@@ -242,6 +245,9 @@ class Connection:
         except BlockingIOError:
             sent = 0
         self._unsent = memoryview(unsent)[sent:] if sent < len(unsent) else memoryview(b"")
+        if sent and TCP_QUICKACK:
+            with contextlib.suppress(OSError):
+                self._socket.setsockopt(socket.IPPROTO_TCP, TCP_QUICKACK, 1)
         if bool(self._unsent) != self._watching_writes:
             self._watching_writes = not self._watching_writes
             self._poller.modify(self._socket.fileno(), READABLE | (WRITABLE if self._unsent else 0))
