@@ -35,6 +35,7 @@ SYMPTOMS = (
         "Mooncake Transfer Engine initialization failed",
         "name the RDMA devices in the roles' args.disaggregation-ib-device, or use engine.transfer=mooncake_tcp.",
     ),
+    Symptom("pin_memory=True requires a CUDA", "this version's prefill needs CUDA to send KV; use topology=agg."),
     Symptom("Page size mismatch", "give both roles the same block_size and attention back end."),
     Symptom("KV (cache dtype|layout) mismatch", "set model.kv_dtype, and give both roles the same attention back end."),
     Symptom("Decode pp size", "set topology.decode.pp to 1, or to that of prefill."),

@@ -11,11 +11,18 @@ from engines.proxy.launch import WARM_UP, proxy_problems, proxy_process, warm_up
 
 PACKAGE = "sglang_router"
 MODULE = f"{PACKAGE}.launch_router"
-POLICIES = {
-    "least_loaded": "power_of_two",
-    "round_robin": "round_robin",
-    "kv_aware": "cache_aware",
-    "random": "random",
+POLICIES: dict[str, Flags] = {
+    # Its power_of_two goes by a route that workers no longer have, and so picks at random. With these thresholds
+    # cache_aware never goes by the cache, and takes the shortest queue.
+    "least_loaded": {
+        "policy": "cache_aware",
+        "cache-threshold": 1.0,
+        "balance-abs-threshold": 0,
+        "balance-rel-threshold": 1.0,
+    },
+    "round_robin": {"policy": "round_robin"},
+    "kv_aware": {"policy": "cache_aware"},
+    "random": {"policy": "random"},
 }
 MANAGED_FLAGS = {
     **dict.fromkeys(("host", "port", "prometheus-host", "prometheus-port"), "launcher.port"),
@@ -85,7 +92,7 @@ def _native(
         "port": port,
         "prometheus-host": network.http_host(network.lead),
         "prometheus-port": metrics_port,
-        "policy": POLICIES[serving.engine.routing],
+        **POLICIES[serving.engine.routing],
         # Each of these would hide a failure inside a measured request, or take a slow worker out of the topology.
         "disable-retries": True,
         "disable-circuit-breaker": True,

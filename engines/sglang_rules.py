@@ -59,6 +59,9 @@ def worker_problems(serving: Serving) -> Iterator[Problem]:
     if serving.topology.disaggregated and transfer not in TRANSFERS:
         cause = f"'{transfer}' is not a transfer that pdrun can set up for SGLang."
         yield Problem("engine.transfer", cause, suggest(transfer, TRANSFERS))
+    elif serving.topology.disaggregated and serving.hardware.is_cpu and not transfer.startswith("mooncake"):
+        cause = f"SGLang gives {transfer} its KV cache as GPU memory, which a CPU's is not."
+        yield Problem("engine.transfer", cause, "use engine.transfer=mooncake_tcp.")
     if serving.install:
         yield from _install_problems(serving, serving.install)
     if model.quantised_on_load and model.quantization not in QUANTISED_ON_LOAD:

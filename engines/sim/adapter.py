@@ -28,8 +28,6 @@ class Simulator(Engine):
         if self._speaks_sglang:
             self.flush_path = sglang_metrics.FLUSH_PATH
             self.probe_entry, self.parser = sglang_router.probe_entry(serving.engine), sglang_router.PARSER
-            # Under dual dispatch decode's waits hold the prefill, so they cannot be added to it.
-            self.counters = {k: v for k, v in COUNTERS.items() if not k.startswith(("admission", "first_token"))}
 
     @classmethod
     def needs(cls, settings: EngineSettings) -> Needs:
