@@ -69,7 +69,7 @@ def _down(missed: list[Rung]) -> float:
         return low.amount / min(1.5 * low.scale, MAX_STRIDE)
     if crossing := _crossing(low, missed[1]):
         return min(max(0.85 * crossing, low.amount / MAX_STRIDE), low.amount / MIN_STRIDE ** len(missed))
-    return low.amount / MAX_STRIDE ** (len(missed) - 1)  # less load hardly helps: on to one user
+    return low.amount / math.pow(MAX_STRIDE, len(missed) - 1)  # less load hardly helps: on to one user
 
 
 def _between(met: list[Rung], missed: list[Rung], last: Rung, tolerance: float, final: bool) -> float:
