@@ -2,7 +2,9 @@
 
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from rich import box
@@ -73,16 +75,17 @@ class View:
 
 class _BatchView:
     def __init__(self, submission: Submission, batch: Batch, one_of_several: bool) -> None:
-        self._submission, self._runs, self._one_of_several = submission, batch.runs, one_of_several
+        self._submission, self._runs, self._one_of_several = submission, list(batch.runs), one_of_several
         self._began, self._index = time.monotonic(), -1
         self._states: dict[str, str] = {}
         self._said: set[Any] = set()
         # Points that a resumed run already has, and warnings that were announced with it.
-        self._points_shown = [len(_points(run)) for run in batch.runs]
+        self._points_shown = Counter({index: len(_points(run)) for index, run in enumerate(batch.runs)})
         self._said |= {warning for run in batch.runs for warning in run.job.warnings}
 
     def show(self, is_terminal: bool) -> None:
         progress = self._submission.progress
+        self._take_added_runs()
         if progress.stage != QUEUED:
             self._move_to(progress.run)
         if not is_terminal:
@@ -111,6 +114,7 @@ class _BatchView:
             self._show_failure(progress.failure)
 
     def finish(self) -> None:
+        self._take_added_runs()
         begun = [index for index, run in enumerate(self._runs) if info_if_readable(run.folder)["status"] != PENDING]
         self._move_to(max(begun, default=0))
         self._show_outcome()
@@ -133,6 +137,12 @@ class _BatchView:
             table.add_row(name, Text(state, STYLES.get(state, "")), last_line)
         return [table, line]
 
+    def _take_added_runs(self) -> None:
+        """The first run stands in for what they share with it."""
+        titles = {name: title for name, title in self._submission.progress.added}
+        for folder in self._submission.folders[len(self._runs) :]:
+            self._runs.append(replace(self._runs[0], folder=folder, title=titles.get(folder.path.name, "")))
+
     def _move_to(self, index: int) -> None:
         """Through every run in between: a quick one may have come and gone."""
         while self._index < index:
@@ -141,7 +151,8 @@ class _BatchView:
             self._index += 1
             if (run := self._runs[self._index]).title:
                 display.heading(run.title)
-                display.announce(run.job, run.notes)
+                if self._index < len(self._submission.handle.runs):
+                    display.announce(run.job, run.notes)
 
     def _show_outcome(self) -> None:
         info = info_if_readable(self._runs[self._index].folder)

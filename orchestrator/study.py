@@ -13,7 +13,7 @@ from orchestrator.exit_status import DONE, FAILED, INVALID
 from orchestrator.facts import hub
 from orchestrator.interrupts import Interrupts
 from orchestrator.job import Job
-from orchestrator.launch.batch import Batch, Run
+from orchestrator.launch.batch import Batch, Run, Sequel
 from orchestrator.launch.channel import ONLY_BATCH, SWEEPING, Channel, jobs_folder
 from orchestrator.sharing import split_into_jobs
 from orchestrator.study_folder import PENDING, info_if_readable, members
@@ -34,20 +34,26 @@ def with_weights(job: Job) -> Job:
     return job.loading_from(hub.fetch(replace(model, dummy_weights=True) if files == "tokenizer" else model))
 
 
-def batches_of(root: RunFolder, runs: list[Run]) -> list[Batch]:
-    jobs = split_into_jobs(runs)
+def batches_of(root: RunFolder, runs: list[Run], sequel: Sequel | None = None) -> list[Batch]:
+    jobs = [runs] if sequel else split_into_jobs(runs)
     names = [f"{index:04}" for index in range(len(jobs))] if len(jobs) > 1 else [ONLY_BATCH]
-    return [Batch(root, own, Channel(jobs_folder(root) / name)) for name, own in zip(names, jobs, strict=True)]
+    return [
+        Batch(root, own, Channel(jobs_folder(root) / name), sequel=sequel)
+        for name, own in zip(names, jobs, strict=True)
+    ]
 
 
 def carry_out(root: RunFolder, runs: list[Run], interrupts: Interrupts) -> int:
     """Returns the exit status. Signals must be deferred."""
-    submissions = _submit(root, runs, interrupts)
+    return conclude(root) if see_through(root, runs, interrupts) else leave(root)
+
+
+def see_through(root: RunFolder, runs: list[Run], interrupts: Interrupts, sequel: Sequel | None = None) -> bool:
+    """False if the work goes on without this terminal."""
+    submissions = _submit(batches_of(root, runs, sequel), interrupts)
     if runs[0].job.config.launcher.detach and not interrupts.received:
-        return _leave(root)
-    if not _follow(submissions, interrupts):
-        return _leave(root)
-    return conclude(root)
+        return False
+    return _follow(submissions, interrupts)
 
 
 def conclude(root: RunFolder) -> int:
@@ -67,19 +73,19 @@ def conclude(root: RunFolder) -> int:
     return DONE if all(point.figures["valid"] for run in runs for point in run.points) else INVALID
 
 
-def _submit(root: RunFolder, runs: list[Run], interrupts: Interrupts) -> dict["Submission", Batch]:
+def _submit(batches: list[Batch], interrupts: Interrupts) -> dict["Submission", Batch]:
     from orchestrator.launch.family import identity
     from orchestrator.launch.submit import announce, submit
     from orchestrator.slurm.checks import explain_refusal
     from orchestrator.slurm.commands import SlurmError
 
-    launcher = runs[0].job.config.launcher
+    root, launcher = batches[0].root, batches[0].launcher
     try:
         jobs_folder(root).mkdir()
     except FileExistsError:
         raise BadInput(Problem(str(root.path), "another pdrun is at work on it.", "see `pdrun status`.")) from None
     terminal = None if launcher.detach or launcher.on_slurm else identity(os.getpid())
-    batches = [replace(batch, terminal=terminal) for batch in batches_of(root, runs)]
+    batches = [replace(batch, terminal=terminal) for batch in batches]
     submissions = {announce(batch): batch for batch in batches}
     job_ids: list[str | None] = [None] * (launcher.parallel_jobs or 1)  # each waits for the one that many before it
     for index, (submission, batch) in enumerate(submissions.items()):
@@ -121,7 +127,7 @@ def _follow(submissions: dict["Submission", Batch], interrupts: Interrupts) -> b
     return True
 
 
-def _leave(root: RunFolder) -> int:
+def leave(root: RunFolder) -> int:
     failures = [
         error for member in members(root) if (info := member.info())["status"] == "failed" and (error := info["error"])
     ]

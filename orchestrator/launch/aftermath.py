@@ -25,6 +25,7 @@ def settle(submission: Submission) -> None:
     """Any shell may call it, and several at once."""
     channel, root = submission.channel, submission.root
     concluded = _await_files(submission)
+    submission.progress = channel.progress() or submission.progress
     try:
         (channel.path / "settling").mkdir()
     except (FileExistsError, FileNotFoundError):

@@ -21,17 +21,19 @@ class Progress:
     stage: str = QUEUED
     run: int = 0
     """Of the batch's runs."""
-    note: str = ""
-    """What it is waiting for."""
+    added: list[tuple[str, str]] = field(default_factory=list)
+    """The folder and title of each run that was chosen inside the job."""
     states: dict[str, str] = field(default_factory=dict)
     """By process."""
-    failure: str | None = None
-    """Shown at once, while teardown is still going on."""
-    url: str | None = None
     processes: list[tuple[int, float]] = field(default_factory=list)
     """The lead agent and its keeper, each as its pid and when it began."""
     step: str | None = None
     """Slurm's, as job.step."""
+    note: str = ""
+    """What it is waiting for."""
+    failure: str | None = None
+    """Shown at once, while teardown is still going on."""
+    url: str | None = None
     at: float = 0.0
     point: int = 0
     level: str = ""

@@ -54,7 +54,8 @@ class Submission:
 
     @property
     def folders(self) -> list[RunFolder]:
-        return [RunFolder(Path(os.path.normpath(self.root.path / name))) for name in self.handle.runs]
+        names = [*self.handle.runs, *(name for name, _ in self.progress.added)]
+        return [RunFolder(Path(os.path.normpath(self.root.path / name))) for name in names]
 
     def save(self) -> None:
         self.channel.write("handle", asdict(self.handle))

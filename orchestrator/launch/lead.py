@@ -5,7 +5,7 @@ import os
 import signal
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,8 +13,9 @@ from typing import Any
 from engines.problems import BadInput
 from engines.process import API_KEY_ENV
 from orchestrator.facts.endpoint import request_headers
+from orchestrator.facts.gpus import INHERITED
 from orchestrator.job import Job
-from orchestrator.launch.batch import Batch, Run
+from orchestrator.launch.batch import Batch, Run, Sequel
 from orchestrator.launch.channel import NO_ROOM, SERVING, STARTING, STOPPING, Progress
 from orchestrator.launch.cluster import Cluster
 from orchestrator.launch.deployment import LOG_GRACE_S, Deployment, deploy
@@ -52,6 +53,9 @@ class Lead:
         try:
             for index, run in enumerate(batch.runs):
                 statuses.append(self._attempt(index, run, key))
+                if batch.sequel and self._may_go_on and run is batch.runs[-1]:
+                    self._close_deployment()
+                    self._extend(batch.sequel)
                 last = not self._may_go_on or run is batch.runs[-1]
                 keep = not last and statuses[-1] == "done" and batch.runs[index + 1].deployment == run.deployment
                 if not keep:  # the report is written while the engines stop: Slurm may soon kill the job
@@ -71,12 +75,25 @@ class Lead:
             self._cluster.dismiss()
         return statuses == ["done"] * len(batch.runs)
 
+    def _extend(self, sequel: Sequel) -> None:
+        batch, first = self._batch, self._batch.runs[0].job
+        try:
+            with _gpus_as_in_the_terminal(batch):
+                run = sequel()
+        except Exception as error:
+            self._saving(partial(print, masked("".join(traceback.format_exception(error)))))
+            self._saving(partial(batch.root.update, error=masked(f"The next run could not be chosen: {error}")))
+            return
+        if run and first.engine:
+            batch.runs.append(replace(run, job=run.job.loading_from(first.engine.serving.weights)))
+            self._watch.progress.added.append((os.path.relpath(run.folder.path, batch.root.path), run.title))
+
     def _attempt(self, index: int, run: Run, key: bytes) -> str:
         watch, before = self._watch, self._watch.progress
-        watch.progress = Progress(STARTING, index, states=before.states, processes=before.processes, step=before.step)
+        watch.progress = Progress(STARTING, index, before.added, before.states, before.processes, before.step)
         try:
-            run.folder.update(status="starting", **(inside.provenance() if self._batch.launcher.on_slurm else {}))
             watch.publish()
+            run.folder.update(status="starting", **(inside.provenance() if self._batch.launcher.on_slurm else {}))
             watch.check()
             if not self._cluster.nodes:
                 self._may_go_on = False
@@ -174,6 +191,20 @@ class Lead:
                 self._reserve.release()
                 with contextlib.suppress(OSError):
                     print(f"Could not save: {error}")
+
+
+@contextlib.contextmanager
+def _gpus_as_in_the_terminal(batch: Batch) -> Iterator[None]:
+    """For a preflight in a local agent, which otherwise sees no GPU, so that its routers and services take none."""
+    if batch.launcher.on_slurm:
+        yield
+        return
+    del os.environ[INHERITED]
+    os.environ.update({} if batch.terminal_gpus is None else {INHERITED: batch.terminal_gpus})
+    try:
+        yield
+    finally:
+        os.environ[INHERITED] = ""
 
 
 def _target(job: Job) -> Target:

@@ -93,13 +93,14 @@ def executor_for(batch: Batch, after: str | None = None) -> _Executor:
 
 
 def allocation_of(batch: Batch) -> Allocation:
-    return covering([run.job.allocation for run in batch.runs if run.job.allocation])
+    return covering([job.allocation for job in batch.jobs if job.allocation])
 
 
 def minutes_wanted(batch: Batch) -> int:
     """Before the partition's own limit."""
     starts = {run.deployment: run.job.config.launcher.startup_timeout_s / 60 for run in batch.runs if run.job.engine}
     sweeps = sum(sweep_minutes(run.job.config, run.job.material) for run in batch.runs)
+    sweeps += batch.sequel.minutes if batch.sequel else 0
     return math.ceil(batch.launcher.time_min or sum(starts.values()) + sweeps + WRAP_UP_MIN)
 
 
