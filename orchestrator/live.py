@@ -139,7 +139,7 @@ class _BatchView:
 
     def _take_added_runs(self) -> None:
         """The first run stands in for what they share with it."""
-        titles = {name: title for name, title in self._submission.progress.added}
+        titles = dict(self._submission.progress.added)
         for folder in self._submission.folders[len(self._runs) :]:
             self._runs.append(replace(self._runs[0], folder=folder, title=titles.get(folder.path.name, "")))
 
