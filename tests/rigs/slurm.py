@@ -1,19 +1,19 @@
 """A real Slurm of three nodes with eight stand-in GPUs each. Every host has its own name and network."""
 
 import contextlib
-import shutil
 import subprocess
 import tempfile
 
 from tests.rigs.command import ROOT, Pdrun, wait_until
+from tests.rigs.small_disk import small_disks
 
 SCRIPT = ROOT / "tests/rigs/slurm-cluster"
 NO_SLURM = "needs root and Slurm: apt-get install --no-install-recommends slurmctld slurmd slurm-client munge iproute2"
 
 
 class Cluster:
-    def __init__(self, folder):
-        self.login = (SCRIPT, "exec", folder)
+    def __init__(self, folder, disks):
+        self.login, self.disks = (SCRIPT, "exec", folder), disks
 
     def run(self, *argv, on="login", check=True):
         result = subprocess.run([*self.login, "--on", on, *map(str, argv)], capture_output=True, text=True, timeout=90)
@@ -29,13 +29,13 @@ class Cluster:
 
 @contextlib.contextmanager
 def running_cluster():
-    folder = tempfile.mkdtemp(prefix="slurm-", dir="/tmp")  # short, for its sockets
-    subprocess.run([SCRIPT, "up", folder, "--nodes", "3"], check=True)
-    try:
-        yield Cluster(folder)
-    finally:
-        subprocess.run([SCRIPT, "down", folder], check=True)
-        shutil.rmtree(folder)
+    # A short path, for its sockets.
+    with small_disks() as disks, tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp") as folder:
+        subprocess.run([SCRIPT, "up", folder, "--nodes", "3"], check=True)
+        try:
+            yield Cluster(folder, disks)
+        finally:
+            subprocess.run([SCRIPT, "down", folder], check=True)
 
 
 class SlurmPdrun(Pdrun):
