@@ -10,7 +10,7 @@ from rich.progress import track
 from engines.problems import BadInput
 from sweeps.calibration.fit import FITTED, fit_constants
 from sweeps.calibration.gpu_runs import read_runs, read_steps
-from sweeps.calibration.validation import SCORED_ENGINES, error_table, held_out, summary
+from sweeps.calibration.validation import FOLDS, error_table, held_out, summary
 from sweeps.run_folder import write_json
 
 CREDIT = [
@@ -36,9 +36,8 @@ def main() -> None:
         for engine, own in fit_constants(runs, steps).items()
     }
     print(pd.DataFrame(constants).to_string(float_format="{:.3g}".format), flush=True)
-    groups = len({run.group for run in runs if run.engine in SCORED_ENGINES})
-    progress = track(held_out(runs, steps), "Leaving each group out", groups, disable=not sys.stdout.isatty())
-    records = pd.DataFrame([record for group in progress for record in group])
+    progress = track(held_out(runs, steps), "Validating", FOLDS, disable=not sys.stdout.isatty())
+    records = pd.DataFrame([record for fold in progress for record in fold])
     for by in (["kind"], ["kind", "engine"], ["kind", "engine", "model"]):
         print(f"\nHeld-out error, %\n{error_table(records, by).to_string()}")
     agreement = error_table(records, ["kind"], of="closed", against="predicted")

@@ -39,6 +39,8 @@ GUESS_SPREAD, KERNEL_SPREAD, HOST_SPREAD = 0.5, 0.15, 0.6
 NOISE = np.array([0.3, 0.08])
 """Of TTFT and TPOT. A larger miss counts in proportion and not by its square, so no row has to be dropped."""
 STEP_WEIGHT = 0.3
+DENSE_WEIGHT = 2**0.5
+"""Dense models have half as many rows as MoE models, and count as much in all."""
 
 
 def fit_constants(runs: Sequence[GpuRun], steps: Sequence[TimedSteps]) -> dict[str, Constants]:
@@ -85,9 +87,10 @@ class _RunMisses:
     def __init__(self, runs: Sequence[GpuRun]) -> None:
         self._loops = ClosedLoops(runs)
         self._measured = np.array([[run.ttft_ms, run.tpot_ms] for run in runs])
+        self._weights = np.array([[DENSE_WEIGHT if run.kind == "dense" else 1] for run in runs])
 
     def __call__(self, constants: Constants) -> Vector:
-        return _robust(self._loops.predict_ms(constants), self._measured).ravel()
+        return (self._weights * _robust(self._loops.predict_ms(constants), self._measured)).ravel()
 
 
 class _StepMisses:

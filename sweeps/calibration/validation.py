@@ -20,6 +20,7 @@ from sweeps.traffic.material import Material
 
 SCORED_ENGINES = ("vllm", "sglang")
 METRICS = ("ttft", "tpot")
+FOLDS = 10
 DAY_S = 86_400.0
 
 
@@ -46,13 +47,12 @@ def simulate_ms(run: GpuRun, constants: Constants) -> tuple[float, float]:
 
 
 def held_out(runs: Sequence[GpuRun], steps: Sequence[TimedSteps]) -> Iterator[list[dict[str, Any]]]:
-    """For each group of the scored engines, a record of each of its runs."""
-    fitted_groups = {run.group for run in runs if not run.topology.disaggregated}
-    whole_fit = fit_constants(runs, steps)
-    for group in sorted({run.group for run in runs if run.engine in SCORED_ENGINES}):
-        rest = [run for run in runs if run.group != group]
-        constants = fit_constants(rest, steps) if group in fitted_groups else whole_fit
-        yield [_record(run, constants[run.engine]) for run in runs if run.group == group]
+    """A record of each run of the scored engines, fold by fold. The groups are dealt to the folds in turn."""
+    groups = sorted({run.group for run in runs if run.engine in SCORED_ENGINES})
+    for fold in range(FOLDS):
+        left_out = set(groups[fold::FOLDS])
+        constants = fit_constants([run for run in runs if run.group not in left_out], steps)
+        yield [_record(run, constants[run.engine]) for run in runs if run.group in left_out]
 
 
 def _record(run: GpuRun, constants: Constants) -> dict[str, Any]:
