@@ -68,7 +68,7 @@ def _beyond_validation(
     if hardware.is_cpu:
         yield UNCALIBRATED_CPU, "this CPU has not been calibrated"
         return
-    if hardware.name not in validation["hardware"]:
+    if hardware.name.partition("-")[0] not in validation["hardware"]:  # a profile is named h100-something
         yield UNMEASURED, f"no serving run on {hardware.name} was in the fit"
     if engine not in fitted()["constants"]:
         yield UNMEASURED, f"no run of {engine} was in the fit"
