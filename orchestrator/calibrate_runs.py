@@ -9,10 +9,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from engines.adapter import Serving
-from engines.hardware import Calibration, Hardware
+from engines.hardware import RATES, Calibration, Hardware
 from engines.problems import BadInput, Problem, refuse_if_any
 from engines.settings import limit_problems
-from engines.sim.cost import RATES, cost_engine
 from orchestrator.config.auto import settle
 from orchestrator.config.compose import Composer
 from orchestrator.config.schema import Config
@@ -80,7 +79,7 @@ def _config(run: Run) -> Config:
 
 
 def common_engine(points: list[MeasuredPoint]) -> str:
-    engines = sorted({cost_engine(point.serving.engine) for point in points})
+    engines = sorted({point.engine for point in points})
     if len(engines) > 1:
         cause = f"the runs are of {' and '.join(engines)}, and a calibration holds for one engine."
         raise BadInput(Problem("calibrate", cause, "calibrate each engine's runs apart."))

@@ -4,14 +4,13 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from engines.hardware import Hardware
+from engines.hardware import RATES, Hardware
 from engines.model import Model, Shape
 from engines.sim.cost_constants import Constants, constants_for, cost_engine
 from engines.topology import Role
 
 __all__ = ["RATES", "TRANSFER_S", "CostModel", "cost_engine", "cost_model", "cost_model_from", "prefill_first"]
 
-RATES = ("bf16_tflops", "memory_gb_s", "link_gb_s", "network_gb_s")
 NOMINAL_CPU_RATES = (0.1, 12.0, 2.0, 1.0)
 """Of one worker, until they are measured."""
 MEASURED_SHARES = (0.72, 0.9, 0.85, 1.0)

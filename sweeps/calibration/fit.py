@@ -90,7 +90,7 @@ class _RunMisses:
         self._weights = np.array([[DENSE_WEIGHT if run.kind == "dense" else 1] for run in runs])
 
     def __call__(self, constants: Constants) -> Vector:
-        return (self._weights * _robust(self._loops.predict_ms(constants), self._measured)).ravel()
+        return np.ravel(self._weights * _robust(self._loops.predict_ms(constants), self._measured))
 
 
 class _StepMisses:

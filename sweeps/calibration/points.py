@@ -38,6 +38,11 @@ class MeasuredPoint:
     osl: float
     concurrency: float
 
+    @property
+    def engine(self) -> str:
+        """The one that ran the steps."""
+        return cost_engine(self.serving.engine)
+
     @classmethod
     def of(cls, run: Run, figures: Figures, serving: Serving, material: Material, load: Load) -> "MeasuredPoint":
         level = replace(level_of(figures), repeat=figures.get("repeat") or 0)
@@ -71,7 +76,7 @@ def predict_ms(points: Sequence[MeasuredPoint], hardware: Hardware) -> Vector:
 def calibrated(points: Sequence[MeasuredPoint], hardware: Hardware) -> Hardware:
     """The hardware with a calibration to these points, which are all of one engine."""
     measured = [[point.ttft_ms, point.tpot_ms] for point in points]
-    fitted = refit(hardware, cost_engine(points[0].serving.engine), measured, lambda trial: predict_ms(points, trial))
+    fitted = refit(hardware, points[0].engine, measured, lambda trial: predict_ms(points, trial))
 
     def span(name: str) -> list[float]:
         return [round(float(pick(getattr(point, name) for point in points)), 3) for pick in (min, max)]
