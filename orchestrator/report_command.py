@@ -1,50 +1,48 @@
 """`pdrun report`, and the report that ends every run."""
 
 import os
-from dataclasses import asdict, fields, replace
+import shutil
+import tempfile
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
-from engines.problems import BadInput, Problem, refuse_if_any, suggest
-from engines.settings import limit_problems
+from engines.problems import BadInput, Problem
 from orchestrator import display
-from orchestrator.exit_status import DONE
+from orchestrator.exit_status import DONE, REGRESSED
 from orchestrator.interrupts import Interrupts
 from orchestrator.provenance import command_line, now
-from reports.comparison import Comparison
+from orchestrator.report_inputs import Inputs, is_run_folder
+from orchestrator.report_options import USAGE, Options, parse
+from reports.comparison import Comparison, load_comparison, sizing_of
+from reports.regression import Gate, judge
 from reports.terminal import print_results
-from sweeps.results import Run, load_runs, write_summary
-from sweeps.run_folder import RunFolder, out_problems
+from sweeps.results import UNREADABLE, Run, unreadable, write_summary
+from sweeps.run_folder import RunFolder
 from sweeps.settings import Slo
 
-USAGE = """pdrun report DIR... [slo.ttft_ms=...] [slo.tpot_ms=...] [slo.attainment=...] [out=DIR]
-
-With one folder and nothing else, rebuilds its report. Otherwise compares the runs, under the given SLO or else the
-first run's, in a new folder; the runs' own folders are left as they are."""
-_SLO_KEYS = [f"slo.{spec.name}" for spec in fields(Slo)]
+IMPORTED = "imported"
 
 
 def write_views(folder: RunFolder) -> Comparison:
-    """summary.csv and report.html, from the folder alone."""
+    """summary.csv, report.html and then the figures' files, from the folder alone."""
+    comparison = load_comparison(folder)
+    write_summary(folder.summary_file, comparison.runs)
+
     from reports.html import write_report
 
-    comparison = _load(folder)
-    write_summary(folder.summary_file, comparison.runs)
     write_report(comparison, folder.report_file)
     return comparison
 
 
 def print_saved(folder: RunFolder) -> list[Run]:
     """Prints the results, with the report's path last. It writes nothing."""
-    return _print(_load(folder), folder)
+    return _print(load_comparison(folder), folder)
 
 
 def publish(folder: RunFolder) -> list[Run]:
     """write_views, then print_saved."""
     return _print(write_views(folder), folder)
-
-
-def _load(folder: RunFolder) -> Comparison:
-    return Comparison(list(load_runs(folder.path)), folder.info().get("command", ""))
 
 
 def _print(comparison: Comparison, folder: RunFolder) -> list[Run]:
@@ -57,36 +55,58 @@ def report(argv: list[str], interrupts: Interrupts) -> int:
     if {"-h", "--help"} & set(argv):
         print(USAGE)
         return DONE
-    settings = dict(word.split("=", 1) for word in argv if "=" in word and not Path(word).is_dir())
-    folders = [Path(word) for word in argv if "=" not in word or Path(word).is_dir()]
-    if not folders:
-        raise BadInput(Problem("report", "no run folder was given.", USAGE.splitlines()[0]))
-    if len(folders) == 1 and not settings:
-        publish(RunFolder(folders[0].absolute()))
-        return DONE
-
-    out = settings.pop("out", None)
-    refuse_if_any(out_problems(out))
-    runs = [run for folder in folders for run in load_runs(folder)]
-    slo = _slo(runs[0].slo if runs else Slo(), settings)
-    for run in runs:
-        run.scored_under(slo)  # so that an unreadable file is found before a folder is made
-    info = {"status": "done", "command": command_line(["report", *argv]), "started": now(), "slo": asdict(slo)}
-    folder = RunFolder.create(out, "comparison", info)
-    folder.update(runs=list(dict.fromkeys(os.path.relpath(run.folder.path, folder.path.resolve()) for run in runs)))
-    publish(folder)
-    return DONE
+    options = parse(argv)
+    if len(options.paths) == 1 and options.only_paths and is_run_folder(options.paths[0]):
+        folder = RunFolder(options.paths[0].absolute())
+    else:
+        folder = _compare(options, command_line(["report", *argv]))
+    comparison = write_views(folder)
+    _print(comparison, folder)
+    return REGRESSED if comparison.verdict and comparison.verdict.regressions else DONE
 
 
-def _slo(slo: Slo, settings: dict[str, str]) -> Slo:
-    for key, value in settings.items():
-        if key not in _SLO_KEYS:
-            raise BadInput(Problem(key, "pdrun report has no such key.", suggest(key, [*_SLO_KEYS, "out"])))
-        try:
-            slo = replace(slo, **{key.removeprefix("slo."): float(value)})
-        except ValueError:
-            raise BadInput(
-                Problem(key, f"'{value}' is not a number.", "give one, with a point for decimals.")
-            ) from None
-    refuse_if_any(limit_problems(slo, "slo."))
-    return slo
+def _compare(options: Options, command: str) -> RunFolder:
+    """Makes a comparison's folder, once nothing is left that could refuse it."""
+    sides = Inputs.at(options.paths), Inputs.at([options.baseline] if options.baseline else [])
+    _check(options, sides)
+    slo = replace(next((run.slo for side in sides for run in side.runs if run.points), Slo()), **options.slo)
+    with tempfile.TemporaryDirectory() as scratch:
+        staged = Path(scratch).resolve()
+        new, old = (
+            [_scored(run, slo) for run in side.runs] + side.imported(staged, slo, options.gpus) for side in sides
+        )
+        runs = list({run.folder.path: run for run in (*new, *old)}.values())
+        gate = Gate([run.folder.path for run in old], options.tolerance) if options.baseline else None
+        if gate:
+            judge(Comparison(runs, gate=gate).series, gate)
+        sizing = replace(sizing_of(runs), **options.sizing)
+        info: dict[str, Any] = {"status": "done", "command": command, "started": now(), "runs": []}
+        folder = RunFolder.create(options.out, "comparison", info | {"slo": asdict(slo), "sizing": asdict(sizing)})
+        if any(staged.iterdir()):
+            shutil.copytree(staged, folder.path / IMPORTED)
+
+    def member(run: Run) -> str:
+        path = run.folder.path
+        return f"{IMPORTED}/{path.name}" if path.parent == staged else os.path.relpath(path, folder.path.resolve())
+
+    gated = {"baseline": list(map(member, old)), "tolerance": gate.tolerance} if gate else {}
+    folder.update(runs=list(map(member, runs)), **gated)
+    return folder
+
+
+def _check(options: Options, sides: tuple[Inputs, Inputs]) -> None:
+    imports = any(side.results for side in sides)
+    if options.gpus and not imports:
+        raise BadInput(Problem("gpus", "it describes another tool's results; a run knows its own.", "remove it."))
+    if imports and options.out and os.path.lexists(Path(options.out, IMPORTED)):
+        raise BadInput(Problem("out", f"{options.out} already has a folder named {IMPORTED}.", "choose another."))
+    if not sides[0].results and all(run.info["status"] == UNREADABLE for run in sides[0].runs):
+        causes = " ".join(run.info["error"].partition("\n")[0] for run in sides[0].runs)
+        raise BadInput(Problem("report", f"there is no run that can be read. {causes}".strip(), "give one."))
+
+
+def _scored(run: Run, slo: Slo) -> Run:
+    try:
+        return run.scored_under(slo)
+    except BadInput as error:
+        return unreadable(run.folder, error)

@@ -1,178 +1,165 @@
-"""One or more runs as the terminal and the page both present them: labels, the best point, and what to beware of."""
+"""One or more runs as the terminal and the page both present them: the answer, and what to beware of."""
 
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
-from sweeps.audits.evidence import FAILED, WARNING
-from sweeps.metrics import Figures
-from sweeps.results import Run
-from sweeps.settings import Level
+from engines.problems import BadInput, Problem, refuse_if_any
+from engines.settings import limit_problems
+from reports.differences import labels
+from reports.ranking import Ranking
+from reports.regression import Gate, Verdict, judge
+from reports.series import Series
+from reports.wording import listed
+from sweeps.results import NOT_STARTED, UNREADABLE, Run, load_runs
+from sweeps.run_folder import RunFolder
+from sweeps.sizing import Sizing
 
-MIN_REQUESTS_FOR_P99 = 100
+_NOT_MEASURED = {
+    "simulated": "come from a simulator, not from GPUs",
+    "predicted": "are predicted by pdrun's cost model, not measured on GPUs",
+}
 
 
 @dataclass(frozen=True)
-class Series:
-    label: str
-    run: Run
-    rows: list[Figures]
-    """In order of load."""
-
-    @property
-    def simulated(self) -> bool:
-        return bool(self.run.info["source"] != "measured")
-
-    @property
-    def best(self) -> Figures | None:
-        """The valid point with the most goodput among those that meet the SLO."""
-        target = self.run.slo.attainment
-        meeting = [
-            row for row in self.rows if row["valid"] and row["goodput_req_s"] and row["slo_attainment"] >= target
-        ]
-        return max(meeting, key=lambda row: row["goodput_req_s"], default=None)
-
-    @property
-    def open_loop(self) -> bool:
-        return any(level(row).open_loop for row in self.rows)
-
-    @property
-    def failed_audits(self) -> list[str]:
-        return [
-            f"{self.label} at {level(point.figures)} is invalid ({audit.name}). {audit.detail}"
-            for point in self.run.points
-            for audit in point.audits
-            if audit.outcome == FAILED
-        ]
-
-    @property
-    def audit_warnings(self) -> list[str]:
-        """One for each audit, from the first point that has it."""
-        audits = [audit for point in reversed(self.run.points) for audit in point.audits if audit.outcome == WARNING]
-        return list({audit.name: f"{self.label}: {audit.detail}" for audit in audits}.values())
+class Unfinished:
+    title: str
+    cause: str
+    waiting: bool
 
 
 @dataclass(frozen=True)
 class Comparison:
     runs: list[Run]
-    command: str
+    command: str = ""
+    sizing: Sizing = field(default_factory=Sizing)
+    gate: Gate | None = None
 
     @cached_property
     def series(self) -> list[Series]:
+        named = enumerate(zip(labels(self.runs, self.gate.baseline if self.gate else ()), self.runs, strict=True))
+        return [Series(f"run-{index}", label, run) for index, (label, run) in named]
+
+    @cached_property
+    def rankings(self) -> list[Ranking]:
+        """One for each set of runs that share a workload, an SLO and a source."""
+        groups: list[list[Series]] = []
+        for series in filter(lambda series: series.rows, self.series):
+            if group := next((group for group in groups if not series.mismatches(group[0])), None):
+                group.append(series)
+            else:
+                groups.append([series])
+        return [Ranking(group, self.sizing) for group in groups]
+
+    @cached_property
+    def with_points(self) -> list[Series]:
+        """The first of every ranking, then the second of each, and so on."""
+        places = {series: place for ranking in self.rankings for place, series in enumerate(ranking.ordered)}
+        return sorted(places, key=places.__getitem__)
+
+    @property
+    def featured(self) -> list[Series]:
+        """The runs that the page looks into: the first, and its baseline or else the second."""
+        runs = self.with_points
+        baseline = [self.rankings[0].baseline_of(runs[0])] if runs else []
+        return list(dict.fromkeys(filter(None, [*runs[:1], *baseline, *runs])))[:2]
+
+    @property
+    def unfinished(self) -> list[Unfinished]:
+        """Runs with the same outcome and cause are told of once. Those that only wait come last."""
+        groups: dict[tuple[bool, str, str], list[str]] = {}
+        for series in self.series:
+            if series.fact("status") != "done" or series.fact("stopped_by"):
+                waiting = series.fact("status") in NOT_STARTED
+                groups.setdefault((waiting, series.outcome, series.cause), []).append(series.label)
         return [
-            Series(label, run, sorted(run.rows(), key=lambda row: row["rate"] or row["concurrency"] or 0))
-            for label, run in zip(self._labels(), self.runs, strict=True)
+            Unfinished(f"{listed(names, 12)}: {outcome}", cause, waiting)
+            for (waiting, outcome, cause), names in sorted(groups.items(), key=lambda group: group[0][0])
         ]
 
     @property
-    def with_points(self) -> list[Series]:
-        return [series for series in self.series if series.rows]
-
-    @property
-    def unfinished(self) -> list[Series]:
-        return [series for series in self.series if series.run.info["status"] != "done"]
+    def failed_audits(self) -> list[str]:
+        return [line for series in self.series for line in series.failed_audits]
 
     @property
     def per_gpu(self) -> bool:
         """Not on a CPU, nor for an endpoint of unknown size."""
-        return all(series.run.info["gpus"] for series in self.with_points)
+        return all(series.gpus for series in self.with_points)
+
+    @cached_property
+    def verdict(self) -> Verdict | None:
+        return judge(self.series, self.gate) if self.gate else None
 
     @property
-    def source_note(self) -> str | None:
-        simulated = [series.label for series in self.series if series.simulated]
-        if not simulated:
-            return None
-        subject = "These figures" if len(simulated) == len(self.series) else f"The figures of {', '.join(simulated)}"
-        return f"{subject} come from pdrun's simulator, not from GPUs. Measure before you deploy."
+    def source_notes(self) -> dict[str, str]:
+        """By source, for those that are not measurements."""
+        notes, known = {}, [series for series in self.series if series.fact("status") != UNREADABLE]
+        for source, words in _NOT_MEASURED.items():
+            if names := [series.label for series in known if series.source == source]:
+                subject = "These figures" if len(names) == len(known) else f"The figures of {listed(names)}"
+                notes[source] = f"{subject} {words}. Measure before you deploy."
+        if reasons := dict.fromkeys(reason for reasons in self.distinct("error_band_reasons") for reason in reasons):
+            notes["predicted"] = f"{notes.get('predicted', '')} The error band is wider because {listed(reasons)}."
+        return notes
 
     def distinct(self, *path: str) -> list[Any]:
         """The different values that the runs have at this path of run.json."""
         values: list[Any] = []
-        for run in self.runs:
-            value: Any = run.info
-            for key in path:
-                value = value.get(key) if isinstance(value, dict) else None
-            if value is not None and value not in values:
+        for series in self.series:
+            if (value := series.fact(*path)) not in (None, "", *values):
                 values.append(value)
         return values
 
     @property
     def mismatches(self) -> list[str]:
-        """Why the runs cannot be ranked."""
-        measured = Comparison([series.run for series in self.with_points], self.command)
-        differ = {
-            "workloads": len(measured.distinct("workload")) > 1,
-            "SLOs": any(run.slo != measured.runs[0].slo for run in measured.runs),
-            "sources": len(measured.distinct("source")) > 1,
-        }
-        return [name for name, differs in differ.items() if differs]
+        """Why the runs are not in one ranking."""
+        firsts = [ranking.members[0] for ranking in self.rankings]
+        return list(dict.fromkeys(name for other in firsts[1:] for name in other.mismatches(firsts[0])))
+
+    def setting_of(self, ranking: Ranking) -> str:
+        """What sets it apart from the other rankings."""
+        first = ranking.members[0]
+        facts = {"workloads": first.fact("workload"), "SLOs": first.run.slo.summary, "sources": first.source}
+        return "; ".join(str(facts[name]) for name in self.mismatches)
 
     @property
     def warnings(self) -> list[str]:
         notes = list(dict.fromkeys(note for notes in self.distinct("warnings") for note in notes))
         if self.mismatches:
-            notes.append(f"The runs have different {' and '.join(self.mismatches)}, so they do not rank topologies.")
-        return notes + [warning for series in self.series for warning in series.audit_warnings]
+            differ = listed(self.mismatches)
+            notes.append(f"The runs have different {differ}, so they do not rank topologies across those.")
+        by_audit: dict[str, list[Series]] = {}
+        for series in self.series:
+            for name in series.audit_warnings:
+                by_audit.setdefault(name, []).append(series)
+        for name, (first, *others) in by_audit.items():
+            also = f" Likewise {listed(series.label for series in others)}." if others else ""
+            notes.append(f"{first.label}: {first.audit_warnings[name]}{also}")
+        return notes
 
     @property
-    def headline(self) -> str:
-        if not self.with_points:
-            return "No load point was finished."
-        key, unit = ("goodput_req_s_per_gpu", "requests/s per GPU") if self.per_gpu else ("goodput_req_s", "requests/s")
-        bests = [(series, best) for series in self.with_points if (best := series.best)]
-        if not bests:
-            return f"No valid load point met the SLO: {self.runs[0].slo.summary}."
-        several = len(self.with_points) > 1
-        if several and (self.mismatches or "cpu" in self.distinct("hardware")):
-            return (
-                f"{len(bests)} of {len(self.with_points)} runs met the SLO. They cannot be ranked against each other."
-            )
-        series, best = max(bests, key=lambda pair: pair[1][key])
-        source = f" ({series.run.info['source']})" if series.simulated else ""
-        sentence = f"{series.label} serves {number(best[key])} {unit} within the SLO{source}, at {level(best)}"
-        sentence += f": the most of the {len(self.with_points)} runs." if several else "."
-        if unsaturated := [s.label for s, top in bests if top is s.rows[-1] and s.run.info["status"] == "done"]:
-            who = ", ".join(unsaturated) if several else "It"
-            sentence += f" {who} peaked at the highest load tried: go higher to find the limit."
-        return sentence
-
-    def _labels(self) -> list[str]:
-        """The topology, and whatever else sets a run apart."""
-        differing = [key for key in ("model", "engine", "hardware", "source") if len(self.distinct(key)) > 1]
-        named = ("topology=", "model=", "engine=", "hardware=")
-        labels = [
-            " ".join(
-                [run.info["topology"], *(str(run.info[key]) for key in differing if run.info.get(key))]
-                + [
-                    override.removeprefix("topology.")
-                    for override in run.info.get("varied", [])
-                    if not override.startswith(named)
-                ]
-            )
-            for run in self.runs
-        ]
-        counts = Counter(labels)
-        return [f"{label} #{index}" if counts[label] > 1 else label for index, label in enumerate(labels, 1)]
+    def answers(self) -> list[str]:
+        """A sentence for each ranking."""
+        if len(self.rankings) > 1:
+            return [f"With {self.setting_of(ranking)}: {ranking.sentence}" for ranking in self.rankings]
+        return [ranking.sentence for ranking in self.rankings] or ["No load point was finished."]
 
 
-def level(row: Figures) -> Level:
-    return Level(row["concurrency"], row["rate"], row.get("speed"))
+def load_comparison(folder: RunFolder) -> Comparison:
+    """Of a run, a multirun or a comparison."""
+    runs, info = list(load_runs(folder.path)), folder.info()
+    try:
+        sizing = Sizing(**info["sizing"]) if "sizing" in info else sizing_of(runs)
+        baseline = [(folder.path.resolve() / member).resolve() for member in info.get("baseline", [])]
+        gate = Gate(baseline, float(info["tolerance"])) if baseline else None
+    except (KeyError, TypeError, ValueError):
+        cause = "its sizing, baseline or tolerance is not as pdrun wrote it."
+        raise BadInput(Problem(str(folder.info_file), cause, "restore it.")) from None
+    refuse_if_any(limit_problems(sizing, f"{folder.info_file}: sizing."))
+    return Comparison(runs, info.get("command", ""), sizing, gate)
 
 
-def load_text(row: Figures) -> str:
-    """For a table's first column: users, or requests/s."""
-    return number(row["rate"]) if level(row).open_loop else str(row["concurrency"])
-
-
-def number(value: float | None) -> str:
-    """About three significant digits."""
-    if value is None:
-        return "-"
-    decimals = 0 if value >= 99.95 or value == 0 else 1 if value >= 9.995 else 2 if value >= 0.1 else 3
-    return f"{value:,.{decimals}f}"
-
-
-def percent(share: float | None) -> str:
-    """Rounded down, so that a miss never reads as the target."""
-    return "-" if share is None else f"{int(share * 100 + 1e-9)}%"
+def sizing_of(runs: list[Run]) -> Sizing:
+    """Each value from the first run that has it."""
+    given = [run.info["config"].get("sizing") or {} for run in runs]
+    return Sizing(*(next(filter(None, (each.get(spec.name) for each in given)), None) for spec in fields(Sizing)))

@@ -1,18 +1,52 @@
-"""The report: one HTML file that needs no network and no scripts."""
+"""The report: one HTML file that needs no network. Its script only adds to a page that reads well without it."""
 
+import os
 import shlex
-import warnings
+from functools import cache
 from pathlib import Path
+from urllib.parse import quote
 
 import jinja2
 import yaml
 
-from reports.comparison import MIN_REQUESTS_FOR_P99, Comparison, level, load_text, number, percent
-from reports.figures import draw
+from reports import tables, wording
+from reports.comparison import Comparison
+from reports.figures.gallery import Gallery
+from reports.figures.inline import inline_svg
+from reports.figures.legend import Legend
+from reports.records import Records
+from reports.series import Series
+from sweeps.metrics import MIN_REQUESTS_FOR_P99
 from sweeps.run_folder import replacing
+
+FIGURES_FOLDER = "figures"
 
 
 def write_report(comparison: Comparison, path: Path) -> None:
+    """The page, and then each of its figures as SVG and PNG in a folder beside it."""
+    records, legend = Records(), Legend(comparison)
+    gallery = Gallery.of(comparison, legend, records)
+
+    def link(series: Series) -> str | None:
+        own = series.run.folder.report_file
+        return quote(os.fsencode(os.path.relpath(own, path.parent.resolve()))) if own.is_file() else None
+
+    page = _environment().get_template("report.html")
+    text = page.render(
+        comparison=comparison,
+        legend=legend,
+        figures=gallery.sections,
+        causes=[(series, cause) for series in comparison.with_points for cause in records.causes(series)],
+        unreadable=records.unreadable,
+        link=link,
+    )
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", errors="replace")
+    gallery.save(path.with_name(FIGURES_FOLDER))
+
+
+@cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -20,20 +54,21 @@ def write_report(comparison: Comparison, path: Path) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.globals |= {"tables": tables, "min_for_p99": MIN_REQUESTS_FOR_P99}
     environment.filters |= {
-        "number": number,
-        "percent": percent,
-        "level": level,
-        "load": load_text,
+        "number": wording.number,
+        "percent": wording.percent,
+        "listed": wording.listed,
+        "counted": wording.counted,
+        "shorten": wording.shorten,
+        "load": wording.load_with_unit,
+        "svg": inline_svg,
         "shell": shlex.join,
         "quoted": shlex.quote,
+        "yaml": _yaml,
     }
-    environment.filters["yaml"] = lambda value: yaml.safe_dump(value, sort_keys=False, allow_unicode=True)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, with its own fonts
-        charts = draw(comparison)
-    page = environment.get_template("report.html").render(
-        comparison=comparison, charts=charts, min_for_p99=MIN_REQUESTS_FOR_P99
-    )
-    with replacing(path) as scratch:
-        scratch.write_text(page, encoding="utf-8", errors="replace")
+    return environment
+
+
+def _yaml(value: object) -> str:
+    return str(yaml.dump(value, Dumper=getattr(yaml, "CSafeDumper", yaml.SafeDumper), sort_keys=False))

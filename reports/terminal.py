@@ -4,47 +4,90 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from reports.comparison import Comparison, Series, load_text, number, percent
+from reports.comparison import Comparison
+from reports.ranking import Ranking
+from reports.series import Series
+from reports.tables import ranking_table
+from reports.wording import load_text, number, percent
+from sweeps.metrics import MIN_REQUESTS_FOR_P99
+
+MAX_RUNS_IN_FULL, MAX_LINES_OF_A_KIND = 8, 10
+_LEFT_TO_THE_PAGE = ("At load", "Tokens/s", "TTFT", "TPOT")
 
 
 def print_results(console: Console, comparison: Comparison) -> None:
-    for series in comparison.with_points:
-        console.print(f"\n{series.label}, {series.run.info['model']} ({series.run.info['source']})", style="bold")
-        console.print(_table(series, comparison.per_gpu))
+    runs = [series for series in comparison.series if series.rows]
+    for series in runs if len(runs) <= MAX_RUNS_IN_FULL else []:
+        console.print(f"\n{series.label}, {series.fact('model')} ({series.source})", style="bold")
+        console.print(_points(series, comparison.per_gpu))
+        if len(runs) > 1 and series.fact("config", "load", "search"):
+            console.print(series.capacity.note, soft_wrap=True)
+    if len(runs) <= MAX_RUNS_IN_FULL and not all(s.has_reliable_p99(row) for s in runs for row in s.rows):
+        console.print(f"* from fewer than {MIN_REQUESTS_FOR_P99} requests", style="dim")
+    for ranking in comparison.rankings if len(runs) > 1 else []:
+        if len(ranking.members) > 1 or len(runs) > MAX_RUNS_IN_FULL:
+            setting = comparison.setting_of(ranking) or ranking.members[0].source
+            console.print(f"\nEach run at its best within the SLO ({setting})", style="bold")
+            console.print(_ranking(ranking))
     console.print()
-    lines = [(line, "red") for series in comparison.series for line in series.failed_audits]
-    lines += [(line, "yellow") for line in comparison.warnings]
-    for series in comparison.unfinished:
-        cause = (series.run.info.get("error") or "").partition("\n")[0]
-        lines.append(
-            (f"{series.label}: {series.run.info['status']}, with {len(series.rows)} finished points. {cause}", "red")
-        )
-    lines.append((comparison.headline, "bold"))
-    if comparison.source_note:
-        lines.append((f"SIMULATED: {comparison.source_note}", "bold yellow"))
-    for line, style in lines:
+    for line, style in _lines(comparison):
         console.print(line, style=style, soft_wrap=True)
 
 
-def _table(series: Series, per_gpu: bool) -> Table:
-    throughput = ("output_tok_s_per_gpu", "tok/s\nper GPU") if per_gpu else ("output_tok_s", "tok/s")
-    columns = {
-        **{
-            f"{name.lower()}_ms_{level}": f"{name} ms\n{level}" for name in ("TTFT", "TPOT") for level in ("p50", "p99")
-        },
-        throughput[0]: throughput[1],
-        "goodput_req_s": "goodput\nreq/s",
-    }
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0, 0, 0))
+def _lines(comparison: Comparison) -> list[tuple[str, str]]:
+    unfinished = [f"{group.title}. {group.cause.partition(chr(10))[0]}".strip() for group in comparison.unfinished]
+    lines = _some(comparison.failed_audits, "red") + _some(comparison.warnings, "yellow") + _some(unfinished, "red")
+    for index, answer in enumerate(comparison.answers):
+        ranking = comparison.rankings[index] if comparison.rankings else None
+        if ranking and ranking.limit:
+            sentence, found = ranking.limit
+            lines.append((f"{sentence} {found.evidence}{f' Try {found.override}' if found.override else ''}", ""))
+        lines.append((" ".join([answer, *(ranking.caveats if ranking else [])]), "bold"))
+    if verdict := comparison.verdict:
+        lines += _some(list(map(str, verdict.regressions)), "red")
+        lines.append((verdict.sentence, "bold red" if verdict.regressions else "bold green"))
+    return lines + [(f"{source.upper()}: {note}", "bold yellow") for source, note in comparison.source_notes.items()]
+
+
+def _some(lines: list[str], style: str) -> list[tuple[str, str]]:
+    if len(lines) > MAX_LINES_OF_A_KIND + 1:
+        lines = [*lines[:MAX_LINES_OF_A_KIND], f"The report has {len(lines) - MAX_LINES_OF_A_KIND} more."]
+    return [(line, style) for line in lines]
+
+
+def _empty_table() -> Table:
+    return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0, 0, 0))
+
+
+def _points(series: Series, per_gpu: bool) -> Table:
+    columns = {f"{name.lower()}_ms_{p}": f"{name} ms\n{p}" for name in ("TTFT", "TPOT") for p in ("p50", "p99")}
+    columns |= {"output_tok_s_per_gpu": "tok/s\nper GPU"} if per_gpu else {"output_tok_s": "tok/s"}
+    columns["goodput_req_s"] = "goodput\nreq/s"
+    table = _empty_table()
     for header in ("asked\nreq/s" if series.open_loop else "users", "errors", *columns.values(), "in\nSLO", "audit"):
         table.add_column(header, justify="right", overflow="fold")
     for row in series.rows:
+        thin = not series.has_reliable_p99(row)
         table.add_row(
             load_text(row),
             f"{row['errors']}/{row['requests']}",
-            *(number(row[key]) for key in columns),
+            *(number(row[key]) + "*" * (thin and key.endswith("p99") and row[key] is not None) for key in columns),
             percent(row["slo_attainment"]),
             "valid" if row["valid"] else "INVALID",
             style=None if row["valid"] else "red",
+        )
+    return table
+
+
+def _ranking(ranking: Ranking) -> Table:
+    content, table = ranking_table(ranking), _empty_table()
+    kept = [index for index, header in enumerate(content.headers) if not header.startswith(_LEFT_TO_THE_PAGE)]
+    for index in kept:
+        is_text = "text" in content.rows[0].cells[index].style
+        table.add_column(content.headers[index], justify="left" if is_text else "right", overflow="fold")
+    for row in content.rows:
+        cells = [row.cells[index] for index in kept]
+        table.add_row(
+            *(f"{cell.text} ({more})" if (more := cell.note or cell.interval) else cell.text for cell in cells)
         )
     return table

@@ -1,0 +1,53 @@
+"""Which figures a report has. Their number does not grow with the number of runs."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from reports.comparison import Comparison
+from reports.figures.against_load import latency_charts, throughput_charts
+from reports.figures.charts import BarChart, LineChart
+from reports.figures.drawing import Drawing, draw
+from reports.figures.legend import Legend
+from reports.figures.timelines import timeline_charts
+from reports.figures.within_points import breakdown_chart, distribution_charts
+from reports.records import Records
+from sweeps.metrics import PERCENTILES
+from sweeps.run_folder import replacing
+
+
+@dataclass
+class Gallery:
+    sections: dict[str, dict[str, list[Drawing]]] = field(default_factory=dict)
+    """By section and tab. The first tab is the one that is open."""
+
+    @classmethod
+    def of(cls, comparison: Comparison, legend: Legend, records: Records) -> "Gallery":
+        gallery, runs = cls(), comparison.with_points
+        if not runs:
+            return gallery
+        gallery._add("throughput", "", throughput_charts(comparison, legend))
+        nearest_slo_first = sorted(PERCENTILES, key=lambda level: abs(level - 100 * runs[0].run.slo.attainment))
+        for level in nearest_slo_first if len(runs) > 1 else [None]:
+            gallery._add("latency", f"p{level}", latency_charts(comparison, legend, level))
+        gallery._add("distributions", "", distribution_charts(runs, legend, records))
+        gallery._add("breakdown", "", [breakdown_chart(runs)])
+        for place, series in enumerate(comparison.featured):
+            if (telemetry := records.telemetry(series)) is not None:
+                gallery._add(
+                    "timelines", series.label, timeline_charts(series, telemetry, f"-{place + 1}" * bool(place))
+                )
+        return gallery
+
+    def _add(self, section: str, tab: str, charts: Iterable[LineChart | BarChart]) -> None:
+        if drawings := [draw(chart) for chart in charts if not chart.empty]:
+            self.sections.setdefault(section, {})[tab] = drawings
+
+    def save(self, folder: Path) -> None:
+        """The SVG files first: they are drawn already, and the time may be short."""
+        drawings = [drawing for tabs in self.sections.values() for drawings in tabs.values() for drawing in drawings]
+        for suffix in ("svg", "png"):
+            for drawing in drawings:
+                folder.mkdir(exist_ok=True)
+                with replacing(folder / f"{drawing.chart.name}.{suffix}") as scratch:
+                    scratch.write_bytes(drawing.png() if suffix == "png" else drawing.svg.encode())

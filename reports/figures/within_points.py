@@ -1,0 +1,103 @@
+"""The figures that look inside load points: how latencies are distributed, and where TTFT goes."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from reports.figures import charts
+from reports.figures.against_load import LATENCIES, slo_limit
+from reports.figures.charts import DASHES, Axis, Bar, BarChart, Entry, Line, LineChart, Look, Mark, Part
+from reports.figures.legend import Legend, source_of
+from reports.records import Records
+from reports.series import Series
+from reports.wording import exact, load_with_unit, number, percent
+from sweeps.settings import Figures
+from sweeps.telemetry.breakdown import TERMS, ttft_breakdown
+
+MAX_BARS = 14
+# Light to dark with the load, which reads in grey too.
+_RAMP = ("#7cc26b", "#35a58b", "#25848e", "#33638d", "#443a83", "#2a0a3d")
+_TERM_LOOKS = {  # waiting is hatched, and work is solid
+    "client": Look(charts.INK, fill="hatched"),
+    "router": Look(charts.GREY, fill="solid"),
+    "prefill intake": Look(charts.SKY, fill="solid"),
+    "prefill queue": Look(charts.BLUE, fill="hatched"),
+    "prefill": Look(charts.BLUE, fill="solid"),
+    "decode intake": Look(charts.AMBER, fill="solid"),
+    "transfer": Look(charts.GREEN, fill="solid"),
+    "decode queue": Look(charts.ORANGE, fill="hatched"),
+    "first decode step": Look(charts.ORANGE, fill="solid"),
+}
+
+
+def distribution_charts(runs: list[Series], legend: Legend, records: Records) -> Iterator[LineChart]:
+    """One run at each load, or each coloured run at its best."""
+    curves = []
+    if len(runs) == 1:
+        rows = _spread(runs[0], [row for row in runs[0].rows if row["valid"]] or runs[0].rows, len(_RAMP))
+        for index, (row, curve) in enumerate(zip(rows, records.quantiles(runs[0], rows), strict=True)):
+            shade = len(_RAMP) - 1 - (len(rows) - 1 - index) * (len(_RAMP) - 1) // max(1, len(rows) - 1)
+            look = Look(_RAMP[shade], dashes=DASHES[(len(rows) - 1 - index) % 2])
+            curves.append((Entry(f"load-{index}", _load_label(row), look), curve))
+    for series in legend.coloured if len(runs) > 1 else []:
+        label = f"{series.label}, {_load_label(series.shown_row)}"
+        entry = replace(legend.entry(series), label=label)
+        curves.append((entry, records.quantiles(series, [series.shown_row])[0]))
+    for name, title in LATENCIES.items():
+        lines = []
+        for entry, curve in curves:
+            tips = [f"{entry.label}\n{percent(share)} of requests within {exact(ms)} ms" for ms, share in curve[name]]
+            marks = [Mark(ms, 100 * share, tip) for (ms, share), tip in zip(curve[name], tips, strict=True)]
+            lines.append(Line(entry, marks, mark_every=max(1, len(marks) // 4)))
+        yield LineChart(
+            name=f"{title.lower()}-distribution",
+            title=f"Distribution of {title}",
+            source=source_of(runs),
+            x=Axis(f"{title} (ms)", log=True, limit=slo_limit(runs, name)),
+            y=Axis("% of requests within", ticks=[0, 25, 50, 75, 100], top=104),
+            lines=lines,
+        )
+
+
+def breakdown_chart(runs: list[Series]) -> BarChart:
+    """One run at each load, or each run at its best. In shares, since TTFT grows a hundredfold over a sweep."""
+    if len(runs) == 1:
+        places = [(_load_label(row), runs[0], row) for row in _spread(runs[0], runs[0].rows, MAX_BARS)]
+    else:
+        places = [(f"{series.label}, {_load_label(series.shown_row)}", series, series.shown_row) for series in runs]
+    entries = {term: Entry(f"term-{index}", term, _look(term)) for index, term in enumerate(TERMS)}
+    bars: list[Bar] = []
+    for label, series, row in places:
+        if len(bars) < MAX_BARS and (breakdown := ttft_breakdown(series.point_at(row))) and breakdown.ttft_ms:
+            whole = breakdown.ttft_ms
+            parts = [
+                Part(entries[term], 100 * ms / whole, f"{label}\n{term}: {exact(ms)} ms, {ms / whole:.1%} of TTFT")
+                for term, ms in breakdown.terms_ms.items()
+            ]
+            bars.append(Bar(label, parts, f"{number(whole)} ms"))
+    sizes = [sum(part.size for part in bar.parts) for bar in bars]
+    visible = {part.entry for bar in bars for part in bar.parts if part.size >= 0.2}
+    return BarChart(
+        name="ttft-breakdown",
+        title="Mean TTFT by stage",
+        caption="Hatched stages are waits. What a bar lacks of 100% is time that no timer covers.",
+        source=source_of(runs),
+        x=Axis("% of the TTFT that the client saw", top=max([100, *sizes])),
+        bars=bars,
+        legend=[entry for entry in entries.values() if entry in visible],
+    )
+
+
+def _look(term: str) -> Look:
+    return _TERM_LOOKS.get(term, Look(charts.PINK, fill="solid"))
+
+
+def _load_label(row: Figures) -> str:
+    return load_with_unit(row) + ("" if row["valid"] else " (invalid)")
+
+
+def _spread(series: Series, rows: list[Figures], most: int) -> list[Figures]:
+    """Evenly over the sweep, with the best among them."""
+    if len(rows) <= most:
+        return rows
+    kept = {round(step * (len(rows) - 1) / (most - 2)) for step in range(most - 1)}
+    return [row for index, row in enumerate(rows) if index in kept or row is series.best]

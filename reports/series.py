@@ -1,0 +1,160 @@
+"""One run as the terminal and the page present it."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from reports.wording import listed
+from sweeps.audits.evidence import FAILED, WARNING
+from sweeps.capacity import INVALID, Capacity
+from sweeps.metrics import MIN_REQUESTS_FOR_P99
+from sweeps.peers.result import same_lengths
+from sweeps.results import NOT_STARTED, UNREADABLE, Point, Run
+from sweeps.rungs import level_of
+from sweeps.settings import Figures
+from sweeps.telemetry.bottleneck import Bottleneck, bottleneck
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    key: str
+    """Unique on the page, and free of users' text."""
+    label: str
+    run: Run
+
+    def fact(self, *path: str) -> Any:
+        """From run.json, which has few keys if the run never started or cannot be read."""
+        value: Any = self.run.info
+        for key in path:
+            value = value.get(key) if isinstance(value, dict) else None
+        return value
+
+    @cached_property
+    def rows(self) -> list[Figures]:
+        """One for each level, in order of load."""
+        return self.run.level_rows()
+
+    @cached_property
+    def capacity(self) -> Capacity:
+        return self.run.capacity()
+
+    @property
+    def best(self) -> Figures | None:
+        """The valid level with the most goodput among those that meet the SLO."""
+        return self.capacity.row
+
+    @property
+    def shown_row(self) -> Figures:
+        """The level that stands for the run: its best, or else its lightest."""
+        return self.best or self.rows[0]
+
+    @property
+    def source(self) -> str:
+        return str(self.fact("source"))
+
+    @property
+    def gpus(self) -> int | None:
+        """None on a CPU, and for an endpoint of unknown size."""
+        return self.fact("gpus") or None
+
+    @property
+    def scored(self) -> bool:
+        """Another tool's summary has no requests to hold against the SLO."""
+        return any(row["slo_attainment"] is not None for row in self.rows)
+
+    @property
+    def open_loop(self) -> bool:
+        return any(level_of(row).open_loop for row in self.rows)
+
+    @property
+    def aggregated(self) -> bool:
+        return bool(self.fact("config", "topology", "agg", "workers")) or self._named(r"\d*agg\b")
+
+    @property
+    def disaggregated(self) -> bool:
+        launched = self.fact("engine") != "endpoint" and self.fact("config", "topology", "prefill", "workers")
+        return bool(launched) or self._named(r"\d+p.*\d+d")
+
+    def _named(self, pattern: str) -> bool:
+        return bool(re.match(pattern, str(self.fact("topology"))))
+
+    def meets_slo(self, row: Figures) -> bool:
+        return bool(row["goodput_req_s"] and row["slo_attainment"] >= self.run.slo.attainment)
+
+    def has_reliable_p99(self, row: Figures) -> bool:
+        return bool(row.get("p99_reliable", row["requests"] - row["errors"] >= MIN_REQUESTS_FOR_P99))
+
+    @property
+    def interval_name(self) -> str:
+        return "error band" if self.source == "predicted" else "95% interval"
+
+    def mismatches(self, other: "Series") -> list[str]:
+        """What keeps the two from being compared. Both have points."""
+        same = {
+            "workloads": self._has_workload_of(other),
+            "SLOs": self.run.slo == other.run.slo,
+            "sources": self.source == other.source,
+        }
+        return [name for name, agrees in same.items() if not agrees]
+
+    def _has_workload_of(self, other: "Series") -> bool:
+        """Other tools do not describe theirs, so there the lengths that were served decide."""
+        if not (self.fact("imported_from") or other.fact("imported_from")):
+            return bool(self.fact("workload") == other.fact("workload"))
+        return same_lengths(self.rows[0], other.rows[0])
+
+    def point_at(self, row: Figures) -> Point:
+        """Of a level's repeats, the last valid one."""
+        points = [point for point in self.run.points if point.figures["point"] in row["points"]]
+        return next((point for point in reversed(points) if point.figures["valid"]), points[-1])
+
+    def bottleneck_at(self, row: Figures) -> Bottleneck | None:
+        return self._bottlenecks[self.point_at(row).figures["point"]]
+
+    @cached_property
+    def _bottlenecks(self) -> dict[int, Bottleneck | None]:
+        return {point.figures["point"]: bottleneck(self.run, point) for point in map(self.point_at, self.rows)}
+
+    @property
+    def limiting_row(self) -> Figures:
+        """The level that shows what keeps the run from serving more."""
+        return self.capacity.above or self.rows[-1]
+
+    @property
+    def shortfall(self) -> str:
+        """Why it has no best level."""
+        if not self.scored:
+            return "summary only"
+        return "invalid" if self.capacity.limit == INVALID else "SLO not met"
+
+    @property
+    def outcome(self) -> str:
+        """Of a run that is not done."""
+        status, finished = self.fact("status"), len(self.run.points)
+        if status in (*NOT_STARTED, "refused", UNREADABLE) and not finished:
+            return {"refused": "skipped", "pending": "not started yet"}.get(status, str(status))
+        return f"{status}, with {finished} finished point{'' if finished == 1 else 's'}"
+
+    @property
+    def cause(self) -> str:
+        return str(self.fact("error") or self.fact("stopped_by") or "")
+
+    @property
+    def failed_audits(self) -> list[str]:
+        """One for each audit, with what it saw at the first point that failed it."""
+        failures: dict[str, list[tuple[str, str]]] = {}
+        for point in self.run.points:
+            for audit in filter(lambda audit: audit.outcome == FAILED, point.audits):
+                failures.setdefault(audit.name, []).append((str(level_of(point.figures)), audit.detail))
+        lines = []
+        for name, ((level, detail), *others) in failures.items():
+            also = f" It also failed at {listed(where for where, _ in others)}." if others else ""
+            lines.append(f"{self.label} at {level} is invalid ({name}). {detail}{also}")
+        return lines
+
+    @property
+    def audit_warnings(self) -> dict[str, str]:
+        """By audit, from the first point that has it."""
+        audits = [audit for point in reversed(self.run.points) for audit in point.audits if audit.outcome == WARNING]
+        return {audit.name: audit.detail for audit in audits}

@@ -1,0 +1,61 @@
+"""Numbers, loads and lists as the page and the terminal write them."""
+
+import math
+from collections.abc import Iterable
+
+from sweeps.rungs import level_of
+from sweeps.settings import Figures
+
+
+def number(value: float | None) -> str:
+    """About three significant digits."""
+    if value is None:
+        return "-"
+    size = abs(value)
+    if 0 < size < 0.01:
+        return f"{value:.{1 - math.floor(math.log10(size))}f}" if size > 1e-6 else "0"
+    decimals = 0 if size >= 99.95 or size == 0 else 1 if size >= 9.995 else 2 if size >= 0.1 else 3
+    return f"{value:,.{decimals}f}"
+
+
+def exact(value: float) -> str:
+    """As summary.csv has it, to six digits."""
+    return f"{value:,.0f}" if abs(value) >= 1e5 else f"{value:,.6g}"
+
+
+def percent(share: float | None) -> str:
+    """Rounded down, so that a miss never reads as the target."""
+    if share is None:
+        return "-"
+    return f"{int(share * 1000 + 1e-9) / 10}%" if 0.99 < share < 1 else f"{int(share * 100 + 1e-9)}%"
+
+
+def interval_of(row: Figures, name: str) -> tuple[float, float] | None:
+    low, high = row.get(f"{name}_low"), row.get(f"{name}_high")
+    return None if low is None or high is None else (low, high)
+
+
+def load_text(row: Figures) -> str:
+    """For a table's first column: users, or requests/s."""
+    return number(row["rate"]) if level_of(row).open_loop else str(row["concurrency"])
+
+
+def load_with_unit(row: Figures) -> str:
+    return f"{number(row['rate'])} req/s" if level_of(row).open_loop else counted(row["concurrency"] or 0, "user")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Iterable[str], most: int = 4) -> str:
+    words = list(names)
+    if len(words) > most:
+        words[most - 1 :] = [f"{len(words) - most + 1} others"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def shorten(text: str, most: int) -> str:
+    """One printable line. The middle goes, since labels differ at their ends."""
+    text = "".join(char if char.isprintable() else " " for char in text)
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[len(text) - (most - 1) // 2 :]}"

@@ -1,0 +1,1 @@
+"""Other load generators' result files, turned into run folders."""

@@ -1,0 +1,37 @@
+import pytest
+
+from orchestrator import api
+from tests.rigs.command import ROOT
+from tests.rigs.studies import FAST, SLOW, study
+
+
+def test_folders_load_as_dataframes_and_can_be_rescored():
+    first, second = study("a", "3agg", {6: FAST, 9: SLOW}, samples=2), study("b", "1p1d", {6: FAST, 9: FAST}, samples=2)
+    results = api.load(first.path, "b")
+    assert results.answer.startswith("1p1d is the best")
+    assert list(results.summary.label) == ["3agg", "3agg", "1p1d", "1p1d"]
+    assert results.requests.groupby(["label", "point"]).size().tolist() == [200] * 4
+    assert results.ranking[["label", "rate", "best"]].to_numpy().tolist() == [["1p1d", 9, True], ["3agg", 6, False]]
+    assert results.levels.set_index(["label", "rate"]).override["3agg", 9] == "topology.agg.workers=4"
+    assert set(results.audits.outcome) == {"passed"}
+    assert len(results.telemetry) == 5 * 3 * 2 * 2
+    assert results.under(ttft_ms=9000).summary.slo_attainment.tolist() == [1] * 4
+    assert results.summary.slo_attainment.tolist() == [1, 0, 1, 1]
+    with pytest.raises(api.BadInput, match=r"slo\.attainment"):
+        api.load(second.path).under(attainment=90)
+
+
+def test_an_old_folder_has_empty_tables_for_what_it_lacks():
+    results = api.load(ROOT / "tests/data/run_format_1")
+    assert results.telemetry.empty
+    assert {"label", "metric", "value"} <= set(results.telemetry)
+    assert results.summary.rate.isna().all()
+
+
+def test_run_returns_the_commands_folder_or_raises_its_error(tmp_path, capsys):
+    results = api.run("topology=2p1d", "dry_run=true", "out=a b")
+    assert (results.folder, results.exit_status, results.info["2p1d"]["gpus"]) == (tmp_path / "a b", 0, 3)
+    assert "nothing was started" in capsys.readouterr().out
+    with pytest.raises(api.RunError, match="no prefill worker") as refusal:
+        api.run("topology=0p1d", quiet=True)
+    assert (refusal.value.exit_status, refusal.value.results) == (2, None)
