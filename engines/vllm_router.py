@@ -15,7 +15,6 @@ MANAGED_FLAGS = {
     **dict.fromkeys(("host", "port", "prometheus-host", "prometheus-port"), "launcher.port"),
     **dict.fromkeys(("worker-urls", "prefill", "decode", "vllm-pd-disaggregation"), "topology"),
     "kv-connector": "engine.transfer",
-    "api-key": "PDRUN_API_KEY in the environment, which no log shows",
 }
 
 

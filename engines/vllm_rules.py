@@ -40,7 +40,6 @@ MANAGED_FLAGS = {
         "model.quantization": "quantization",
         "launcher.visible_devices": "device-ids",
         "launcher.port": "host port master-addr master-port data-parallel-address data-parallel-rpc-port",
-        "PDRUN_API_KEY in the environment, which no log shows": "api-key",
     }.items()
     for flag in flags.split()
 }

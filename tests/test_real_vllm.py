@@ -9,21 +9,27 @@ from dataclasses import replace
 import pandas as pd
 import pytest
 
+from engines.process import Front, Network, NodeBinding
+from engines.vllm import PARSER, with_profiler
 from engines.vllm_metrics import COUNTERS
+from engines.vllm_router import POLICIES, router_process
+from orchestrator.launch import ports
 from orchestrator.launch.observer import read_counters
 from sweeps.audits.evidence import Subject
 from sweeps.client.target import Target
 from sweeps.settings import Workload
 from sweeps.sweep import Snapshot
 from tests.rigs.clients import client, complete, metric, prompt_tokens, samples
-from tests.rigs.command import ROOT, Pdrun, wait_until
-from tests.rigs.planning import PUBLISHED, VLLM_DRY_RUN, processes_for
+from tests.rigs.command import Pdrun, wait_until
+from tests.rigs.grids import engine_commands, parsed
+from tests.rigs.planning import PUBLISHED, VLLM_DRY_RUN, job_for
 from tests.rigs.sweeping import Quiet, failed, measure
 
 pytestmark = pytest.mark.vllm
 LAUNCH_S = 900
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = ("model=tiny", "engine=vllm", "hardware=cpu")
+UNCHECKED = "engine.check_arguments=false"  # saves an import of vLLM
 PROMPTS = [
     "The capital of France is",
     "def fibonacci(n):",
@@ -31,8 +37,17 @@ PROMPTS = [
     "The secret word is river. " + "Remember it well, and tell nobody. " * 30 + "The secret word is",
     "1, 1, 2, 3, 5, 8,",
 ]
+GRID = [
+    "model=tiny model.quantization=fp8 topology=agg-pp2",
+    *(
+        f"model=deepseek_r1 topology={topology} {router}"
+        for topology in ("2p-tp4_2d-tp4", "1p-tp8_1d-tp16", "1p-tp8_1d-dp16-ep16", "2agg-tp8-pp2", "agg-tp16-dp2-ep32")
+        for router in ("", "engine.router=native", "engine.router=native engine.transfer=mooncake")
+    ),
+    *(f"engine.router=native engine.routing={policy}" for policy in POLICIES),
+]
 EVERY_SETTING = (
-    "model=deepseek_r1 hardware.memory_gib=400 hardware.gpus_per_node=16 topology=1p-tp4_1d-tp2-dp2-ep4 "
+    "model=deepseek_r1 topology=1p-tp4_1d-tp2-dp2-ep4 "
     "model.dummy_weights=true model.trust_remote_code=true model.dtype=float16 topology.decode.kv_tokens=6400 "
     "topology.decode.block_size=64 topology.decode.max_num_seqs=48 topology.decode.max_num_batched_tokens=2000 "
     "topology.decode.chunked_prefill=false topology.decode.prefix_caching=false topology.decode.eager=true "
@@ -41,25 +56,32 @@ EVERY_SETTING = (
 )
 
 
-def parse_with_vllm(python, workers):
-    lines = json.dumps([worker.argv[1:] for worker in workers])
-    result = subprocess.run([python, ROOT / "tests/rigs/vllm_parser.py"], input=lines, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout.splitlines()[-1])
-
-
-def test_vllms_parser_reads_our_gpu_command_lines_as_meant(vllm_python, monkeypatch):
+def test_vllms_parsers_read_our_command_lines_as_meant(vllm_python, monkeypatch):
     monkeypatch.setenv("VLLM_NO_USAGE_STATS", "1")
-    lines = [*PUBLISHED.values(), "model=tiny model.quantization=fp8 topology=agg-pp2", EVERY_SETTING]
-    workers = [p for line in lines for p in processes_for(f"{VLLM_DRY_RUN} {line}").values() if p.role != "router"]
-    parsed = parse_with_vllm(vllm_python, workers)
-    for worker, args in zip(workers, parsed, strict=True):
+    lines = [*PUBLISHED.values(), *GRID, EVERY_SETTING]
+    commands = engine_commands(*(f"engine=vllm {line}" for line in lines))
+    commands[:0] = [with_profiler(commands[0], tool, "/traces") for tool in ("torch", "nsys")]
+    mistakes = "engine.router=native engine.router_args.policy=best topology.agg.args.sead=1 topology=agg"
+    *found, worker, router = parsed(PARSER, vllm_python, commands + engine_commands(f"engine=vllm {mistakes}"))
+    assert ("unrecognized arguments: --sead" in worker, "invalid choice: 'best'" in router) == (True, True)
+    assert [args for args in found if isinstance(args, str)] == []
+    for process, args in zip(commands, found, strict=True):
+        if process.role == "router":
+            urls = args["worker_urls"] + args["prefill_urls"] + args["decode_urls"]
+            assert (args["port"], len(urls), args["disable_retries"]) == (
+                process.ports[0],
+                len(process.waits_for),
+                True,
+            )
+            continue
         sizes = [args[f"{kind}_parallel_size"] for kind in ("tensor", "pipeline", "data")]
-        assert sizes[0] * sizes[1] * sizes[2] == len(worker.gpus)
-        assert (args["model_tag"], args["port"]) == (worker.argv[2], worker.ports[0])
+        assert sizes[0] * sizes[1] * sizes[2] == len(process.gpus) * args["nnodes"]
+        assert (args["model_tag"], args["node_rank"]) == (process.argv[2], process.node_rank)
+        assert args["headless"] if process.node_rank else args["port"] == process.ports[0]
         role = (args["kv_transfer_config"] or {}).get("kv_role")
-        assert role == {"prefill": "kv_producer", "decode": "kv_consumer", "agg": None}[worker.role]
-    assert [(args["gpu_memory_utilization"], args["kv_cache_dtype"]) for args in parsed[:3]] == [
+        assert role == {"prefill": "kv_producer", "decode": "kv_consumer", "agg": None}[process.role]
+    assert [args["profiler_config"]["profiler"] for args in found[:2]] == ["torch", "cuda"]
+    assert [(args["gpu_memory_utilization"], args["kv_cache_dtype"]) for args in found[2:5]] == [
         (0.9, "fp8"),
         (0.9, "fp8"),
         (0.5, "fp8"),
@@ -79,8 +101,8 @@ def test_vllms_parser_reads_our_gpu_command_lines_as_meant(vllm_python, monkeypa
         "async_scheduling": False,
         "cudagraph_capture_sizes": [1, 2],
     }
-    assert {key: parsed[-1][key] for key in meant} == meant
-    assert parsed[-1]["kv_transfer_config"]["kv_connector_extra_config"] == {"num_threads": 2}
+    assert {key: found[-1][key] for key in meant} == meant
+    assert found[-1]["kv_transfer_config"]["kv_connector_extra_config"] == {"num_threads": 2}
 
 
 def test_the_main_job(pdrun, vllm_python):
@@ -108,18 +130,21 @@ def test_the_main_job(pdrun, vllm_python):
     assert "simulated" not in (run.folder / "report.html").read_text().lower()
 
 
-def test_dummy_weights_need_no_hub(pdrun, vllm_python):
+def test_vllm_router_serves_a_sweep_whose_dummy_weights_need_no_hub(pdrun, vllm_python):
     small = ("model.shape.layers=2", "model.dummy_weights=true", "workload.api=chat", "load.concurrency=[2]")
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": "empty"}
-    run = pdrun.run("topology=agg", *TINY, f"engine.python={vllm_python}", *small, env=offline, timeout_s=LAUNCH_S)
-    assert [(row["input_tokens_mean"], row["flags"]) for row in run.summary()] == [("128.0", "")]
+    native = ("topology=1p1d", "engine.router=native", f"engine.python={vllm_python}", UNCHECKED)
+    run = pdrun.run(*TINY, *native, *small, env={"HF_HUB_OFFLINE": "1", "HF_HOME": "empty"}, timeout_s=LAUNCH_S)
+    assert [(row["input_tokens_mean"], row["flags"]) for row in run.summary()] == [("128.0", "shared_device:warning")]
+    assert run.planned("router")["argv"][2] == "vllm_router.launch_router"
+    (point,) = run.json("points.json")
+    assert point["counters"]["decode"]["decode-0"]["tokens_transferred"] > 100 * point["figures"]["requests"]
 
 
 @pytest.fixture(scope="module")
 def urls(vllm_python, tmp_path_factory):
     """Two deployments at once, shared by the tests below."""
     with Pdrun(tmp_path_factory.mktemp("vllm")) as pdrun:
-        common = ("serve", *TINY, f"engine.python={vllm_python}", "model.max_len=2048")
+        common = ("serve", *TINY, f"engine.python={vllm_python}", "model.max_len=2048", UNCHECKED)
         runs = {name: pdrun.start(*common, f"topology={name}", f"out={name}") for name in ("2p1d", "agg")}
         routers = {name: run.url(LAUNCH_S) for name, run in runs.items()}
         yield routers | {p["name"]: p["url"] for run in runs.values() for p in run.json("plan.json")["processes"]}
@@ -135,6 +160,28 @@ def test_greedy_text_equals_the_aggregated_servers_and_its_kv_was_transferred(ur
     assert texts == [complete(urls["agg-0"], prompt, 16).json()["choices"][0]["text"] for prompt in PROMPTS]
     assert len(set(texts)) == len(PROMPTS)
     assert decode_counters() == [before[0] + sum(reply["usage"]["prompt_tokens"] for reply in replies), before[1]]
+
+
+@pytest.mark.parametrize(("topology", "routing"), [("2p1d", "kv_aware"), ("agg", "least_loaded")])
+def test_vllm_router_counts_the_running_workers_and_gives_their_text(urls, vllm_python, topology, routing):
+    job = job_for(f"{VLLM_DRY_RUN} engine.router=native engine.routing={routing} topology={topology}")
+    servers = [replace(worker, url=urls[worker.name]) for worker in job.plan().workers]
+    with ports.reserve("127.0.0.1", 2, ports.ephemeral_range()) as port:
+        network = Network({"here": NodeBinding("127.0.0.1", port)}, Front())
+        router = router_process(job.engine.serving, vllm_python, servers, network)
+        with subprocess.Popen(router.argv, env=os.environ | router.env) as running:
+            try:
+                wait_until(lambda: not ports.is_free("127.0.0.1", port) or running.poll())
+                assert job.engine.is_ready(router, client.get(router.url + router.health_path).text)
+                ours, theirs = (complete(url, PROMPTS[0], 2, model=MODEL) for url in (router.url, urls["agg-0"]))
+                assert ours.json()["choices"][0]["text"] == theirs.json()["choices"][0]["text"]
+            finally:
+                running.kill()
+
+
+def test_a_running_worker_reports_the_settings_that_must_agree(urls):
+    report = client.get(f"{urls['decode-0']}/metrics").text
+    assert job_for(VLLM_DRY_RUN).engine.must_agree(report) == {"model.kv_dtype": "auto", "block_size": "128"}
 
 
 def test_chat_and_models(urls):
