@@ -8,7 +8,7 @@ from typing import Literal
 from urllib.parse import quote
 
 from engines.adapter import Engine, EngineSettings, Needs, Serving, Symptom
-from engines.dynamo_backends import BACKENDS, Backend
+from engines.dynamo_backends import BACKENDS, CHECKED, PACKAGE, Backend
 from engines.dynamo_runtime import HOST_ENV, NAMESPACE, PROGRAMS, Runtime, plan_runtime
 from engines.flags import Flags, managed_env_problems, managed_flag_problems, passed_flags, release, spell_flags
 from engines.problems import BadInput, Problem, suggest
@@ -16,8 +16,6 @@ from engines.process import Network, Process, Worker, base_url
 from engines.proxy.launch import pinned_routes
 from engines.proxy.routing import PIN_HEADER
 
-PACKAGE = "ai-dynamo"
-CHECKED = (1, 6)
 ROUTER_MODES = {"round_robin": "round-robin", "least_loaded": "least-loaded", "kv_aware": "kv", "random": "random"}
 WORKER_TYPES = {"prefill": "prefill", "decode": "decode", "agg": "aggregated"}
 PINS = {"prefill": "x-dynamo-prefill-instance-id", **dict.fromkeys(("decode", "agg"), "x-dynamo-worker-instance-id")}

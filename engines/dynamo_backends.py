@@ -14,8 +14,10 @@ from engines.problems import Problem
 from engines.process import Network, Process, Worker, own_python
 from engines.topology import Role
 
+PACKAGE = "ai-dynamo"
+CHECKED = (1, 6)
 PINNED = {"vllm": "0.31.0", "nixl": "1.4.1", "sglang": "0.5.21"}
-"""What the extras of Dynamo 1.6 install."""
+"""What the extras of that release install."""
 _PROFILE_PATHS = ("/engine/control/start_profile", "/engine/control/stop_profile")
 
 
@@ -102,6 +104,11 @@ class VllmBackend(Backend):
     def problems(self) -> Iterator[Problem]:
         if install := self.serving.install:
             yield from vllm_rules.install_problems(self.serving, install, "'ai-dynamo[vllm]'", release(PINNED["nixl"]))
+            made_for_it = release(install.versions.get(PACKAGE, "")) == CHECKED
+            if made_for_it and vllm_rules.installed_release(self.serving) > release(PINNED["vllm"]):
+                cause = f"Dynamo 1.6 imports what vLLM {install.versions['vllm']} no longer has."
+                fix = f"give Dynamo an environment of its own, with vllm=={PINNED['vllm']}."
+                yield Problem("engine.python", cause, fix)
         yield from vllm_rules.worker_problems(self.serving)
 
     def role_problems(self) -> Iterator[Problem]:

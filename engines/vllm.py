@@ -72,7 +72,9 @@ def agreed_settings(serving: Serving, metrics: str) -> dict[str, str]:
 
 
 def with_profiler(process: Process, tool: Literal["torch", "nsys"], folder: str) -> Process:
-    config = {"profiler": "torch", "torch_profiler_dir": folder} if tool == "torch" else {"profiler": "cuda"}
+    # Python's stacks, and the API server's own trace, take minutes to write, during which the worker serves nobody.
+    lean = {"ignore_frontend": True, "torch_profiler_with_stack": False}
+    config = {"profiler": "torch", "torch_profiler_dir": folder, **lean} if tool == "torch" else {"profiler": "cuda"}
     env = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"} if tool == "nsys" else {}  # Nsight loses forked ranks
     return replace(process, argv=(*process.argv, *spell({"profiler-config": config})), env=env | process.env)
 

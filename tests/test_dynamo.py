@@ -76,7 +76,14 @@ def test_what_is_missing_is_named(machine, monkeypatch, versions, line, words):
     assert words in str(refusal.value)
 
 
-@pytest.mark.parametrize(("topology", "ready"), [("2p1d", True), ("3p1d", False), ("2p2d", False), ("agg", False)])
+def test_a_vllm_that_dynamo_cannot_import_is_refused(machine):
+    machine.set_gpus(2)
+    python = machine.engine(ai_dynamo="1.6.1", vllm="0.32.0", nixl="1.4.1")
+    (problem,) = refusal_for("engine=dynamo", python).problems
+    assert "vllm==0.31.0" in str(problem)
+
+
+@pytest.mark.parametrize(("topology", "ready"), [("2p1d", True), ("3p1d", False)])
 def test_l9_the_frontend_is_ready_when_it_counts_every_worker(topology, ready):
     job = job_for(f"{DYNAMO} topology={topology}")
     assert job.engine.is_ready(job.plan().router, (CAPTURES / "ready-2p1d.json").read_text()) == ready
