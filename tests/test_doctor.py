@@ -77,7 +77,7 @@ def test_gpus_without_an_engine_fail_with_the_install_hint(check, machine):
 def test_a_held_gpu_is_named_with_its_holder_and_not_measured(check, machine):
     machine.set_gpus(3, busy=[0])
     machine.set_activity(utilisation=90, holders=[(0, os.getpid(), 70 * 1024), (0, 2**22 + 1, 512)])
-    said = check(*engine_with_torch(machine), expect=1)
+    said = check(*engine_with_torch(machine))
     holder = f"{psutil.Process().name()} of {getpass.getuser()} (pid {os.getpid()}) with 70.0 GiB"
     assert f"held by {holder}, pid 4194305 with 0.5 GiB" in said
     assert "GPU 0 has 1.0 GiB free" in said and "vllm 0.33.0" in said and "Driver 580.65.06" in said
@@ -96,7 +96,7 @@ def test_a_gpus_profile_is_picked_up_by_name_and_by_auto(check, machine, devices
     machine.set_gpus(4)
     said = check(*engine_with_torch(machine), "topology=agg", f"launcher.visible_devices={devices}")
     assert UUIDS[2][4:] in said.partition("Timed")[2] and "Wrote conf/hardware/h100-measured.yaml" in said
-    for line in ("engine=sim hardware=h100-measured",):
+    for line in ("engine=sim hardware=h100-measured", "engine=sim"):
         hardware = job_for(line).config.hardware
         assert (hardware.name, hardware.rates, hardware.memory_gib) == ("h100-measured", "measured", 79.1)
         assert (hardware.bf16_tflops, hardware.memory_gb_s) == (687, 3010)
@@ -157,6 +157,15 @@ def test_a_gated_model_fails_and_no_weights_are_asked_for(pdrun, machine, tmp_pa
         run = pdrun.run("doctor", *engine_with_torch(machine)[:2], "doctor.measure=false", env=env, expect=1)
     assert "is gated" in run.stdout and "HF_TOKEN" in run.stdout
     assert any(path.endswith("config.json") for path in asked) and not any("safetensors" in path for path in asked)
+
+
+@pytest.mark.slurm
+def test_a_real_slurm_is_asked_and_given_no_job(slurm, machine):
+    two_nodes = ("doctor", "launcher=slurm", "topology=4p-tp2_1d-tp8")
+    well = slurm.run(*two_nodes, "engine=sim")
+    assert "sbatch would take 2 nodes with 8 GPUs each" in well.stdout and "srun --gpus=2" in well.stdout
+    ill = slurm.run(*two_nodes, machine.engine(), DUMMY, "launcher.partition=nowhere", expect=1)
+    assert "there is no partition 'nowhere'" in ill.stdout and "vLLM is not installed" in ill.stdout
 
 
 @pytest.mark.vllm

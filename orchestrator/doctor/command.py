@@ -18,6 +18,7 @@ from orchestrator.facts.gpus import Gpu, detect_gpus
 from orchestrator.interrupts import Interrupts
 from orchestrator.job import Job
 from orchestrator.preflight import preflight
+from orchestrator.slurm.checks import cluster_problems
 
 _STYLES = {OK: "green", NOTE: "dim", WARNING: "yellow", FAILED: "bold red"}
 
@@ -34,14 +35,14 @@ def doctor(argv: list[str], interrupts: Interrupts) -> int:
     if composer.args.cfg:
         composer.print_config(composed)
         return exit_status.DONE
-    config = replace(request.config, dry_run=False)
-    refuse_if_any([*config_problems(config), *name_problems(config.doctor.name)])
+    refuse_if_any([*config_problems(request.config), *name_problems(request.config.doctor.name)])
+    config = replace(request.config, dry_run=False, launcher=replace(request.config.launcher, gpu_wait_s=0))
 
     shown: list[Finding] = []
     for title, findings in _sections(composer, config, gpus, request.notes):
         display.heading(title)
         for finding in _guarded(findings):
-            if finding.outcome != FAILED or finding not in shown:  # preflight repeats what the model's check found
+            if finding.outcome != FAILED or finding not in shown:  # preflight repeats what earlier checks found
                 _show(finding)
                 shown.append(finding)
     failures, warnings = (sum(finding.outcome == outcome for finding in shown) for outcome in (FAILED, WARNING))
@@ -61,9 +62,26 @@ def _sections(
         yield "GPUs", gpu_findings(gpus)
         yield "Model", model_findings(config)
     yield "Limits", limit_findings(real, real and config.topology.disaggregated and not config.hardware.is_cpu)
+    if config.launcher.on_slurm:
+        yield "Slurm", _slurm_findings(config)
     yield "This run", _run_findings(config, gpus, notes)
     if config.doctor.measure and not config.endpoint:
         yield "Hardware", _hardware_findings(composer, config, gpus)
+
+
+def _slurm_findings(config: Config) -> Iterator[Finding]:
+    """Sized as for a dry run, so that a missing engine does not hide a wrong partition."""
+    job = preflight(replace(config, dry_run=True), [], serve=False, found=[])
+    refuse_if_any(cluster_problems(replace(job, config=replace(job.config, dry_run=False))))
+    wanted, launcher = job.allocation, config.launcher
+    assert wanted
+    if wanted.job_id:
+        yield Finding(OK, f"The run would use your allocation, job {wanted.job_id}.")
+        return
+    size = f"{wanted.nodes} node{'s' * (wanted.nodes > 1)}" + (f" with {wanted.gpus} GPUs each" if wanted.gpus else "")
+    partition = f"partition {launcher.partition}" if launcher.partition else "the default partition"
+    account = f"account {launcher.account}" if launcher.account else "your default account"
+    yield Finding(OK, f"sbatch would take {size}, in {partition} and for {account}.")
 
 
 def _run_findings(config: Config, gpus: list[Gpu], notes: list[str]) -> Iterator[Finding]:
@@ -83,7 +101,7 @@ def _description(job: Job) -> str:
 
 
 def _hardware_findings(composer: Composer, config: Config, gpus: list[Gpu]) -> Iterator[Finding]:
-    if config.launcher.name != "local" and not gpus:
+    if config.launcher.on_slurm:
         fix = "run it on one, with launcher=local: srun --gpus=2 pdrun doctor"
         yield Finding(NOTE, "Not measured: this is not one of the nodes that would serve.", fix)
         return

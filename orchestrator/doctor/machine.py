@@ -42,7 +42,7 @@ def gpu_findings(gpus: list[Gpu]) -> Iterator[Finding]:
         if is_idle(gpu):
             yield Finding(OK, f"{text}; also open in {held_by}." if held_by else f"{text}.")
         else:
-            fix = "wait for that work or end it, or leave the GPU out of launcher.visible_devices."
+            fix = "a run passes it over; if it is needed, wait for that work or end it."
             yield Finding(WARNING, f"{text}; held by {held_by or 'a process that cannot be seen from here'}.", fix)
 
 

@@ -1,13 +1,12 @@
 """The engines that are installed, and whether the model can be had."""
 
 import contextlib
-import pkgutil
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from engines.adapter import EngineSettings, Needs
+from engines.adapter import EngineSettings, Needs, find_adapter
 from engines.hardware import GIB
 from engines.model import Model
 from engines.problems import BadInput
@@ -21,11 +20,8 @@ from orchestrator.facts.install import find_install
 
 def needs_of(settings: EngineSettings) -> Needs | None:
     """None if the settings name no adapter, which preflight explains."""
-    try:
-        needs: Needs = pkgutil.resolve_name(settings._target_ or "").needs(settings)
-    except (ImportError, AttributeError, ValueError):
-        return None
-    return needs
+    adapter = find_adapter(settings)
+    return adapter.needs(settings) if adapter else None
 
 
 def engine_findings(composer: Composer, config: Config) -> Iterator[Finding]:
@@ -35,8 +31,9 @@ def engine_findings(composer: Composer, config: Config) -> Iterator[Finding]:
     for name in composer.options("engine"):
         preset = composer.preset("engine", name)
         engines.setdefault(name, EngineSettings(name, preset.get("_target_"), backend=preset.get("backend")))
-    if getattr(config.launcher, "container", None):
-        yield Finding(NOTE, f"{engines.pop(chosen.name).name} runs in its container, which is not looked into.")
+    if config.launcher.container or (config.launcher.setup and not chosen.python):
+        source = "its container" if config.launcher.container else "launcher.setup"
+        yield Finding(NOTE, f"{engines.pop(chosen.name).name} comes from {source}, which is not looked into.")
     wanted = {name: needs for name, settings in engines.items() if (needs := needs_of(settings))}
     packages = sorted({package for needs in wanted.values() for package in needs.packages})
     here = find_install(Needs(("torch", *packages)), chosen.python)  # one start of the interpreter for them all
@@ -69,7 +66,7 @@ def model_findings(config: Config) -> Iterator[Finding]:
     elif not model.dummy_weights and _is_cached(model):
         yield Finding(OK, f"{path} is in the hub's cache, with all its weights.")
     else:
-        hub.read_config(path)
+        hub.check_access(path)
         yield Finding(OK, f"{path} is open to you on the hub.")
         if not model.dummy_weights:
             yield _room_for(model)

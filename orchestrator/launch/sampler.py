@@ -58,7 +58,7 @@ class Sampler(contextlib.AbstractContextManager["Sampler"]):
         self._workers = {worker.name: Poller(partial(scrape, worker)) for worker in plan.workers if names}
         self._cpu = Poller(partial(deployment.cpu_s, [plan.router]))
         # A simulated worker's GPUs are only numbers, and the real ones of that number do someone else's work.
-        self._gpus = Poller(dict if engine.simulated else getattr(deployment, "gpu_samples", dict))
+        self._gpus = Poller(dict if engine.simulated else deployment.gpu_samples)
         self._stop = threading.Event()
 
     def __enter__(self) -> "Sampler":

@@ -43,6 +43,8 @@ def bottleneck(run: Run, point: Point) -> Bottleneck | None:
 def _harness(run: Run, point: Point) -> Bottleneck | None:
     """The audits have already judged these. Their first sentence is what they saw."""
     failed = {audit.name: f"{audit.detail.split('. ')[0]}." for audit in point.audits if audit.outcome == FAILED}
+    if any(audit.name == "profiler" for audit in point.audits):
+        return Bottleneck("profiler", "A profiler was on, which slows its workers down.", "profile.workers=[]")
     if "client" in failed:
         return Bottleneck("client", failed["client"], f"load.clients={2 * (point.figures.get('clients') or 1)}")
     if "router" in failed:
