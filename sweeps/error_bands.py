@@ -41,7 +41,8 @@ def _if_slower(figures: Figures, requests: pd.DataFrame, slo: Slo, power: int) -
             end |= {f"{latency}_{name}": value for name, value in zip(STATISTICS, statistics, strict=True)}
     if not figures["req_s"]:
         return end
-    slowdown = end["e2e_ms_mean"] / np.nanmean(e2e_ms)
+    # TTFT's error is mostly that of queues and front ends. A server's pace is off by about a step's, which is TPOT's.
+    slowdown = float(np.clip(end["e2e_ms_mean"] / np.nanmean(e2e_ms), *sorted((1, tpot**2))))
     if figures["rate"]:  # the arrivals keep their pace, and only the drain after the last one takes longer
         drain_share = max(0.0, 1 - figures["requests"] / figures["rate"] / figures["duration_s"])
         # A server that is already behind its arrivals slows as a whole.

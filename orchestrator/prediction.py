@@ -1,0 +1,26 @@
+"""Preflight for a deployment that is only predicted: as in a dry run, and on as many nodes as it takes."""
+
+from dataclasses import replace
+
+from engines.problems import BadInput, Problem, refuse_if_any
+from orchestrator.config.launcher import Launcher
+from orchestrator.config.schema import Config
+from orchestrator.job import Job
+from orchestrator.preflight import preflight
+from sweeps.prediction.limits import prediction_problems
+
+
+def imagined_job(config: Config, found: list[Problem]) -> Job:
+    """Nothing need be installed. The job's config keeps the user's launcher."""
+    if config.endpoint is not None:
+        fix = "remove it, and describe the server with model, hardware, engine and topology."
+        raise BadInput(*found, Problem("endpoint", "a server that already runs is measured, not predicted.", fix))
+    launcher, hardware = replace(config.launcher, use_allocation=False), config.hardware
+    if not launcher.on_slurm:
+        launcher = Launcher() if hardware.is_cpu else Launcher("slurm", use_allocation=False)
+        hardware = hardware if hardware.is_cpu else replace(hardware, gpus_per_node=hardware.node_size)
+    imagined = replace(config, launcher=launcher, hardware=hardware, dry_run=True, out=None)
+    job = preflight(imagined, [], serve=False, found=found)
+    assert job.engine
+    refuse_if_any(prediction_problems(job.engine.serving))
+    return replace(job, config=replace(job.config, launcher=config.launcher, dry_run=False, out=config.out))
