@@ -1,10 +1,12 @@
 """A bottleneck is planted, must be named, and must ease under the override that is suggested."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from sweeps.audits.evidence import FAILED, Audit
 from sweeps.results import load_runs
 from sweeps.telemetry.bottleneck import NONE, bottleneck
 from tests.conftest import require
@@ -43,9 +45,9 @@ SHORT = "load.requests_per_user=3 load.min_requests=8"
 SLOW_CLIENT = """
 import sys, time
 if "submitit" in " ".join(sys.orig_argv):
-    from sweeps.client.records import Recording
-    add = Recording.add
-    Recording.add = lambda *arguments: time.sleep(0.05) or add(*arguments)
+    from sweeps.client.driver import Driver
+    take = Driver._take_due
+    Driver._take_due = lambda driver: time.sleep(0.03) or take(driver)
 """
 SLOW_PROXY = """
 import sys, time
@@ -90,6 +92,13 @@ def test_in_virtual_time(name):
     check(name, lambda override: foresee(f"engine=vllm {SHORT} {PLANTED[name]} {override}"))
 
 
+def test_a_client_that_failed_its_audit_is_the_limit_only_without_a_queue():
+    paused = [Audit("client", FAILED, "The client paused. Raise load.clients.")]
+    for line, name in (("load.concurrency=2", "client"), (PLANTED["decode batch"], "decode batch")):
+        run, point = foresee(f"engine=vllm {SHORT} {line}")
+        assert bottleneck(run, replace(point, audits=paused)).name == name
+
+
 def test_a_light_load_has_none():
     assert bottleneck(*foresee(f"engine=vllm {SHORT} load.concurrency=2")).name == NONE
 
@@ -124,7 +133,8 @@ def test_in_real_time(pdrun, name):
 @pytest.mark.slow
 def test_a_client_that_cannot_keep_up(pdrun):
     check(
-        "client", in_real_time(pdrun, "workload.isl=64 workload.osl=4 load.concurrency=4 load.requests=60", SLOW_CLIENT)
+        "client",
+        in_real_time(pdrun, "workload.isl=64 workload.osl=4 load.concurrency=16 load.requests=120", SLOW_CLIENT),
     )
 
 

@@ -73,7 +73,7 @@ class LaneMetrics:
         self._prefill_s = registry.histogram("vllm:request_prefill_time_seconds", engine)
         self.decode_s = registry.histogram("vllm:request_decode_time_seconds", engine)
 
-    def first_token(self, sequence: Sequence, queue_s: float, prefill_s: float) -> None:
+    def first_token(self, sequence: Sequence, queue_s: float, prefill_s: float, intake_s: float = 0.0) -> None:
         transferred = min(sequence.transferred, sequence.prompt_tokens - sequence.cached)
         shares = (sequence.cached, transferred, sequence.prompt_tokens - sequence.cached - transferred)
         for counter, tokens in zip(self._by_source, shares, strict=True):
@@ -83,4 +83,4 @@ class LaneMetrics:
         self._cache_hits.inc(sequence.cached)
         self._queue_s.observe(queue_s)
         self._prefill_s.observe(prefill_s)
-        self._ttft_s.observe(queue_s + prefill_s)
+        self._ttft_s.observe(intake_s + queue_s + prefill_s)

@@ -14,7 +14,9 @@ MIN_WAIT_SHARE = 0.25
 """Of TTFT. A stage at which requests wait for less is not what holds them back."""
 MIN_WAIT_STEPS = 2
 """Decode looks at its queue and its transfers once a step, so a shorter wait says nothing."""
-MIN_TRANSFERS_AT_ONCE = 0.7
+MIN_BUSY = 0.7
+"""Transfers on a link, or prompts being computed, on average."""
+MIN_ROUTER_CORES = 1 / 3
 MIN_PROMPTS_AT_ONCE = 1.25
 MIN_FULL_SHARE = 0.5
 MIN_PREEMPTED_SHARE = 0.05
@@ -32,28 +34,43 @@ class Bottleneck:
 
 def bottleneck(run: Run, point: Point) -> Bottleneck | None:
     """None if there is too little to tell by, as for an endpoint. Its name is NONE if nothing held the point back."""
-    if found := _harness(run, point):
-        return found
+    if any(audit.name == "profiler" for audit in point.audits):
+        return Bottleneck("profiler", "A profiler was on, which slows its workers down.", "profile.workers=[]")
     if (seen := Pressure.at(run, point)) is None:
-        return None
+        return _harness(run, point)
     rules = (_routing, _transfer_link, _decode_batch, _decode_pool, _decode_queue, _prefill_pool, _prefill_queue)
-    return next(filter(None, (rule(seen) for rule in rules)), None) or _without_queues(seen)
+    queue = next(filter(None, (rule(seen) for rule in rules)), None)
+    # A client that pauses now and then fails its audit, but is not the limit while requests queue at the workers.
+    if queue and not seen.is_long(seen.outside_ms, MIN_WAIT_SHARE):
+        return queue
+    return _busy_router(seen) or _harness(run, point) or queue or _without_queues(seen)
 
 
 def _harness(run: Run, point: Point) -> Bottleneck | None:
     """The audits have already judged these. Their first sentence is what they saw."""
     failed = {audit.name: f"{audit.detail.split('. ')[0]}." for audit in point.audits if audit.outcome == FAILED}
-    if any(audit.name == "profiler" for audit in point.audits):
-        return Bottleneck("profiler", "A profiler was on, which slows its workers down.", "profile.workers=[]")
+    if "router" in failed:
+        return Bottleneck("router", failed["router"], _native_router(run))
     if "client" in failed:
         return Bottleneck("client", failed["client"], f"load.clients={2 * (point.figures.get('clients') or 1)}")
-    if "router" in failed:
-        engine = run.info["config"]["engine"]
-        has_native = engine.get("router") == "builtin" and (
-            engine["name"] != "sim" or engine.get("backend") == "sglang"
-        )
-        return Bottleneck("router", failed["router"], "engine.router=native" if has_native else None)
     return Bottleneck("simulator", failed["simulator"], None) if "simulator" in failed else None
+
+
+def _busy_router(seen: Pressure) -> Bottleneck | None:
+    """A router that shares its core is the limit long before it has used a whole one, which its audit goes by."""
+    outside_ms = seen.outside_ms - seen.ms("client")
+    if not seen.is_long(outside_ms, 1 - MIN_WAIT_SHARE) or seen.router_cores < MIN_ROUTER_CORES:
+        return None
+    evidence = (
+        f"{seen.part_of_ttft(outside_ms)} passed outside the workers, and the router used {seen.router_cores:.0%}"
+    )
+    return Bottleneck("router", f"{evidence} of a core.", _native_router(seen.run))
+
+
+def _native_router(run: Run) -> str | None:
+    engine = run.info["config"]["engine"]
+    has_one = engine["name"] != "sim" or engine.get("backend") == "sglang"
+    return "engine.router=native" if has_one and engine.get("router") == "builtin" else None
 
 
 def _routing(seen: Pressure) -> Bottleneck | None:
@@ -74,7 +91,7 @@ def _transfer_link(seen: Pressure) -> Bottleneck | None:
     transfer_ms = seen.ms("transfer")
     # Slow transfers fill decode's pool with their reserved blocks, and most of the wait is then for those.
     fills_pool = transfer_ms > max(seen.generation_ms, MIN_WAIT_STEPS * seen.step_ms)
-    if seen.at_once("decode", transfer_ms) < MIN_TRANSFERS_AT_ONCE:
+    if seen.at_once("decode", transfer_ms) < MIN_BUSY:
         return None
     return _slow_transfer(seen) if fills_pool or seen.is_long(transfer_ms, MIN_WAIT_SHARE, MIN_WAIT_STEPS) else None
 
@@ -86,7 +103,7 @@ def _slow_transfer(seen: Pressure) -> Bottleneck:
             f", and each decode worker received {size / seen.duration_s / seen.workers('decode') / 1e9:.3g} GB/s"
         )
     at_once = seen.at_once("decode", seen.ms("transfer"))
-    fallback = _more_workers(seen, "decode") if at_once >= MIN_TRANSFERS_AT_ONCE else None
+    fallback = _more_workers(seen, "decode") if at_once >= MIN_BUSY else None
     return Bottleneck("transfer link", f"{evidence}, with {at_once:.1f} at once.", _smaller_kv(seen) or fallback)
 
 
@@ -123,7 +140,7 @@ def _prefill_pool(seen: Pressure) -> Bottleneck | None:
     full = seen.full_pool_share("prefill")
     if full < MIN_FULL_SHARE or not seen.is_long(seen.prefill_wait_ms, MIN_WAIT_SHARE):
         return None
-    if seen.at_once("prefill", seen.ms("prefill")) >= MIN_TRANSFERS_AT_ONCE:  # full, but of prompts that it computes
+    if seen.at_once("prefill", seen.ms("prefill")) >= MIN_BUSY:  # full, but of prompts that it computes
         return None
     evidence = f"The prefill KV pool was full in {full:.0%} of the samples with a queue, with its GPUs often idle."
     return Bottleneck("prefill KV pool", evidence, _more_kv(seen, "prefill"))
@@ -133,7 +150,7 @@ def _prefill_queue(seen: Pressure) -> Bottleneck | None:
     stay_ms = seen.prefill_wait_ms + seen.ms("prefill")
     at_once = seen.at_once(seen.reader, stay_ms)
     dominates = seen.is_long(stay_ms, 2 * MIN_WAIT_SHARE) or seen.decode_awaits_prefill
-    if at_once < MIN_PROMPTS_AT_ONCE or not dominates:
+    if at_once < MIN_PROMPTS_AT_ONCE or seen.at_once(seen.reader, seen.ms("prefill")) < MIN_BUSY or not dominates:
         return None
     evidence = (
         f"Prompts spent {seen.part_of_ttft(stay_ms)} at the {seen.reader} workers, "

@@ -9,7 +9,7 @@ import pandas as pd
 from engines.problems import BadInput
 from sweeps.results import Point, Run
 from sweeps.telemetry.breakdown import Breakdown, mean_ms, total, ttft_breakdown
-from sweeps.telemetry.store import load_telemetry
+from sweeps.telemetry.store import SCHEMA, load_telemetry
 
 FULL_POOL = 0.95
 MIN_UNSET_BATCH_LIMIT = 32
@@ -70,12 +70,21 @@ class Pressure:
 
     @property
     def generator_wait_ms(self) -> float:
+        return self.ms("decode queue" if self.generator == "decode" else "prefill queue") + self._untimed_wait_ms
+
+    @property
+    def outside_ms(self) -> float:
+        """The part of TTFT that passed at no worker."""
+        return self.breakdown.unexplained_ms + self.ms("client", "router") - self._untimed_wait_ms
+
+    @property
+    def _untimed_wait_ms(self) -> float:
         """An engine whose timer misses the wait for KV blocks still shows it in its queue's length."""
-        role, timed_ms = self.generator, self.ms("decode queue" if self.generator == "decode" else "prefill queue")
+        role = self.generator
         waiting = self._gauges[self._gauges.role == role].waiting_for_kv.mean()
         if self.total(role, "admission_count") or pd.isna(waiting):
-            return timed_ms
-        return timed_ms + float(waiting) * self.workers(role) * self.duration_s * 1000 / self.requests
+            return 0.0
+        return float(waiting) * self.workers(role) * self.duration_s * 1000 / self.requests
 
     def settings(self, role: str) -> Any:
         return self.config["topology"][role]
@@ -142,14 +151,21 @@ class Pressure:
         gauges = self._gauges
         return gauges[(gauges.role == role) & (gauges.waiting > gauges.transferring.fillna(0))]
 
+    @property
+    def router_cores(self) -> float:
+        cores = self._rows[(self._rows.role == "router") & (self._rows.metric == "cpu_cores")].value
+        return float(cores.mean()) if len(cores) else 0.0
+
+    @cached_property
+    def _rows(self) -> pd.DataFrame:
+        try:
+            return load_telemetry(self.run.folder, self.point.figures["point"])
+        except BadInput:  # whoever draws the timelines says so; the counters still tell most
+            return SCHEMA.empty_table().to_pandas()
+
     @cached_property
     def _gauges(self) -> pd.DataFrame:
         names = ["waiting", "running", "kv_usage", "waiting_for_kv", "transferring", "waiting_for_batch"]
-        keys = ["role", "worker", "time_s"]
-        try:
-            rows = load_telemetry(self.run.folder, self.point.figures["point"])
-        except BadInput:  # whoever draws the timelines says so; the counters still tell most
-            return pd.DataFrame(columns=[*keys, *names], dtype=float)
-        rows = rows[rows.metric.isin(names)].astype(dict.fromkeys(("role", "worker", "metric"), str))
-        wide = rows.pivot_table(index=keys, columns="metric", values="value").reindex(columns=names)
-        return wide.astype(float).reset_index().dropna(subset=["running"])
+        rows = self._rows[self._rows.metric.isin(names)].astype(dict.fromkeys(("role", "worker", "metric"), str))
+        wide = rows.pivot_table(index=["role", "worker", "time_s"], columns="metric", values="value")
+        return wide.reindex(columns=names).astype(float).reset_index().dropna(subset=["running"])
