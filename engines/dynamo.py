@@ -86,6 +86,7 @@ def _backend(settings: EngineSettings) -> type[Backend]:
 
 class Dynamo(Engine):
     self_report_path = "/metrics"
+    threaded_router = True
 
     def __init__(self, serving: Serving) -> None:
         super().__init__(serving)

@@ -93,6 +93,7 @@ class Vllm(Engine):
     def __init__(self, serving: Serving) -> None:
         super().__init__(serving)
         self._native = serving.engine.router == "native"
+        self.threaded_router = self._native
         self._mooncake = serving.engine.transfer == "mooncake" and serving.topology.disaggregated
         if self._mooncake:
             self.log_counters = MOONCAKE_LOG_COUNTERS

@@ -174,11 +174,15 @@ def test_s3_the_probe_catches_garbage(answers, real_model, expected):
     assert [{audit.name: audit.outcome for audit in point.audits}.get("probe") for point, _ in results] == expected
 
 
-def test_a_router_that_fills_its_core_spoils_the_point():
-    seconds = itertools.count(0, 1000)
+@pytest.mark.parametrize(("cores", "expected"), [(1, ["router"]), (3, ["router"]), (8, [])])
+def test_a_router_that_fills_the_cores_that_it_can_use_spoils_the_point(monkeypatch, cores, expected):
+    def snapshot():
+        return Snapshot(cpu_s={"router": {"r": 180 if len(server.requests) == 8 else 0}})
+
+    monkeypatch.setattr("sweeps.audits.evidence.Evidence.duration_s", 60)
     with scripted_server() as server:
-        ((point, _),) = sweep(server, observer=Quiet(lambda: Snapshot(cpu_s={"router": {"r": next(seconds)}})))
-    assert failed(point) == ["router"]
+        ((point, _),) = sweep(server, WORKLOAD, Quiet(snapshot), {"router_cores": cores}, requests=8)
+    assert [name for name in failed(point) if name != "client"] == expected
 
 
 def test_counters_are_read_from_real_vllms_metrics():

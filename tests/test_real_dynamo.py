@@ -56,8 +56,9 @@ def test_the_frontend_serves_a_sweep_from_mockers_that_it_finds_in_files(pdrun, 
     run = pdrun.run(*MOCKERS, f"engine.python={python}", "topology=2p2d", *SWEEP)
     assert served(run) == dict.fromkeys(("prefill-0", "prefill-1", "decode-0", "decode-1"), 12)
     assert outcomes(run.json("points.json")[0])["kv_transfer"] == "unknown"  # the mocker moves none
-    sent = re.findall(r"prefill_worker_id=(\d+).* decode_worker_id=(\d+)", (run.folder / "logs/router.log").read_text())
-    assert len(set(sent[:4])) == 4  # round robin alone would never leave two of the pairs
+    hops = re.findall(r"route request completed.* worker_id=(\d+)", (run.folder / "logs/router.log").read_text())
+    warmed = {frozenset(hops[start : start + 2]) for start in range(0, 8, 2)}
+    assert len(warmed) == 4  # round robin alone would keep to two of the pairs
 
 
 def test_the_baseline_with_kv_aware_routing_over_etcd_and_nats(pdrun, python, services):

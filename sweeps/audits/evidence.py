@@ -41,6 +41,8 @@ class Subject:
     """Whether its text should make sense; None if that is not known."""
     block_size: int = 0
     prefix_caching: bool = True
+    router_cores: int = 1
+    """How many its router can keep busy."""
 
 
 @dataclass(frozen=True)

@@ -86,18 +86,18 @@ def client(evidence: Evidence) -> Finding:
 
 
 def router(evidence: Evidence) -> Finding:
-    return _cpu(evidence, "router") or (UNKNOWN, "The router is not pdrun's to watch.")
+    return _cpu(evidence, "router", evidence.subject.router_cores) or (UNKNOWN, "The router is not pdrun's to watch.")
 
 
 def simulator(evidence: Evidence) -> Finding:
     return _cpu(evidence, "simulator")
 
 
-def _cpu(evidence: Evidence, process: str) -> Finding:
+def _cpu(evidence: Evidence, process: str, cores: int = 1) -> Finding:
     if process not in evidence.cpu_s:
         return None
     share = evidence.cpu_s[process] / max(evidence.duration_s, MIN_WINDOW_S)
-    seen = f"The {process} used {share:.0%} of a core."
-    if share > MAX_CPU_SHARE:
+    seen = f"The {process} used {share:.0%} of a core" + (f", and can use {cores}." if cores > 1 else ".")
+    if share > MAX_CPU_SHARE * cores:
         return FAILED, f"{seen} It, and not the engine, set the pace; lower the load or use a faster CPU."
     return PASSED, seen
