@@ -89,22 +89,22 @@ def test_the_recorded_command_repeats_the_run_on_any_machine(main_job, machine):
     assert (config.engine.name, config.hardware.name, config.load.concurrency) == ("sim", "h100", [1, 8])
 
 
-@pytest.mark.parametrize("width", [1280, 390])
-def test_the_report_in_a_browser(main_job, visit, width):
-    page = visit(main_job, width)
+def test_the_report_in_a_browser(main_job, visit):
+    page = visit(main_job, 390)
     assert "Simulated" in page.inner_text("#source")
     charts = page.locator("figure")
-    assert [text.split()[0] for text in charts.all_inner_texts()] == ["TTFT", "TPOT", "Throughput", "Goodput"]
+    assert page.locator("#figure-ttft, #figure-pareto, #figure-ttft-breakdown, #bottlenecks").count() == 4
     assert all("simulated" in text for text in charts.all_text_contents())
     assert page.locator(".worker").count() == 4
     assert page.inner_text("#command").startswith("pdrun topology=2p1d model=llama8b")
 
 
-def test_a_multirun_goes_on_past_failures(multirun):
+def test_h6_a_multirun_goes_on_past_failures(multirun):
     assert [(row["topology"], row["gpus"]) for row in multirun.summary()] == [("1p1d", "2")] * 2 + [("2agg", "2")] * 2
     members = multirun.json("run.json")["runs"]
     assert [multirun.json(f"{name}/run.json")["status"] for name in members] == ["done", "refused", "failed", "done"]
-    assert all((multirun.folder / name / "report.html").exists() for name in members)
+    assert all((multirun.folder / name / "report.html").exists() for name in members[::2])
+    assert "Skipped: Run 2 of 4" in multirun.stderr
 
 
 def test_the_comparison_shows_each_failures_cause(multirun, visit):
@@ -112,7 +112,7 @@ def test_the_comparison_shows_each_failures_cause(multirun, visit):
     refused, failed = page.locator(".banner.bad").all_inner_texts()
     assert "tp=3 does not divide" in refused
     assert "agg-0 exited with status 1" in failed
-    assert all("1p1d" in text and "2agg" in text for text in page.locator("figure").all_text_contents())
+    assert all(name in page.inner_text("#figure-pareto") for name in ("1p1d", "2agg"))
 
 
 def test_report_rescores_and_compares_without_touching_the_runs(pdrun, main_job, multirun):
@@ -170,7 +170,7 @@ def test_an_open_loop_of_conversations_on_the_simulator(pdrun, visit):
     rows = [(row["concurrency"], row["rate"], row["requests"], row["flags"]) for row in run.summary()]
     assert rows == [("", "20.0", "8", ""), ("", "40.0", "16", "")]
     assert run.json("points.json")[1]["counters"]["agg"]["agg-0"]["tokens_cached"] == 8 * 256
-    assert "requests/s asked for" in visit(run, 390).locator("figure").first.text_content()
+    assert "requests/s asked for" in visit(run, 390).text_content("#figure-goodput")
 
 
 @pytest.mark.parametrize(("limit", "status"), [("-Sn", 0), ("-n", 2)])

@@ -10,7 +10,7 @@ from engines.hardware import Hardware
 from engines.model import Model, Shape
 from engines.process import Front, NodeBinding
 from engines.sim.adapter import Simulator
-from engines.topology import Role, Topology
+from engines.topology import Role, Topology, parse_name
 from engines.vllm import Vllm
 from engines.vllm_worker import CPU_ENV
 from orchestrator.launch import ports
@@ -88,13 +88,16 @@ def test_tp_groups_keep_to_aligned_gpus():
 roles = st.builds(
     Role, workers=st.integers(1, 5), tp=st.sampled_from([1, 2, 4]), pp=st.integers(1, 2), dp=st.integers(1, 4)
 )
+large_roles = st.builds(
+    Role, workers=st.integers(1, 5), tp=st.sampled_from([1, 2, 4, 8, 16]), pp=st.integers(1, 3), dp=st.integers(1, 3)
+)
 
 
 @given(
     st.one_of(st.builds(Topology, prefill=roles, decode=roles), st.builds(Topology, agg=roles)),
     st.sampled_from([Vllm, Simulator]),
 )
-def test_no_port_or_gpu_is_given_twice(topology, adapter):
+def test_l1_no_port_or_gpu_is_given_twice(topology, adapter):
     shape = Shape(layers=4, hidden=512, heads=8, kv_heads=8, head_dim=64, intermediate=1024, vocab=1000, context=512)
     hardware = Hardware(memory_gib=80, bf16_tflops=1, memory_gb_s=1, link_gb_s=1, network_gb_s=1)
     engine = adapter(Serving(Model(path="m", shape=shape), hardware, topology, EngineSettings(), "m"))
@@ -113,7 +116,31 @@ def test_no_port_or_gpu_is_given_twice(topology, adapter):
             assert {int(first) + rank for rank in range(topology.roles[worker.role].dp)} <= set(worker.ports[1:])
 
 
-def test_reserved_ports_avoid_the_ephemeral_range_other_runs_and_listeners(monkeypatch):
+@given(st.builds(Topology, prefill=large_roles, decode=large_roles), st.sampled_from([1, 2, 4, 6, 8]))
+def test_workers_are_packed_whole_and_span_nodes_only_if_they_must(topology, node_size):
+    layout = lay_out(topology, node_size)
+    workers = place(topology, layout, {f"n{index}": range(layout.gpus_per_node) for index in range(layout.nodes)})
+    used = [(share.node, gpu) for worker in workers for share in worker.shares for gpu in share.gpus]
+    assert len(used) == len(set(used)) == topology.gpus
+    assert layout.gpus_per_node <= node_size
+    assert len({node for node, _ in used}) == layout.nodes
+    for worker in workers:
+        role, (size,) = worker.settings, {len(share.gpus) for share in worker.shares}
+        assert len({share.node for share in worker.shares}) == len(worker.shares)
+        assert len(worker.shares) == 1 or role.gpus_per_worker > node_size
+        assert size % role.tp == 0 or role.tp > node_size
+
+
+@pytest.mark.parametrize(
+    ("name", "nodes", "gpus"),
+    [("4p-tp2_1d-tp8", 2, 8), ("1p-tp4_5d-tp4", 3, 8), ("6p3d", 2, 5), ("3p-tp2_1d-tp4", 2, 6), ("agg-tp16", 2, 8)],
+)
+def test_the_fewest_nodes_and_then_the_fewest_gpus(name, nodes, gpus):
+    layout = lay_out(Topology(**{role: Role(**sizes) for role, sizes in parse_name(name).items()}), 8)
+    assert (layout.nodes, layout.gpus_per_node) == (nodes, gpus)
+
+
+def test_l2_l3_reserved_ports_avoid_the_ephemeral_range_other_runs_and_listeners(monkeypatch):
     ephemeral = range(9000, 65001)
     with ports.reserve("127.0.0.1", 4, ephemeral) as first, ports.reserve("127.0.0.1", 4, ephemeral) as free:
         assert first + 3 < ephemeral.start

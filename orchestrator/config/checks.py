@@ -15,7 +15,7 @@ from orchestrator.masking import SECRET_NAME
 from sweeps.settings import Workload
 
 _URL_WITH_PASSWORD = re.compile(r"://[^/\s]*:[^/\s]*@")
-_ASSIGNMENT = re.compile(r"""([\w-]+)=(?!["']?[$`])(\S+)""")  # not one that reads its value when it runs
+_ASSIGNMENT = re.compile(r"""([\w-]+)=(?!["']?[$`])(?=(\S+))""")  # not one that reads its value when it runs
 
 
 def config_problems(config: Config) -> Iterator[Problem]:

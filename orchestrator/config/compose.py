@@ -38,7 +38,8 @@ OUR_FOLDER = Path(conf.__file__).parent
 HELP = Path(__file__).with_name("help.txt")
 GROUPS = ("topology", "model", "engine", "hardware", "launcher", "workload", "load", "slo", "experiment")
 _FREE_MAP = re.compile(
-    r"(topology\.\w+\.(args|env)|engine\.router_args|launcher\.sbatch|model\.checkpoints|workload\.(extra_body|headers|header_env))(\..+)?"
+    r"(topology\.\w+\.(args|env)|engine\.router_args"
+    r"|hardware\.calibration\.constants|launcher\.sbatch|model\.checkpoints|workload\.(extra_body|headers|header_env))(\..+)?"
 )
 _PLAIN_TEXT = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z/][a-z0-9/:._-]*", re.I | re.A)
 _QUOTES = ("'", '"')

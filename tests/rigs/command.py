@@ -39,7 +39,7 @@ class Invocation:
         self.cwd, self._mark = cwd, uuid.uuid4().hex
         self._stdout, self._stderr = (cwd / f".{self._mark}.{name}" for name in ("out", "err"))
         self._seen = set()
-        self.out = next((cwd / word[4:] for word in argv if str(word).startswith("out=")), None)
+        self.out = next((cwd / word[4:] for word in reversed(argv) if str(word).startswith("out=")), None)
         with self._stdout.open("w") as stdout, self._stderr.open("w") as stderr:
             environment = os.environ | env | {"PDRUN_TEST_MARK": self._mark}
             self.process = subprocess.Popen(
