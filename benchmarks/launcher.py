@@ -18,7 +18,7 @@ from pathlib import Path
 
 import httpx
 import psutil
-from tables import print_table
+from tables import row, table, verdict
 
 PDRUN = str(Path(sys.executable).with_name("pdrun"))
 SERVE = ("serve", "engine=sim", "topology=2p1d")
@@ -70,13 +70,10 @@ def overhead(folder: Path) -> None:
     rounds = [(*served(folder / f"{i}"), *by_hand(folder / f"{i}/plan.json")) for i in range(ROUNDS)]
     start, stop, bare_start, bare_stop = map(statistics.median, zip(*rounds, strict=True))
     added, ratio = start + stop - bare_start - bare_stop, (start + stop) / (bare_start + bare_stop)
-    print_table(
-        ["", "start", "stop", "added", "to the bare commands"],
-        [
-            ["the bare commands", f"{bare_start:.2f} s", f"{bare_stop:.2f} s", "", "1.00"],
-            ["pdrun serve", f"{start:.2f} s", f"{stop:.2f} s", f"{added:.2f} s", f"{ratio:.2f}"],
-        ],
-    )
+    table(f"Start and stop of a simulated 2p1d, median of {ROUNDS}", "", "start", "stop", "to the bare commands")
+    row("the bare commands", f"{bare_start:.2f} s", f"{bare_stop:.2f} s", "1.00")
+    row("pdrun serve", f"{start:.2f} s", f"{stop:.2f} s", f"{ratio:.2f}")
+    verdict(added < 3, "pdrun adds under 3 s", f"{added:.2f} s")
 
 
 def planning(folder: Path) -> None:
@@ -88,8 +85,11 @@ def planning(folder: Path) -> None:
         return time.perf_counter() - began
 
     medians = {gpus: statistics.median(seconds(gpus) for _ in range(ROUNDS)) for gpus in (2, 1024, 10240)}
-    rows = [[f"{gpus:,}", f"{s:.2f} s", f"{s / medians[1024]:.2f}"] for gpus, s in medians.items()]
-    print_table(["GPUs, a worker on each", "the whole dry run", "to 1,024"], rows)
+    table(f"A dry run for Slurm, median of {ROUNDS}", "GPUs, a worker on each", "the whole command", "to 1,024")
+    for gpus, median in medians.items():
+        row(f"{gpus:,}", f"{median:.2f} s", f"{median / medians[1024]:.2f}")
+    verdict(medians[1024] < 1, "1,024 GPUs take under 1 s", "")
+    verdict(medians[10240] < 10 * medians[1024], "ten times as many take under ten times that", "")
 
 
 def endurance(folder: Path) -> None:
@@ -107,8 +107,8 @@ def endurance(folder: Path) -> None:
         failures = sum(threads.map(fails, range(LAUNCHES)))
     left = [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(MARK) == mark]
     folders = (set(Path("/tmp").glob("pdrun-*")) - scratch_before) | set(folder.glob("*/.job"))
-    counts = (LAUNCHES, AT_ONCE, failures, len(left), len(folders))
-    print_table(["launches", "at a time", "failures", "processes left", "folders left"], [list(map(str, counts))])
+    table("Launches in a row", "launches", "at a time", "failures", "processes left", "folders left")
+    row(LAUNCHES, AT_ONCE, failures, len(left), len(folders))
 
 
 def main() -> None:

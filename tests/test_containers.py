@@ -114,7 +114,12 @@ def test_real_apptainer(request, machine, tmp_path, launcher):
     mounts = [f"{path}:ro" for path in ("/usr", sys.base_prefix, sys.prefix)] + [f"{tmp_path / AWKWARD}:/data"]
     (tmp_path / "conf/launcher").mkdir(parents=True)
     path = f"{tmp_path}/machine/engine/bin:/usr/bin"
-    settings = {"name": launcher, "container": "./image", "mounts": mounts, "container_args": [f"--env=PATH={path}"]}
+    settings = {
+        "name": launcher,
+        "container": "./image",
+        "mounts": mounts,
+        "container_args": [f"--env=PATH={path}", "--no-privs"],
+    }
     (tmp_path / "conf/launcher/ours.yaml").write_text(json.dumps(settings))
     pdrun = request.getfixturevalue("slurm" if launcher == "slurm" else "pdrun")
     words = ("launcher=ours", f"topology.decode.args.chat-template={AWKWARD}", f"topology.decode.env.NOTE={AWKWARD}")

@@ -25,9 +25,10 @@ def where(run, name):
     return host, process.environ().get("CUDA_VISIBLE_DEVICES")
 
 
-def listening(run):
-    found = (connection for process in run.leftovers() for connection in process.net_connections("tcp"))
-    return {tuple(connection.laddr) for connection in found if connection.status == psutil.CONN_LISTEN}
+def listening(cluster):
+    """Every socket on the nodes' own addresses. Slurm's are on 0.0.0.0."""
+    sockets = " ".join(cluster.run("ss", "-Hltn", on=f"node{number}") for number in (1, 2, 3))
+    return {(host, int(port)) for host, port in re.findall(r"(10\.[\d.]+):(\d+)", sockets)}
 
 
 def hold(cluster, *options):
@@ -54,7 +55,7 @@ def test_the_main_job_on_three_nodes_that_it_shares(slurm, tmp_path):
     exposed = {
         (f"10.77.0.{n}", port) for n, name in enumerate(names, 1) for port in run.planned(name)["ports"][n == 1 :]
     }
-    assert {address for address in listening(run) if address[0] != "127.0.0.1"} == exposed
+    assert listening(slurm.cluster) == exposed
     assert slurm.cluster.job(job, "Name") == f"{AWKWARD}\\"
 
     assert (run.finish().status in (0, 3), run.leftovers()) == (True, []), run.stdout + run.stderr
@@ -171,7 +172,8 @@ def test_a_set_up_line_that_fails_is_shown(slurm):
         ("topology=4agg-tp8", "needs 4 nodes of 8 GPUs, and partition gpu has 3"),
         ("launcher.partition=short launcher.time_min=11", "at most 10"),
         ("launcher.constraint=nvlink", "launcher.constraint: Slurm refuses"),
-        ("launcher.mem=9T", "launcher.mem: Slurm refuses"),
+        ("launcher.mem=9T", "launcher.mem: the job would ask for 9,216 GiB"),
+        ("launcher.cpus_per_gpu=9", "18 CPUs a node, and partition gpu has at most 16"),
         ("launcher.sbatch.colour=red", "launcher.sbatch: Slurm refuses"),
     ],
 )

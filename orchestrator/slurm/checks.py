@@ -68,6 +68,13 @@ def _size_problems(job: Job, wanted: Allocation, found: Surroundings) -> Iterato
         size = f" of {wanted.gpus} GPUs" if wanted.gpus else ""
         cause = f"{job.config.topology.label} needs {wanted.nodes} nodes{size}, and {where} has {large_enough}."
         yield Problem("topology", cause, "use fewer workers, another partition, or a true hardware.gpus_per_node.")
+    most_cpus, most_mb = max(kind.cpus for kind in found.kinds), max(kind.mem_mb for kind in found.kinds)
+    if wanted.cpus > most_cpus:
+        cause = f"the job would ask for {wanted.cpus} CPUs a node, and {where} has at most {most_cpus}."
+        yield Problem("launcher.cpus_per_gpu", cause, "lower it.")
+    if wanted.mem_mb > most_mb:
+        cause = f"the job would ask for {wanted.mem_mb // 1024:,} GiB a node, and {where} has {most_mb // 1024:,}."
+        yield Problem("launcher.mem", cause, "lower it.")
     longest_min = max(kind.max_time_s for kind in found.kinds) / 60
     if (launcher.time_min or 0) > longest_min and not launcher.qos:  # a QoS may allow more
         cause = f"{launcher.time_min:g} minutes are more than {where} allows, so the job would never start."
