@@ -91,7 +91,7 @@ def test_nvml_finds_a_gpu_by_index_and_by_uuid(machine):
     assert nvml.sample([1, UUIDS[1], 5, UUIDS[9]]) == [{"gpu": 1} | busy, {"gpu": UUIDS[1]} | busy]
 
 
-@pytest.mark.parametrize(("devices", "link_gb_s"), [slow("[2,3]", 371), (UUIDS[2], 0.85 * 450)])
+@pytest.mark.parametrize(("devices", "link_gb_s"), [slow("[2,3]", 371), pytest.param(UUIDS[2], 0.85 * 450, id="uuid")])
 def test_a_gpus_profile_is_picked_up_by_name_and_by_auto(check, machine, devices, link_gb_s):
     machine.set_gpus(4)
     said = check(*engine_with_torch(machine), "topology=agg", f"launcher.visible_devices={devices}")

@@ -4,7 +4,8 @@ import ctypes
 import os
 import sys
 
-UUIDS = [f"GPU-{index:08x}-1111-2222-3333-444444444444" for index in range(16)]
+# A run locks its GPUs by UUID across the machine, so each test process has its own.
+UUIDS = [f"GPU-{index:08x}-1111-2222-3333-{os.getpid():012x}" for index in range(16)]
 SUCCESS, INVALID_ARGUMENT, NOT_SUPPORTED, INSUFFICIENT_SIZE = 0, 2, 3, 7  # nvmlReturn_t
 
 
