@@ -146,6 +146,8 @@ class Engine(ABC):
     """Which role emits it, and so whether TTFT or the first gap holds the KV transfer."""
     stack: Stack | None = None
     """How `pdrun predict` hands a request over. Default: that of its name or backend in engines.stack, or vLLM's."""
+    threaded_router: bool = False
+    """Its router spreads its work over every core, so one busy core does not mean that it is the limit."""
     needs_min_tokens: bool = False
     """It has no ignore_eos, so each request's min_tokens is its max_tokens."""
     symptoms: tuple[Symptom, ...] = ()

@@ -9,7 +9,7 @@ from orchestrator.config.schema import Config
 from orchestrator.containers import contained, needed_mounts
 from orchestrator.facts.endpoint import Endpoint
 from orchestrator.placement import Layout, place
-from orchestrator.plan import Plan, make_plan, placeholder_bindings
+from orchestrator.plan import PLACEHOLDER_HOST, Plan, make_plan, placeholder_bindings
 from orchestrator.profiling import with_profilers
 from orchestrator.slurm.request import Allocation
 from sweeps.run_folder import RunFolder
@@ -70,12 +70,23 @@ class Job:
         """With placeholders, if no bindings are given. With no folder, the engine's bare commands."""
         if self.engine is None:
             return Plan(())
+        plan = self._bare_plan(bindings, front_host) if bindings else self._placeholder_plan
         bindings = bindings or placeholder_bindings(self.devices)
-        plan = make_plan(self.engine, self.workers, bindings, Front(front_host, self.config.launcher.port))
         if folder is None:
             return plan
         plan = with_profilers(plan, self.engine, self.config.profile, folder.path)
         return replace(plan, processes=tuple(self._housed(p, bindings[p.node], folder) for p in plan.processes))
+
+    @cached_property
+    def _placeholder_plan(self) -> Plan:
+        open_to_others = self.serve and self.config.launcher.on_slurm
+        return self._bare_plan(
+            placeholder_bindings(self.devices), str(PLACEHOLDER_HOST) if open_to_others else LOOPBACK
+        )
+
+    def _bare_plan(self, bindings: dict[str, NodeBinding], front_host: str) -> Plan:
+        assert self.engine
+        return make_plan(self.engine, self.workers, bindings, Front(front_host, self.config.launcher.port))
 
     def _housed(self, process: Process, binding: NodeBinding, folder: RunFolder) -> Process:
         """With its own log folder and its container, where it has them."""

@@ -10,7 +10,7 @@ from engines.process import LOOPBACK, Front, Network, NodeBinding, Process, Work
 
 LOCAL_NODE = "localhost"
 PLACEHOLDER_PORT = 20000
-_PLACEHOLDER_NETWORK = IPv4Address("198.18.0.1")  # set aside for benchmarks, so it is nobody's
+PLACEHOLDER_HOST = IPv4Address("198.18.0.1")  # set aside for benchmarks, so it is nobody's
 
 
 def placeholder_bindings(nodes: Iterable[str]) -> dict[str, NodeBinding]:
@@ -18,7 +18,7 @@ def placeholder_bindings(nodes: Iterable[str]) -> dict[str, NodeBinding]:
     if len(names) == 1:
         return {names[0]: NodeBinding(LOOPBACK, PLACEHOLDER_PORT)}
     return {
-        name: NodeBinding(str(_PLACEHOLDER_NETWORK + index), PLACEHOLDER_PORT, interface="eth0")
+        name: NodeBinding(str(PLACEHOLDER_HOST + index), PLACEHOLDER_PORT, interface="eth0")
         for index, name in enumerate(names)
     }
 

@@ -30,6 +30,13 @@ def test_runs_that_differ_only_on_the_clients_side_share_a_deployment():
     assert all(job.engine.serving.model.max_len == job.config.model.max_len > 9000 for _, job in jobs.values())
 
 
+def test_an_experiment_file_holds_a_study_and_the_command_line_wins():
+    multirun, jobs = Composer(["experiment=does_it_pay", "workload=code"]).jobs()
+    assert multirun
+    assert [config.topology.name for _, config in jobs] == ["1p3d", "2p2d", "3p1d", "4agg"]
+    assert all(config.load.search and "workload=code" in overrides for overrides, config in jobs)
+
+
 def test_members_that_a_kill_left_unmade_are_made():
     root = RunFolder.create("all", "", {"runs": [], "planned": {name: {"status": "pending"} for name in "ab"}})
     RunFolder.create("all/a", "", {"status": "pending"})

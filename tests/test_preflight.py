@@ -95,8 +95,9 @@ def test_a_busy_gpu_and_a_taken_port_are_refused(machine):
         (",".join(UUIDS[2:6]), "null", ",".join(UUIDS[2:4]), ",".join(UUIDS[4:6])),
         (",".join(uuid[:12] for uuid in UUIDS[:5]), "'4,3,2,1'", "4,3", "2,1"),
     ],
+    ids=["subset", "narrowed", "uuids", "uuid prefixes"],
 )
-def test_visible_devices_are_honoured(machine, monkeypatch, inherited, chosen, prefill, decode):
+def test_l8_visible_devices_are_honoured(machine, monkeypatch, inherited, chosen, prefill, decode):
     machine.set_gpus(8)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", inherited)
     processes = processes_for(f"topology=1p-tp2_1d-tp2 dry_run=true launcher.visible_devices={chosen}")

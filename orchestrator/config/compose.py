@@ -28,6 +28,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 import conf
+from engines.hardware import Hardware
 from engines.problems import BadInput, Problem, refuse_if_any, suggest
 from orchestrator.cli import COMMANDS
 from orchestrator.config.explain import KEYS, explain, unknown_key
@@ -100,7 +101,9 @@ class Composer:
             first = self._load(overrides, RunMode.MULTIRUN if self.args.multirun else RunMode.RUN)
             if not self.args.multirun and first.hydra.mode != RunMode.MULTIRUN:
                 return False, [(overrides, self._typed(first))]
-            from_files = [f"{key}={value}" for key, value in (first.hydra.sweeper.params or {}).items()]
+            typed = {override.lstrip("+").partition("=")[0] for override in overrides}
+            in_file = (first.hydra.sweeper.params or {}).items()
+            from_files = [f"{key}={value}" for key, value in in_file if key.lstrip("+") not in typed]
             parsed = OverridesParser.create(self._hydra.config_loader).parse_overrides(from_files + overrides)
             grid = BasicSweeper.split_arguments(parsed, None)[0]
             return True, [(job, self._typed(self._load(job, RunMode.RUN))) for job in grid]
@@ -120,12 +123,11 @@ class Composer:
         """Give the group's unset keys the values of a preset. This is what `auto` comes to."""
         with self._explaining():
             node = config[group]
-            blank = OmegaConf.structured(OmegaConf.get_type(node))
+            blank = vars(Hardware()) if group == "hardware" else {}  # the one whose defaults are not all None
             for key, value in self.preset(group, name).items():
-                if key == "defaults":
-                    continue
-                unset = (None, "auto", blank.get(key)) if group == "hardware" else (None, "auto")
-                if OmegaConf.is_missing(node, key) or node[key] in unset:
+                if key != "defaults" and (
+                    OmegaConf.is_missing(node, key) or node[key] in (None, "auto", blank.get(key))
+                ):
                     node[key] = value
 
     def to_object(self, config: DictConfig) -> Any:

@@ -233,7 +233,7 @@ class Deployment:
             if report.keeper_exit is not None:
                 raise Failed(f"The node agent's keeper on {node} {describe_exit(report.keeper_exit)}.")
             for name, status in report.exits.items():
-                raise self._failure(name, describe_exit(status))
+                raise self._failure(name, describe_exit(status, self._tail(name, HANG_SCAN_BYTES)))
         # A router's health may follow a worker's, and workers come first in a plan.
         if stalls := {name: how for report in reports.values() for name, how in report.stalls.items()}:
             name = next(name for name in self._processes if name in stalls)

@@ -79,10 +79,11 @@ def find_symptom(lines: list[str], symptoms: Sequence[Symptom]) -> tuple[str, Sy
     return next(found, None)
 
 
-def describe_exit(status: int) -> str:
+def describe_exit(status: int, lines: Sequence[str] = ()) -> str:
     if status >= 0:
         return f"exited with status {status}"
-    hint = ", as the kernel does when memory runs out" if -status == signal.SIGKILL else ""
+    explained = any(map(_ERROR.search, lines))  # SGLang kills itself after an error
+    hint = ", as the kernel does when memory runs out" if -status == signal.SIGKILL and not explained else ""
     return f"was killed by signal {-status} ({signal.strsignal(-status)}){hint}"
 
 

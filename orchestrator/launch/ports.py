@@ -11,7 +11,7 @@ from orchestrator.launch.addresses import family_of
 
 _EPHEMERAL = Path("/proc/sys/net/ipv4/ip_local_port_range")
 LOWEST, HIGHEST = 10_000, 65_535
-PREFERRED_END = 30_000  # some engines help themselves from here up, or keep a port in a signed 16-bit number
+PREFERRED_END = 15_000  # Mooncake, SGLang and LightLLM help themselves to ports from here up
 TRIES = 200
 BACKLOG = 4096
 
