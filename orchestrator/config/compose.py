@@ -126,7 +126,7 @@ class Composer:
             blank = vars(Hardware()) if group == "hardware" else {}  # the one whose defaults are not all None
             for key, value in self.preset(group, name).items():
                 if key != "defaults" and (
-                    OmegaConf.is_missing(node, key) or node[key] in (None, "auto", blank.get(key))
+                    OmegaConf.is_missing(node, key) or node[key] in (None, "auto", blank.get(str(key)))
                 ):
                     node[key] = value
 
