@@ -22,6 +22,7 @@ CPU_FLAGS = {
     "grammar-backend": "none",
     "disable-overlap-schedule": True,
     "sleep-on-idle": True,
+    "decode-log-interval": 1,  # the gauges are set only then, and would be seconds old
 }
 CPU_ENV = {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
 

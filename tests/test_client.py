@@ -233,3 +233,21 @@ def test_https(monkeypatch):
         monkeypatch.setattr(tls, "_context", lambda: ssl.create_default_context(cafile="cert"))
         ((point, _),) = sweep(server, replace(WORKLOAD, isl=900_000), concurrency=[2], requests_per_user=2)
     assert (point.figures["requests"], point.figures["errors"]) == (4, 0)
+
+
+def like_sglangs_router(body):
+    if "input_ids" not in body:
+        return healthy_stream(body) if isinstance(body["prompt"], str) else (422, {"error": "not a string"})
+    counts = range(1, body["sampling_params"]["max_new_tokens"] + 1)
+    meta = ({"prompt_tokens": len(body["input_ids"]), "completion_tokens": count} for count in counts)
+    return [sse(*({"text": "", "meta_info": info} for info in meta), b"[DONE]")]
+
+
+@pytest.mark.parametrize(("extra_body", "key"), [({"top_p": 0.5}, "input_ids"), ({"logit_bias": {}}, "prompt")])
+def test_token_ids_go_to_generate_where_only_that_takes_them_and_no_field_is_lost(extra_body, key):
+    with scripted_server(like_sglangs_router) as server:
+        ((point, requests),) = sweep(server, replace(WORKLOAD, extra_body=extra_body))
+    _, body = server.requests[-1]
+    assert key in body
+    assert extra_body.items() <= body.get("sampling_params", body).items()
+    assert (set(requests.input_tokens), set(requests.output_tokens), failed(point)) == ({100}, {5}, [])

@@ -13,6 +13,7 @@ from sweeps.results import request_table
 from sweeps.traffic.ask import Ask
 from tests.rigs.command import CAPTURES
 from tests.rigs.scripted_server import sse, token, usage
+from tests.rigs.sglang import CAPTURES as SGLANG_CAPTURES
 
 DONE = b"[DONE]"
 
@@ -163,3 +164,24 @@ def test_the_gap_histogram_is_within_a_tenth_of_a_percent():
         gaps.add(request.tolist())
     exact = np.diff(times) / 1e6
     assert gaps.statistics_ms((50, 99)) == pytest.approx([exact.mean(), *np.percentile(exact, [50, 99])], rel=0.001)
+
+
+@pytest.mark.parametrize("keep_output", [False, True])
+@pytest.mark.parametrize(("name", "tokens"), [("generate-cumulative.txt", 4), ("generate-incremental.txt", 3)])
+def test_real_streams_of_sglangs_generate(name, tokens, keep_output):
+    events = (SGLANG_CAPTURES / name).read_bytes().strip().split(b"\n\n")
+    reply = read_reply(200, [(at, event + b"\n\n") for at, event in enumerate(events)], keep_output=keep_output)
+    assert (reply.chunk_times_ns, reply.output_tokens, reply.error) == (list(range(tokens)), tokens, None)
+    assert len(reply.token_ids) == tokens * keep_output
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        sse({"meta_info": {"completion_tokens": 0, "finish_reason": {"type": "abort", "message": "no KV"}}}, DONE),
+        b'{"error":{"message":"no KV"}}',
+    ],
+    ids=["an abort on /generate", "a bare body"],
+)
+def test_m5_an_error_under_status_200_keeps_its_message(body):
+    assert read_reply(200, [(1, body)]).error.endswith(": no KV")

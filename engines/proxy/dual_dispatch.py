@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from engines.http.server import Response
+from engines.http.server import HttpError, Response
 
 _PROMPT_KEYS = ("input_ids", "text", "prompt")
 _END_OF_HEAD = b"\r\n\r\n"
@@ -14,6 +14,10 @@ _END_OF_HEAD = b"\r\n\r\n"
 
 def paired_bodies(body: dict[str, Any], host: str, port: int) -> tuple[bytes, bytes]:
     """Prefill's and decode's. Prefill's is not streamed, so that its failure shows in its status."""
+    sampling = body.get("sampling_params")
+    if (sampling if isinstance(sampling, dict) else body).get("n") not in (None, 1):
+        # The workers would wait for each other until their time limit.
+        raise HttpError(400, "Disaggregated SGLang gives one sample per prompt. Send n=1, and repeat the prompt.")
     count = _batch_size(body)
     rooms = [random.getrandbits(63) for _ in range(count or 1)]
     if count is None:

@@ -3,23 +3,12 @@
 import os
 import shutil
 
-from engines.process import Front
-from orchestrator.placement import lay_out, place
-from orchestrator.plan import make_plan, placeholder_bindings
 from tests.conftest import require
 from tests.rigs.command import ROOT
 
 CAPTURES = ROOT / "tests/data/sglang"
 DRY_RUN = "engine=sglang hardware=h100 dry_run=true"
 EXPERTS = "model=deepseek_r1 hardware.memory_gib=400"
-
-
-def on_nodes(engine):
-    """Its processes, on as many nodes of 8 GPUs as they need."""
-    layout = lay_out(engine.serving.topology, 8)
-    devices = {f"node{index}": range(8) for index in range(layout.nodes)}
-    workers = place(engine.serving.topology, layout, devices)
-    return make_plan(engine, workers, placeholder_bindings(devices), Front()).processes
 
 
 def sglang_python():
