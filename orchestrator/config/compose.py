@@ -169,7 +169,9 @@ class Composer:
             return f"{key}=[{value if value.startswith(_QUOTES) and _is_hydra_value(value) else _quoted(value)}]"
         if key == "experiment":
             return f"{key}={value}"
-        if key in ("load.concurrency", "load.rate", "load.speed") and not value.startswith(("[", "$")):
+        if key in ("load.concurrency", "load.rate", "load.speed", "profile.workers") and not value.startswith(
+            ("[", "$")
+        ):
             return f"{key}=[{value}]"  # the points of one sweep, also under -m
         is_sweep = self.args.multirun and key != "out" and "," in value
         if key in _TEXT_KEYS and value not in ("", "null") and not value.startswith(_QUOTES) and not is_sweep:
