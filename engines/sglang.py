@@ -78,6 +78,7 @@ class Sglang(Engine):
     def __init__(self, serving: Serving) -> None:
         super().__init__(serving)
         self.probe_entry = sglang_router.probe_entry(serving.engine)
+        self.threaded_router = serving.engine.router == "native"
 
     @classmethod
     def needs(cls, settings: EngineSettings) -> Needs:

@@ -27,6 +27,7 @@ class Simulator(Engine):
         self._speaks_sglang = serving.engine.backend == "sglang"
         if self._speaks_sglang:
             self.flush_path = sglang_metrics.FLUSH_PATH
+            self.threaded_router = serving.engine.router == "native"
             self.probe_entry, self.parser = sglang_router.probe_entry(serving.engine), sglang_router.PARSER
 
     @classmethod
