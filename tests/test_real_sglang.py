@@ -88,6 +88,17 @@ def test_the_real_router_is_swept_before_simulated_workers(pdrun, topology):
     assert requests.error.isna().all()
 
 
+@pytest.mark.slow
+@pytest.mark.slurm
+def test_the_real_router_reaches_workers_and_bootstrap_ports_on_other_nodes(slurm):
+    engine = ("engine=sim", "engine.backend=sglang", "engine.router=native", f"engine.python={router_python()}")
+    nodes = ("launcher=slurm", "hardware.gpus_per_node=1", "topology=2p1d")
+    run = slurm.start(*engine, *nodes, *SHARED_PREFIX, "load.concurrency=[4]", "out=run").finish(LAUNCH_S)
+    assert [row["errors"] for row in run.summary()] == ["0"]
+    assert outcomes(run)["kv_transfer"] == {"passed"}
+    assert len({run.planned(name)["node"] for name in ("prefill-0", "prefill-1", "decode-0")}) == 3
+
+
 def test_s9_least_loaded_keeps_the_real_router_off_a_busy_worker():
     over = threading.Event()
 
