@@ -93,7 +93,7 @@ class Dynamo(Engine):
         self.backend = backend = _backend(serving.engine)(serving)
         self.counters, self.gauges, self.kv_usage = backend.counters, backend.gauges, backend.kv_usage
         self.flush_path, self.profile_paths = backend.flush_path, backend.profile_paths
-        self.first_token_from = backend.first_token_from
+        self.first_token_from, self.log_counters = backend.first_token_from, backend.log_counters
         self.symptoms = (*SYMPTOMS, *backend.symptoms)
         self.parser = backend.parser + _PARSER
 
@@ -148,6 +148,9 @@ class Dynamo(Engine):
         if settings.router == "builtin":
             cause = "Dynamo's workers speak only to its own frontend."
             yield Problem("engine.router", cause, "remove it, or use the engine by itself, such as engine=vllm.")
+        if not self.simulated and re.search(r"[\s,]", path := self.serving.model.path or ""):
+            cause = f"Dynamo reads a space or comma in '{path}' as the start of a second name for the model."
+            yield Problem("model.path", cause, "rename the folder.")
         yield from managed_flag_problems("engine.router_args", passed_flags(settings.router_args), FRONTEND_FLAGS)
         for name, role in self.serving.topology.roles.items():
             yield from managed_flag_problems(f"topology.{name}.args", passed_flags(role.args), WORKER_FLAGS)
@@ -202,6 +205,7 @@ class Dynamo(Engine):
             "router-conditional-disagg": False,
             "migration-limit": 0,
         }
+        name = re.sub("^/", "//", self.serving.model.path or "")  # the route drops the first slash of a folder's name
         argv = spell_flags(flags | passed_flags(settings.router_args), lambda name: True)
         return Process(
             name="router",
@@ -211,6 +215,6 @@ class Dynamo(Engine):
             url=base_url(host, port),
             ports=(port,),
             env=runtime.env(network, network.lead),
-            health_path=f"/v1/models/{quote(self.serving.model.path or '', safe='')}/ready",
+            health_path=f"/v1/models/{quote(name, safe='')}/ready",
             waits_for=tuple(worker.name for worker in workers),  # or each early poll would log an error
         )

@@ -27,6 +27,7 @@ class Backend(ABC):
     packages: tuple[str, ...] = ()
     watched_env: tuple[str, ...] = ()
     counters: Mapping[str, Counter] = {}
+    log_counters: Mapping[str, str] = {}
     gauges: Mapping[str, Counter] = {}
     kv_usage: str
     flush_path: str | None = "/engine/flush_cache"
@@ -84,6 +85,11 @@ class VllmBackend(Backend):
     kv_usage = vllm_metrics.KV_USAGE
     symptoms = vllm.SYMPTOMS
     parser = f"{vllm.ANY_PLATFORM}\nfrom dynamo.vllm.args import parse_args as parse_worker\n"
+
+    def __init__(self, serving: Serving) -> None:
+        super().__init__(serving)
+        if serving.engine.transfer == "mooncake":
+            self.log_counters = vllm.MOONCAKE_LOG_COUNTERS
 
     def shares(self, program: tuple[str, ...], worker: Worker, network: Network) -> Iterator[Process]:
         for launch in vllm_worker.launches(self.serving, worker, network):

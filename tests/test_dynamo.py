@@ -5,6 +5,7 @@ import json
 import pytest
 
 from engines.problems import BadInput
+from orchestrator.facts import hub
 from tests.rigs.command import ROOT
 from tests.rigs.grids import ROOMY, across_nodes
 from tests.rigs.planning import flag, job_for, processes_for, refusal_for
@@ -74,6 +75,11 @@ def test_what_is_missing_is_named(machine, monkeypatch, versions, line, words):
     with pytest.raises(BadInput) as refusal:
         job_for(f"{MOCKER} {line}", python).plan()
     assert words in str(refusal.value)
+
+
+def test_a_folder_whose_name_dynamo_would_split_is_refused(tmp_path):
+    folder = hub.write_dummy_model(job_for(f"{DYNAMO} model=tiny").config.model, tmp_path / "my model")
+    assert "second name" in str(refusal_for(DYNAMO, f"model.path='{folder}'"))
 
 
 def test_a_vllm_that_dynamo_cannot_import_is_refused(machine):

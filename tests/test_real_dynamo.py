@@ -9,6 +9,7 @@ import huggingface_hub
 import pytest
 
 from engines.topology import ROLES
+from orchestrator.facts import hub
 from tests.conftest import require
 from tests.rigs.command import ROOT
 from tests.rigs.grids import ROOMY, engine_commands, parsed
@@ -61,9 +62,12 @@ def test_the_frontend_serves_a_sweep_from_mockers_that_it_finds_in_files(pdrun, 
     assert len(warmed) == 4  # round robin alone would keep to two of the pairs
 
 
-def test_the_baseline_with_kv_aware_routing_over_etcd_and_nats(pdrun, python, services):
+def test_the_baseline_of_a_model_in_a_folder_with_kv_aware_routing_over_etcd_and_nats(pdrun, python, services):
+    folder = hub.write_dummy_model(job_for(f"{ROOMY} model=tiny").config.model, Path.cwd() / "model")
     chosen = ("engine.discovery=etcd", "engine.nats=true", "engine.routing=kv_aware", "workload.api=chat")
-    run = pdrun.run(*MOCKERS, f"engine.python={python}", "topology=2agg", UNCHECKED, *chosen, *SWEEP)
+    run = pdrun.run(
+        *MOCKERS, f"engine.python={python}", "topology=2agg", f"model.path={folder}", UNCHECKED, *chosen, *SWEEP
+    )
     assert sum(served(run).values()) == 24
     assert [run.planned(name)["role"] for name in ("etcd", "nats")] == ["service", "service"]
 
