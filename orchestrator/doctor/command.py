@@ -42,9 +42,10 @@ def doctor(argv: list[str], interrupts: Interrupts) -> int:
     for title, findings in _sections(composer, config, gpus, request.notes):
         display.heading(title)
         for finding in _guarded(findings):
-            if finding.outcome != FAILED or finding not in shown:  # preflight repeats what earlier checks found
-                _show(finding)
-                shown.append(finding)
+            if finding.outcome == FAILED and finding in shown:  # preflight repeats what earlier checks found
+                finding = Finding(NOTE, f"Refused for {finding.text.partition(': ')[0]}, as above.")
+            _show(finding)
+            shown.append(finding)
     failures, warnings = (sum(finding.outcome == outcome for finding in shown) for outcome in (FAILED, WARNING))
     verdict = f"{failures} check{'s' * (failures > 1)} failed" if failures else "All is well"
     display.heading(f"{verdict}, with {warnings} warning{'s' * (warnings > 1)}." if warnings else f"{verdict}.")
