@@ -96,8 +96,8 @@ class Ranking:
         if count == 1:
             opening = f"{leader.label} {serves}, at {leader.capacity.level}"
         elif self.tied:
-            names = listed([leader.label, *(series.label for series in self.tied)])
-            opening = f"{names} tie for best of the {count} runs: {leader.label} {serves}"
+            names = listed((series.label for series in self.tied), 3)
+            opening = f"{leader.label} ties with {names} for best of the {count} runs: it {serves}"
         else:
             opening = f"{leader.label} is the best of the {count} runs: it {serves}"
         return f"{opening}{self._against_baseline(leader)}{self._sized(leader)}."

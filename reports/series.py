@@ -1,7 +1,7 @@
 """One run as the terminal and the page present it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +22,7 @@ class Series:
     """Unique on the page, and free of users' text."""
     label: str
     run: Run
+    _bottlenecks: dict[int, Bottleneck | None] = field(default_factory=dict)
 
     def fact(self, *path: str) -> Any:
         """From run.json, which has few keys if the run never started or cannot be read."""
@@ -110,11 +111,10 @@ class Series:
         return next((point for point in reversed(points) if point.figures["valid"]), points[-1])
 
     def bottleneck_at(self, row: Figures) -> Bottleneck | None:
-        return self._bottlenecks[self.point_at(row).figures["point"]]
-
-    @cached_property
-    def _bottlenecks(self) -> dict[int, Bottleneck | None]:
-        return {point.figures["point"]: bottleneck(self.run, point) for point in map(self.point_at, self.rows)}
+        point = self.point_at(row)
+        if (index := point.figures["point"]) not in self._bottlenecks:  # each reads the point's telemetry
+            self._bottlenecks[index] = bottleneck(self.run, point)
+        return self._bottlenecks[index]
 
     @property
     def limiting_row(self) -> Figures:

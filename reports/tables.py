@@ -1,7 +1,7 @@
 """The report's tables, as plain data."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from reports.comparison import Comparison
 from reports.differences import differences
@@ -16,6 +16,7 @@ from sweeps.settings import Figures
 from sweeps.telemetry.bottleneck import NONE
 from sweeps.telemetry.breakdown import TERMS, ttft_breakdown
 
+MAX_UNBROKEN_LABEL = 16
 _LATENCIES = {f"{name.lower()}_ms_p{p}": f"{name} p{p}\nms" for name in ("TTFT", "TPOT") for p in PERCENTILES}
 _FURTHER = {
     **{f"{name.lower()}_ms_p{p}": f"{name} p{p}\nms" for name in ("E2E", "ITL") for p in (50, 99)},
@@ -66,6 +67,10 @@ def words(text: str, style: str = "") -> Cell:
     return Cell(text, style=f"text {style}".strip())
 
 
+def name_of(series: Series) -> Cell:
+    return words(series.label, "whole" if len(series.label) <= MAX_UNBROKEN_LABEL else "long")
+
+
 def amount(value: float | None, interval: tuple[float, float] | None = None) -> Cell:
     text = f"{value:,}" if isinstance(value, int) else number(value)
     return Cell(text, value, f"{number(interval[0])} to {number(interval[1])}" if interval else "")
@@ -100,7 +105,7 @@ def ranking_table(ranking: Ranking) -> Table:
         goodput = amount(ranking.goodput(series)[0], ranking.interval(series))
         figures = [f"output_tok_s{'_per_gpu' * ranking.per_gpu}", "ttft_ms_p90", "tpot_ms_p90"]
         cells = [
-            Cell(series.label, style="text", note=", ".join(notes)),
+            replace(name_of(series), note=", ".join(notes)),
             goodput if best else Cell(series.shortfall, 0, style="thin"),
             Cell(f"{ratio:.2f}x", ratio) if ratio and best else Cell("-"),
             amount(series.gpus),
@@ -108,9 +113,9 @@ def ranking_table(ranking: Ranking) -> Table:
             *(amount(best[name] if best else None) for name in figures),
             amount(ranking.gpus_needed(series)),
             amount(ranking.cost(series)),
-            words(found.name if found and found.name != NONE else "-", "whole"),
+            words(found.name if found and found.name != NONE else "-"),
         ]
-        table.rows.append(Row(cells, "best" if series is leader or series in tied else "", series))
+        table.rows.append(Row(cells, "best" if series is leader else "", series))
     return table.without_empty_columns()
 
 
@@ -161,8 +166,10 @@ def stage_table(places: list[tuple[Series, Figures]], named: bool) -> Table:
         for series, row in places
         if (breakdown := ttft_breakdown(series.point_at(row)))
     }
-    terms = [term for term in TERMS if any(term in each.terms_ms for each in found.values())]
-    rows = [Row([words(term), *(amount(each.terms_ms.get(term)) for each in found.values())]) for term in terms]
+    terms = [term for term in TERMS if any(each.terms_ms.get(term) for each in found.values())]
+    rows = [
+        Row([words(term, "whole"), *(amount(each.terms_ms.get(term)) for each in found.values())]) for term in terms
+    ]
     rows.append(Row([words("not covered", "thin"), *(amount(each.unexplained_ms) for each in found.values())]))
     rows.append(Row([words("TTFT"), *(amount(each.ttft_ms) for each in found.values())], "total"))
     return Table(["Mean, ms", *found], rows if found else [])
@@ -175,7 +182,7 @@ def bottleneck_table(places: list[tuple[Series, Figures]], named: bool) -> Table
             calm = "thin" if found.name == NONE else ""
             cells = [_load(row), words(found.name, f"whole {calm or 'strong'}"), words(found.evidence, f"prose {calm}")]
             cells.append(words(found.override or "", "code"))
-            table.rows.append(Row([*[words(series.label)] * named, *cells]))
+            table.rows.append(Row([*[name_of(series)] * named, *cells]))
     return table
 
 
@@ -211,9 +218,7 @@ def difference_table(comparison: Comparison) -> Table:
     if len(runs) <= 6:
         rows = [Row([words(key, "code"), *values]) for key, values in cells.items()]
         return Table(["Setting", *(series.label for series in runs)], rows)
-    rows = [
-        Row([words(series.label, "whole"), *(values[i] for values in cells.values())]) for i, series in enumerate(runs)
-    ]
+    rows = [Row([name_of(series), *(values[i] for values in cells.values())]) for i, series in enumerate(runs)]
     return Table(["Run", *(key.replace(".", "\n.", 1) for key in cells)], rows if cells else [])
 
 

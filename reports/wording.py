@@ -37,11 +37,14 @@ def interval_of(row: Figures, name: str) -> tuple[float, float] | None:
 
 def load_text(row: Figures) -> str:
     """For a table's first column: users, or requests/s."""
-    return number(row["rate"]) if level_of(row).open_loop else str(row["concurrency"])
+    if not level_of(row).open_loop:
+        return str(row["concurrency"])
+    text = number(row["rate"])
+    return text.rstrip("0").rstrip(".") if "." in text else text
 
 
 def load_with_unit(row: Figures) -> str:
-    return f"{number(row['rate'])} req/s" if level_of(row).open_loop else counted(row["concurrency"] or 0, "user")
+    return f"{load_text(row)} req/s" if level_of(row).open_loop else counted(row["concurrency"] or 0, "user")
 
 
 def counted(count: int, noun: str) -> str:

@@ -48,7 +48,7 @@ def test_the_answer_names_the_best_its_ratio_its_gpus_and_its_cost(runs):
 
 def test_overlapping_intervals_are_a_tie_and_whole_deployments_count(runs):
     [ranking] = compared(runs["2p1d"], runs["1p1d"], rate=35).rankings
-    assert "2p1d and 1p1d tie" in ranking.sentence
+    assert "2p1d ties with 1p1d" in ranking.sentence
     assert "1p1d needs fewer for that rate: 4 GPUs" in " ".join(ranking.caveats)
 
 

@@ -30,7 +30,7 @@ def throughput_charts(comparison: Comparison, legend: Legend) -> Iterator[LineCh
         lines.append(legend.line(series, marks))
     if len(runs) > 1 and len(comparison.rankings) == 1 and not comparison.rankings[0].obstacle:
         frontier = pareto_frontier([mark for line in lines for mark in line.marks])
-        lines.insert(0, Line(_FRONTIER, frontier if len(frontier) > 1 else [], behind=True))
+        lines.append(Line(_FRONTIER, frontier if len(frontier) > 1 else [], behind=True))
     yield LineChart(
         name="pareto",
         title=f"Throughput{per_gpu} against speed per user",

@@ -29,7 +29,7 @@ from reports.wording import shorten
 # In points, which are also the SVG's units.
 WIDTH, PLOT_HEIGHT, BAR_HEIGHT = 370, 172, 21
 TITLE, TOP, BOTTOM, LEFT, RIGHT = 26, 22, 36, 44, 12
-LEGEND_ROW, CHARACTER = 14, 5.7
+LEGEND_ROW, CHARACTER, WHISKER = 14, 5.7, 1.3
 GRID, AXIS = "#e9ebee", "#8c939c"
 PNG_DPI = 144
 FILE_ONLY = "file-only"
@@ -177,8 +177,9 @@ def _strokes(axes: Axes, transform: Transform, strokes: list[tuple[Place, Place]
 def _line_chart(chart: LineChart) -> Drawing:
     marks = [mark for line in chart.lines for mark in line.marks]
     heights = [mark.y for mark in marks]
-    reach = 1.5 * max(heights)  # an interval may leave the figure, but must not flatten the curves
-    heights += [min(mark.interval[1], reach) for mark in marks if mark.interval]
+    reach = 1.25 * max(heights)  # an interval may leave the figure, but must not flatten the curves
+    floor = min(heights) / 1.5
+    heights += [min(max(end, floor), reach) for mark in marks for end in mark.interval or ()]
     x, y = scale_for(chart.x, [mark.x for mark in marks]), scale_for(chart.y, heights)
     if spans := chart.spans:
         ticks = {(begin + end) / 2: label for begin, end, label in spans[:: math.ceil(len(spans) / 10)]}
@@ -193,12 +194,15 @@ def _line_chart(chart: LineChart) -> Drawing:
     for axis, scale in ((chart.x, x), (chart.y, y)):
         if axis.limit:
             _limit(axes, scale, *axis.limit, upright=axis is chart.x)
-    for line in chart.lines:
-        _line(drawing, axes, line)
+    bounded = [line for line in chart.lines if any(mark.interval for mark in line.marks)]
+    for line in reversed(chart.lines):  # the first on top
+        # Side by side, since intervals at one load would hide each other.
+        aside = WHISKER * (bounded.index(line) - (len(bounded) - 1) / 2) if line in bounded else 0
+        _line(drawing, axes, line, aside)
     return drawing
 
 
-def _line(drawing: Drawing, axes: Axes, line: Line) -> None:
+def _line(drawing: Drawing, axes: Axes, line: Line, aside: float) -> None:
     look, keys, order = line.entry.look, (line.entry.key, *line.keys), 1.8 if line.behind else 3
 
     def plot(states: tuple[str, ...], **style: Any) -> None:
@@ -212,10 +216,14 @@ def _line(drawing: Drawing, axes: Axes, line: Line) -> None:
     plot(("hollow",), linestyle="", markerfacecolor="white")
     plot(("invalid",), linestyle="", marker="x", markeredgewidth=1.4)
     if whiskers := [[(mark.x, end) for end in mark.interval] for mark in line.marks if mark.interval]:
-        drawn = LineCollection(whiskers, colors=look.colour, linewidths=3.5, alpha=0.3, zorder=2)
+        drawn = LineCollection(whiskers, colors=look.colour, linewidths=WHISKER, alpha=0.45, zorder=2)
+        drawn.set_transform(axes.transData + ScaledTranslation(aside / 72, 0, axes.figure.dpi_scale_trans))
         drawing.tag(axes.add_collection(drawn, autolim=False), keys)
-    for mark in line.marks:
-        if mark.note:
+    noted: list[Place] = []
+    for mark in filter(lambda mark: mark.note, line.marks):
+        x, y = axes.transData.transform((mark.x, mark.y))
+        if not any(abs(x - other[0]) < 4 * CHARACTER and abs(y - other[1]) < 10 for other in noted):
+            noted.append((x, y))
             drawing.tag(_note(axes, axes.transData, (mark.x, mark.y), (4, 5), mark.note), keys)
     drawing.add_tips(axes, keys, [(mark.x, mark.y, mark.tip) for mark in line.marks if mark.tip])
 

@@ -54,7 +54,7 @@ def _round_steps(low: float, high: float) -> list[float]:
 
 
 def _even_steps(low: float, high: float) -> list[float]:
-    return [float(tick) for tick in MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high)]
+    return [float(tick) for tick in MaxNLocator(7, steps=[1, 2, 5, 10]).tick_values(low, high)]
 
 
 def _label(value: float) -> str:

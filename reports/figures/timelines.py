@@ -9,7 +9,7 @@ from reports.figures.legend import source_of
 from reports.series import Series
 from reports.wording import exact, load_text, load_with_unit
 
-MARKS_PER_CHART, MAX_MARKS_PER_LINE, MIN_MARKS_PER_POINT = 1200, 200, 4
+MARKS_PER_CHART, MAX_MARKS_PER_LINE, MIN_MARKS_PER_POINT = 1200, 120, 4
 GAP = 0.08
 _METRICS = {  # the title, the unit, and the factor to it
     "waiting": ("Queue depth", "requests waiting", 1),
@@ -72,6 +72,6 @@ def _entries(samples: pd.DataFrame) -> dict[str, Entry]:
             if len(names) > len(DASHES):
                 entries[worker] = Entry(kind, f"{len(names)} {role} workers", Look(colour, width=0.8))
             else:
-                width = 1.9 if role == "decode" else 1.1  # so that the roles differ in grey too
+                width = 1.7 if role == "decode" else 1.1  # so that the roles differ in grey too
                 entries[worker] = Entry(f"{kind}-{index}", worker, Look(colour, dashes=DASHES[index], width=width))
     return entries
