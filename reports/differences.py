@@ -54,7 +54,9 @@ def _flatten(content: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, s
 
 def labels(runs: Sequence[Run], baseline: Sequence[Path] = ()) -> list[str]:
     """The topology, and whatever else sets a run apart."""
-    facts = [key for key in ("model", "engine", "hardware", "source") if len(_known(runs, key)) > 1]
+    own = [run for run in runs if "imported_from" not in run.info]  # the others are named after their files
+    facts = [key for key in ("model", "engine", "hardware") if len(_known(own, key)) > 1]
+    mixed = len(_known(runs, "source")) > 1
     varied = [
         [word for word in run.info.get("varied") or [] if word.partition("=")[0] not in ("topology", *facts)]
         for run in runs
@@ -62,9 +64,13 @@ def labels(runs: Sequence[Run], baseline: Sequence[Path] = ()) -> list[str]:
     shared = set.intersection(*map(set, varied)) if len(runs) > 1 else set()
     names = [
         " ".join(
-            [str(run.info["topology"]), *(str(run.info[key]) for key in facts if run.info.get(key))]
+            [
+                str(run.info["topology"]),
+                *(str(run.info[key]) for key in facts if run.info.get(key) and "imported_from" not in run.info),
+            ]
+            + [str(run.info["source"])] * (mixed and run.info["source"] not in ("measured", ""))
             + [word.removeprefix("topology.") for word in words if word not in shared]
-            + ["(baseline)"] * (run.folder.path in baseline)
+            + ["(before)"] * (run.folder.path in baseline)
         )
         for run, words in zip(runs, varied, strict=True)
     ]

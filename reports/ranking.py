@@ -33,7 +33,7 @@ class Ranking:
         if len(self.members) > 1 and any(series.fact("hardware") == "cpu" for series in self.members):
             return "Workers on a CPU share its cores"
         if not self.per_gpu and any(series.gpus for series in self.members):
-            return "Only some have a known number of GPUs"
+            return "Only some have a count of GPUs (gpus=N gives one)"
         return None
 
     def goodput(self, series: Series) -> tuple[float, float, float]:
@@ -81,9 +81,9 @@ class Ranking:
 
     @property
     def sentence(self) -> str:
-        leader, count = self.leader, len(self.members)
+        leader, count = self.leader, sum(series.scored for series in self.members)
         source = "" if self.members[0].source == "measured" else f" ({self.members[0].source})"
-        if not any(series.scored for series in self.members):
+        if not count:
             return "These results hold no single requests, so they cannot be held against the SLO."
         if not any(series.best for series in self.members):
             if not any(row["valid"] for series in self.members for row in series.rows):

@@ -25,7 +25,7 @@ _LATENCIES = {
     "e2e": "request_latency",
 }
 _IN_MS = {"ms": 1.0, "sec": 1e3, "us": 1e-3, "ns": 1e-6}
-_ENDING = re.compile(r"(_aiperf)?\.(jsonl?|csv)(\.gz)?$")
+_ENDING = re.compile(r"(_aiperf)?\.(jsonl?|csv)(\.gz)?$", re.I)
 
 
 def summary_beside(path: Path) -> Path | None:
