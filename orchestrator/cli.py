@@ -16,6 +16,7 @@ COMMANDS = {
     "stop": "orchestrator.care_commands:stop",
     "doctor": "orchestrator.doctor.command:doctor",
     "predict": "orchestrator.predict_command:predict",
+    "plan": "orchestrator.plan_command:plan",
     "calibrate": "orchestrator.calibrate_command:calibrate",
 }
 """Each takes its arguments and the Interrupts, and returns the exit status."""

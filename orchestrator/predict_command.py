@@ -53,9 +53,7 @@ def _one(request: Request) -> list["Run"]:
     _announce(job, request.notes)
     folder = RunFolder.create(request.config.out, f"predicted_{info['topology']}_{info['model']}", info)
     _fill(folder, job)
-    from orchestrator.report_command import publish
-
-    return publish(folder)
+    return _publish(folder)
 
 
 def _several(requests: list[Request], command: str) -> list["Run"]:
@@ -83,7 +81,7 @@ def _several(requests: list[Request], command: str) -> list["Run"]:
     root = RunFolder.create(out, "predicted", {"status": "running", "command": command, "started": now()})
     root.update(runs=[], planned=planned)
     create_members(root)
-    from orchestrator.report_command import publish, write_views
+    from orchestrator.report_command import write_views
 
     try:
         for index, (folder, info) in enumerate(zip(members(root), planned.values(), strict=True)):
@@ -96,7 +94,19 @@ def _several(requests: list[Request], command: str) -> list["Run"]:
             write_views(folder)
     finally:
         close_multirun(root)
-    return publish(root)
+    return _publish(root)
+
+
+def _publish(folder: RunFolder) -> list["Run"]:
+    """The results come first, since drawing the report takes longer than predicting them."""
+    from orchestrator.report_command import write_views
+    from reports.comparison import load_comparison
+    from reports.terminal import print_results
+
+    print_results(display.console(), load_comparison(folder))
+    runs = write_views(folder).runs
+    display.say(str(folder.report_file))
+    return runs
 
 
 def _describe(request: Request, job: Job | None, varied: list[str]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""`pdrun resume`: finishes a run or a multirun from its folder, and repeats no finished point."""
+"""`pdrun resume`: finishes a run, a multirun or a plan from its folder, and repeats no finished point."""
 
 import contextlib
 import os
@@ -28,7 +28,7 @@ from sweeps.run_folder import RunFolder
 USAGE = """pdrun resume DIR [launcher.KEY=VALUE ...]
 
 Measures the points that the run, or each run of the multirun, still lacks. Runs that failed or were refused are tried
-again. Only the launcher's settings may change, such as launcher.time_min."""
+again, and a plan goes on to its verdict. Only the launcher's settings may change, such as launcher.time_min."""
 WINDING_DOWN_S = 60
 
 
@@ -45,7 +45,7 @@ def resume(argv: list[str], interrupts: Interrupts) -> int:
     _await_end(root)
     create_members(root)
 
-    folders, configs = members(root), {}
+    folders, configs, origin = members(root), {}, "."
     for index, folder in enumerate(folders):
         try:
             if config := _unfinished_config(folder):
@@ -55,27 +55,36 @@ def resume(argv: list[str], interrupts: Interrupts) -> int:
             if folder == root:
                 raise
             display.failure(f"Skipped: {error}")
-    if not configs:
+    plan = root.info().get("plan")
+    if not configs and (not plan or (root.path / "verdict.json").exists()):
         display.say("Every run is finished.")
         return _without_launch(root)
+    origin = root.info().get("working_directory") or origin
     with contextlib.suppress(OSError):  # its files may be named from there
         os.chdir(origin)
     jobs, refusals = check_all(configs, detect_gpus())
-    if not jobs and all(folders[index].info()["status"] == "refused" for index in refusals):
+    if not (jobs or plan) and all(folders[index].info()["status"] == "refused" for index in refusals):
         return _without_launch(root)
-    if not jobs:
+    if not (jobs or plan):
         refuse_if_any(problem for refusal in refusals.values() for problem in refusal.problems)
     for index, refusal in refusals.items():
         display.failure(f"Skipped: {folders[index].path.name}\n{refusal}")
 
-    with interrupts.deferred():
-        runs = []
-        for index, (deployment, job) in jobs.items():
+    def reopened() -> list[Run]:
+        for index, (_, job) in jobs.items():
             _reopen(folders[index], describe_run(job.config, job, "", []))
-            runs.append(Run(job, folders[index], deployment, f"Resuming {folders[index].path.name}"))
         if folders != [root]:
             root.update(status="running")
-        return carry_out(root, runs, interrupts)
+        titles = [f"Resuming {folder.path.name}" for folder in folders]
+        return [Run(job, folders[index], deployment, titles[index]) for index, (deployment, job) in jobs.items()]
+
+    if plan:
+        from orchestrator.plan_command import resume_plan
+
+        config = _config_in(root, plan)
+        return resume_plan(root, replace(config, launcher=replace(config.launcher, **changes)), reopened, interrupts)
+    with interrupts.deferred():
+        return carry_out(root, reopened(), interrupts)
 
 
 def _launcher_changes(overrides: list[str]) -> dict[str, Any]:
@@ -118,9 +127,14 @@ def _unfinished_config(folder: RunFolder) -> Config | None:
     from sweeps.results import load_run
 
     info = load_run(folder).info
+    return None if info["status"] == "done" else _config_in(folder, info)
+
+
+def _config_in(folder: RunFolder, record: dict[str, Any]) -> Config:
     try:
-        return None if info["status"] == "done" else replace(_rebuilt(Config, info["config"]), out=str(folder.path))
-    except (TypeError, AttributeError):
+        config: Config = _rebuilt(Config, record["config"])
+        return replace(config, out=str(folder.path))
+    except (TypeError, AttributeError, KeyError):
         raise BadInput(Problem(str(folder.info_file), "its config is not as pdrun wrote it.", "restore it.")) from None
 
 

@@ -42,7 +42,7 @@ def _if_slower(figures: Figures, requests: pd.DataFrame, slo: Slo, power: int) -
     if not figures["req_s"]:
         return end
     # TTFT's error is mostly that of queues and front ends. A server's pace is off by about a step's, which is TPOT's.
-    slowdown = float(np.clip(end["e2e_ms_mean"] / np.nanmean(e2e_ms), *sorted((1, tpot**2))))
+    slowdown = sorted((1, end["e2e_ms_mean"] / np.nanmean(e2e_ms), tpot**2))[1]
     if figures["rate"]:  # the arrivals keep their pace, and only the drain after the last one takes longer
         drain_share = max(0.0, 1 - figures["requests"] / figures["rate"] / figures["duration_s"])
         # A server that is already behind its arrivals slows as a whole.

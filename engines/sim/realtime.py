@@ -23,6 +23,7 @@ class Listener:
     peer: str | None = None
     """The prefill worker, whose first transfer is slow."""
     arrived: float = field(default_factory=time.monotonic)
+    intake_s: float = 0.0
     reserved: float = 0.0
     scheduled: float = 0.0
     first_token: float = 0.0
@@ -45,7 +46,8 @@ class Lane:
         # Under dual dispatch, prefill read the request while decode was reserving.
         read_already = sequence.holds_kv and self._spec.stack.dispatch == "dual"
         if not read_already:
-            listener.arrived += self._cost.request_s(sequence.prompt_tokens, self._scheduler.decoding.count)
+            listener.intake_s = self._cost.request_s(sequence.prompt_tokens, self._scheduler.decoding.count)
+            listener.arrived += listener.intake_s
 
         def enqueue() -> None:
             if sequence in self._listeners:
@@ -112,7 +114,7 @@ class Lane:
             if sequence.generated == 1:
                 listener.first_token = now
                 queue_s = max(0.0, listener.scheduled - listener.arrived)
-                self.metrics.first_token(sequence, queue_s, now - listener.scheduled)
+                self.metrics.first_token(sequence, queue_s, now - listener.scheduled, listener.intake_s)
             if sequence.generated == sequence.max_tokens:
                 del self._listeners[sequence]
                 self.metrics.finished["length"].inc()

@@ -9,6 +9,7 @@ from engines.settings import setting
 from engines.topology import Topology
 from orchestrator.config.launcher import Launcher
 from orchestrator.doctor.settings import Doctor
+from sweeps.planning.settings import Planning
 from sweeps.settings import Load, Slo, Workload
 from sweeps.sizing import Sizing
 from sweeps.telemetry.settings import Profile, Telemetry
@@ -28,9 +29,10 @@ class Config:
     telemetry: Telemetry = field(default_factory=Telemetry)
     profile: Profile = field(default_factory=Profile)
     doctor: Doctor = field(default_factory=Doctor)
+    plan: Planning = field(default_factory=Planning)
     endpoint: str | None = None
     """The base URL of a server that already runs. Nothing is launched."""
     gpus: int | None = setting(None, at_least=1)
-    """Behind the endpoint, for per-GPU figures."""
+    """Behind the endpoint, for per-GPU figures; or the budget of `pdrun plan`."""
     dry_run: bool = False
     out: str | None = None

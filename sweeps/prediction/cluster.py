@@ -123,7 +123,7 @@ class Cluster:
             request.prefill = leg = self._prefill.route(request, 1)
             leg.holds_kv = True
             if not self._dual:
-                self._post(leg)
+                leg.lane.post(leg)
                 return
         self._send_to_decode(request)
 
@@ -177,7 +177,7 @@ class Cluster:
         for role, team in self.teams.items():
             for index, tally in enumerate(team.tallies):
                 values = asdict(tally) | {f"{timer}_count": tally.requests for timer in TIMERS}
-                values["first_token_s"] = tally.admission_s + tally.prefill_s
+                values["first_token_s"] = values.pop("intake_s") + tally.admission_s + tally.prefill_s
                 values["busy_s"] /= team.spec.lanes
                 counters[role][f"{role}-{index}"] = values
                 tally.__init__()  # type: ignore[misc]  # its lanes hold it
@@ -205,12 +205,7 @@ class Cluster:
         request.decode = leg = self._decode.route(request, request.ask.output_tokens)
         if self._prefill:
             leg.pulls_kv, leg.first_token_given = True, self._stack.first_token != "decode"
-        self._post(leg)
-
-    def _post(self, leg: Leg) -> None:
-        lane = leg.lane
-        delay_s = lane.spec.cost.request_s(leg.prompt_tokens, lane.scheduler.decoding.count)
-        self.clock.at(self.clock.now + delay_s, lane.add, leg)
+        leg.lane.post(leg)
 
     def _end(self, request: Request) -> None:
         request.end, request.prefill, request.decode = self.clock.now, None, None

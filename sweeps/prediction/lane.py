@@ -30,6 +30,7 @@ class Tally:
     transfer_s: float = 0.0
     failed_transfers: int = 0
     preemptions: int = 0
+    intake_s: float = 0.0
     admission_s: float = 0.0
     prefill_s: float = 0.0
     decode_s: float = 0.0
@@ -59,6 +60,12 @@ class Lane:
         """Of the steps in progress: the first takes _first_s, and each takes _growth_s longer than the last."""
         self._decoded_at = 0.0
         self._have_one_token: list[Leg] = []
+
+    def post(self, leg: Leg) -> None:
+        """Through the server's front end."""
+        intake_s = self._cost.request_s(leg.prompt_tokens, self.scheduler.decoding.count)
+        self._tally.intake_s += intake_s
+        self._clock.at(self._clock.now + intake_s, self.add, leg)
 
     def add(self, leg: Leg) -> None:
         if leg.state is WAITING:  # or it was aborted on its way

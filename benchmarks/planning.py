@@ -1,0 +1,190 @@
+"""Whether the planner finds the best layout, and at what cost, when the truth is not what it believes.
+
+The truth is the simulator with other constants, a cost that the model lacks, noise, and perhaps another policy.
+Usage: python benchmarks/planning.py [FIRST LAST]     (seeds; default 0 19)
+"""
+
+import math
+import sys
+from dataclasses import asdict, dataclass, replace
+
+import numpy as np
+from tables import row, table, verdict
+
+from engines.hardware import Calibration
+from engines.sim.cost import CostModel
+from engines.sim.cost_constants import constants_for
+from engines.topology import Topology
+from orchestrator.config.auto import settle
+from orchestrator.config.compose import Composer
+from orchestrator.fit import fit_problems
+from orchestrator.preflight import preflight
+from sweeps.calibration.refit import TERMS
+from sweeps.capacity import capacity
+from sweeps.course import next_level
+from sweeps.metrics import slo_scales
+from sweeps.planning.belief import Measurement
+from sweeps.planning.curves import Question
+from sweeps.planning.layouts import Layout
+from sweeps.planning.planner import STARTUP_MINUTES, Planner, Trial
+from sweeps.planning.settings import Planning
+from sweeps.prediction.cluster import Blueprint
+from sweeps.prediction.point import predict_point
+from sweeps.settings import Level
+
+MOST_SCALE_ERROR = 1.3
+RUN_TO_RUN_NOISE = 0.015
+TRUTH_SEEDS = (101, 102, 103)
+MOST_REGRET, LEAST_FOUND_SHARE, MOST_TIME_SHARE = 0.03, 0.9, 0.1
+
+
+@dataclass(frozen=True)
+class TrueCosts:
+    """The model's times, and a cost that grows faster than the batch."""
+
+    model: CostModel
+    crowding_s: float
+    pace: float
+
+    def batch_s(self, sequences, *sums):
+        return self.pace * (self.model.batch_s(sequences, *sums) + self.crowding_s * (sequences / 64) ** 1.5)
+
+    def decode_line(self, sequences):
+        return self.batch_s(sequences, sequences, 0, 0), self.pace * self.model.kv_read_s_per_token
+
+    def __getattr__(self, name):
+        return getattr(self.model, name)
+
+
+class Problem:
+    def __init__(self, seed: int) -> None:
+        self.random = random = np.random.default_rng(seed)
+        model, hardware = (
+            random.choice(["llama70b", "llama70b_fp8", "qwen32b"]),
+            random.choice(["h100", "h200", "a100"]),
+        )
+        isl, osl = random.choice([3000, 5000, 8000]), random.choice([100, 200, 400])
+        ttft_ms = isl * random.choice([0.5, 1]) * (2 if hardware == "a100" else 1)
+        tpot_ms = random.choice([20, 30, 60]) * (2 if hardware == "a100" else 1)
+        self.gpus = {"qwen32b": 12, "llama70b_fp8": 24, "llama70b": 32}[model]
+        self.title = f"{model}, {self.gpus} {hardware}, {isl}/{osl}, {ttft_ms:.0f}/{tpot_ms} ms"
+        composer = Composer(
+            [
+                *(f"model={model}", f"hardware={hardware}", "engine=vllm", "topology=agg-tp8", "dry_run=true"),
+                *(f"workload.isl={isl}", f"workload.isl_stdev={isl // 4}", f"workload.osl={osl}"),
+                *(f"workload.osl_stdev={osl // 4}", f"slo.ttft_ms={ttft_ms}", f"slo.tpot_ms={tpot_ms}"),
+                *("load.min_requests=300", "load.seconds_per_rate=30"),
+            ]
+        )
+        job = preflight(settle(composer, *composer.jobs()[1][0], []).config, [], False, [])
+        serving = replace(job.engine.serving, topology=Topology())
+        self.question = Question(serving, job.material, job.config.load, job.config.slo)
+
+        constants = asdict(constants_for(serving.hardware, "vllm"))
+        for names in TERMS.values():
+            factor = MOST_SCALE_ERROR ** random.uniform(-1, 1)
+            constants |= {name: constants[name] * factor ** (-1 if "efficiency" in name else 1) for name in names}
+        self._true = replace(serving, hardware=replace(serving.hardware, calibration=Calibration(None, constants)))
+        self._crowding_s, self.prefill_first = random.uniform(0.5e-3, 3e-3), seed % 3 == 2
+
+    def accepts(self, topology: Topology) -> bool:
+        serving = self.question.serving
+        return not any(fit_problems(serving.model, serving.hardware, topology, self.question.material))
+
+    def blueprint(self, layout: Layout, pace: float = 1.0) -> Blueprint:
+        blueprint = Blueprint.of(replace(self._true, topology=layout.topology(Topology())))
+        specs = {
+            role: replace(
+                spec,
+                cost=TrueCosts(spec.cost, self._crowding_s, pace),
+                limits=replace(spec.limits, prefill_first=self.prefill_first),
+            )
+            for role, spec in blueprint.specs.items()
+        }
+        return replace(blueprint, specs=specs)
+
+    def measure(self, trial: Trial) -> Measurement:
+        """The search that a real run makes."""
+        question, rows, minutes = self.question, [], STARTUP_MINUTES
+        blueprint = self.blueprint(trial.layout, math.exp(self.random.normal(0, RUN_TO_RUN_NOISE)))
+        while level := next_level(trial.load, question.slo, rows):
+            point = predict_point(blueprint, question.material, trial.load, level, question.slo, index=len(rows))
+            rows.append(point.figures)
+            minutes += point.end_s / 60
+        rows.sort(key=lambda figures: figures["rate"])
+        found = capacity(rows, question.slo, trial.layout.gpus)
+        return Measurement(trial.layout, found, rows, minutes * trial.layout.gpus)
+
+    def goodput_at(self, layout: Layout, rate_per_gpu: float, seed: int) -> float:
+        """For each GPU; 0 where the SLO is missed."""
+        question, level = self.question, Level(rate=rate_per_gpu * layout.gpus)
+        load, slo = replace(question.load, warmup_per_user=0), question.slo
+        requests = predict_point(self.blueprint(layout), question.material, load, level, seed=seed).measured
+        good = (slo_scales(requests, slo) <= 1).sum()
+        duration_s = (requests.start_s + requests.duration_s).max()
+        return good / duration_s / layout.gpus if good >= slo.attainment * len(requests) else 0.0
+
+    def true_goodput(self, layout: Layout, rate: float, stride: float, seed: int) -> tuple[float, float]:
+        """And its rate, by bisection to 1.5% from that guess."""
+        low, high, best, least = 0.0, math.inf, 0.0, rate / 50
+        while high > 1.015 * low and rate > least:
+            if goodput := self.goodput_at(layout, rate, seed):
+                low, best = rate, max(best, goodput)
+            else:
+                high = rate
+            rate = low * stride if high == math.inf else (low * high) ** 0.5 if low else high / stride
+        return best, low
+
+    def exhaustive(self, order: list[Layout], guess: float) -> dict[Layout, float]:
+        """The mean over seeds, for every layout that could be the best. Goodput is never above the rate."""
+        values: dict[Layout, float] = {}
+        for layout in order:
+            best = max(values.values(), default=0)
+            if best and not self.goodput_at(layout, 0.97 * best, TRUTH_SEEDS[0]):
+                continue
+            first, rate = self.true_goodput(layout, 1.1 * (best or guess), 1.12, TRUTH_SEEDS[0])
+            if first >= 0.95 * best:
+                others = [self.true_goodput(layout, rate or guess, 1.03, seed)[0] for seed in TRUTH_SEEDS[1:]]
+                values[layout] = float(np.mean([first, *others]))
+        return values
+
+
+def describe(layout: Layout) -> str:
+    return " ".join([layout.name, *(str(limit) for kind, _ in layout.teams for limit in kind.limits.values())])
+
+
+def main() -> None:
+    first, last = map(int, sys.argv[1:] or (0, 19))
+    columns = ("problem (ISL/OSL, TTFT/TPOT)", "other policy", "layouts", "runs", "GPU time", "pick", "best")
+    table("Seeded problems", "seed", *columns, "pick's loss", "loss by prediction alone")
+    regrets, shares, aggregated = [], [], 0
+    for seed in range(first, last + 1):
+        problem = Problem(seed)
+        planner = Planner(problem.question, problem.gpus, problem.accepts)
+        believed = planner.predicted[0].layout
+        measurements, _ = planner.run(problem.measure, Planning())
+        pick = max(measurements, key=lambda each: each.capacity.goodput_req_s / each.layout.gpus)
+        guess = pick.capacity.goodput_req_s / pick.layout.gpus or 0.1
+        order = dict.fromkeys([pick.layout, *(estimate.layout for estimate in planner.rank(measurements))])
+        values = problem.exhaustive(list(order), guess)
+        best = max(values, key=values.get)
+        unaided = values.get(believed) or problem.true_goodput(believed, guess, 1.12, TRUTH_SEEDS[0])[0]
+        losses = [1 - value / values[best] if values[best] else 0.0 for value in (values[pick.layout], unaided)]
+        # Measuring every layout is taken to be as quick, for each GPU, as the planner's well-aimed searches.
+        shares.append(sum(each.layout.gpus for each in measurements) / sum(each.gpus for each in planner.layouts))
+        regrets.append(losses[0])
+        aggregated += not best.disaggregated
+        row(
+            *(seed, problem.title, "yes" if problem.prefill_first else "", len(planner.layouts), len(measurements)),
+            *(f"{shares[-1]:.1%}", describe(pick.layout), describe(best), *(f"{loss:.1%}" for loss in losses)),
+        )
+    found = sum(regret <= MOST_REGRET for regret in regrets)
+    print()
+    seen = f"{found} of {len(regrets)}; aggregation is best in {aggregated}"
+    verdict(found >= LEAST_FOUND_SHARE * len(regrets), f"within {MOST_REGRET:.0%} of the best in 18 of 20", seen)
+    seen = f"mean {np.mean(shares):.1%}, most {max(shares):.1%}"
+    verdict(max(shares) <= MOST_TIME_SHARE, "at most a tenth of the exhaustive GPU time", seen)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Which deployment to choose: predict every layout, measure the few that could win, and learn from them."""
