@@ -14,6 +14,7 @@ from reports.comparison import Comparison
 from reports.figures.gallery import Gallery
 from reports.figures.inline import inline_svg
 from reports.figures.legend import Legend
+from reports.plan import load_verdict
 from reports.records import Records
 from reports.series import Series
 from sweeps.metrics import MIN_REQUESTS_FOR_P99
@@ -39,6 +40,7 @@ def write_report(comparison: Comparison, path: Path) -> None:
         causes=[(series, cause) for series in comparison.with_points for cause in records.causes(series)],
         unreadable=records.unreadable,
         link=link,
+        plan=load_verdict(path.parent),
     )
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="replace")
