@@ -25,6 +25,7 @@ WORKER_COMMANDS = {
     "fastdeploy": '"-m fastdeploy.entrypoints.openai.api_server"*',
 }
 SWEEP = ("workload.isl=1100", "workload.osl=8", "load.concurrency=[1,4]", "load.min_requests=16")
+ONE_WORKER_A_NODE = ("launcher=slurm", "topology=1p1d", "hardware=h100", "hardware.gpus_per_node=1")
 
 
 def python_of(engine):
@@ -40,33 +41,40 @@ def tiny():
 
 
 @pytest.fixture
-def sweep(tmp_path, machine, tiny):
-    """Runs in a network of its own, since LightLLM's helpers listen on every interface."""
-    machine.set_gpus(8)
+def start(tmp_path, tiny):
+    """Starts pdrun with an interpreter that is the engine's own, but runs a stand-in where a worker is asked for."""
 
-    def run(engine, *overrides):
+    def start(command, engine, *overrides):
         real, stand_in = python_of(engine), ROOT / f"tests/rigs/{engine}_worker.py"
-        script(tmp_path / "site/cupy-0.dist-info/METADATA", "Name: cupy\nVersion: 0\n")  # no stand-in uses it
+        for unused in ("cupy", "nixl"):
+            script(tmp_path / f"site/{unused}-0.dist-info/METADATA", f"Name: {unused}\nVersion: 0\n")
         python = script(
             tmp_path / "bin/python",
-            f'#!/bin/sh\nexport PYTHONPATH="$PYTHONPATH:{tmp_path}/site"\n'
+            f'#!/bin/sh\nexport PYTHONPATH="$PYTHONPATH:{tmp_path}/site" HF_HUB_OFFLINE=1\n'
             f'case "$*" in {WORKER_COMMANDS[engine]}) shift 2; set -- "{stand_in}" "$@";; esac\nexec "{real}" "$@"\n',
         )
-        env = {"PATH": f"{os.environ['PATH']}:{Path(real).parent}"}
         chosen = (f"engine={engine}", f"engine.python={python}", f"model.path={tiny}", f"out={tmp_path / 'run'}")
-        invocation = command.start(*chosen, *SWEEP, *overrides, env=env).finish(420)
-        assert invocation.status in (0, 3), invocation.stdout + invocation.stderr  # 3: a busy machine fails an audit
-        assert not invocation.leftovers()
-        for point in invocation.summary():
-            assert (point["errors"], float(point["output_tokens_mean"]), float(point["input_tokens_mean"])) == (
-                "0",
-                8,
-                1100,
-            )
-        return invocation
+        return command.start(*chosen, *SWEEP, *overrides, env={"PATH": f"{os.environ['PATH']}:{Path(real).parent}"})
 
+    return start
+
+
+@pytest.fixture
+def sweep(tmp_path, machine, start):
+    """In a network of its own, since LightLLM's helpers listen on every interface."""
+    machine.set_gpus(8)
     with isolated_pdrun(tmp_path) as command:
-        yield run
+        yield lambda *words: swept(start(command, *words))
+
+
+def swept(run):
+    assert run.finish(420).status in (0, 3), run.stdout + run.stderr  # 3: a busy machine fails the client's audit
+    assert not run.leftovers()
+    lengths = [
+        (row["errors"], float(row["input_tokens_mean"]), float(row["output_tokens_mean"])) for row in run.summary()
+    ]
+    assert lengths == [("0", 1100, 8)] * 2
+    return run
 
 
 def logs(run, pattern="*"):
@@ -118,3 +126,18 @@ def test_fastdeploys_router_serves_a_sweep_and_nothing_is_left(sweep, topology):
     assert not queues & {line.split()[1] for line in Path("/proc/sysvipc/msg").read_text().splitlines()}
     assert not any(Path(path).exists() for path in files)
     assert not Path("log").exists()
+
+
+@pytest.mark.slurm
+def test_lightllms_master_serves_workers_on_other_nodes(slurm, start):
+    run = swept(start(slurm, "lightllm", *ONE_WORKER_A_NODE, "engine.transfer=nixl"))
+    assert len({run.planned(name)["node"] for name in ("prefill-0", "decode-0")}) == 2
+    assert {audit["outcome"] for audit in audits(run, "kv_transfer")} == {"passed"}
+
+
+@pytest.mark.slurm
+def test_l4_fastdeploy_is_not_started_on_nodes_whose_names_are_loopback(slurm, start):
+    run = start(slurm, "fastdeploy", *ONE_WORKER_A_NODE, "engine.check_arguments=false").finish(300)
+    assert run.status == 1
+    assert "resolves to 127.0.1.1" in run.stdout + run.stderr
+    assert not (run.folder / "logs/prefill-0.log").exists()

@@ -41,7 +41,7 @@ class Metrics(Monitor):
 
 
 class Manager:
-    shm_req_manager = None
+    shm_req_manager = status_link = None
 
     def __init__(self, args):
         self.args, self.pd_mode = args, wire.NodeRole(args.run_mode)
@@ -65,7 +65,7 @@ class Manager:
         metrics.counter_inc("lightllm_request_count")
         if self.args.run_mode == "prefill":
             await pd_upload_websocket.send(pickle.dumps((wire.ObjType.PD_UPLOAD_PREFILL_PROMPT_IDS, request_id, ids)))
-            await pd_event.wait()
+            await asyncio.wait_for(pd_event.wait(), 180)  # only the timer keeps this task from being collected
             await self.client.post(f"{pd_event.decode_node_info.agent_name}/kv/{request_id}")
             print(f"sent to {pd_event.decode_node_info.agent_name}: {hash(tuple(ids))}")
         elif self.args.run_mode == "decode":
@@ -80,9 +80,12 @@ class Manager:
     async def _receive(self, request_id, tokens):
         args = self.args
         here = wire.PDDecodeNodeInfo(args.pd_node_id, 0, f"http://{args.host}:{args.port}", b"", 1, b"", request_id, 0)
-        async with websockets.connect(f"ws://{args.pd_master_ip}:{args.pd_master_port}/kv_move_status") as master:
-            await master.send(pickle.dumps(wire.PDUpKVStatus(request_id, 0, pickle.dumps(here))))
-            await arrivals[request_id].wait()
+        if not self.status_link:  # the first requests come one at a time
+            self.status_link = await websockets.connect(
+                f"ws://{args.pd_master_ip}:{args.pd_master_port}/kv_move_status"
+            )
+        await self.status_link.send(pickle.dumps(wire.PDUpKVStatus(request_id, 0, pickle.dumps(here))))
+        await arrivals[request_id].wait()
         for start in range(0, tokens, args.pd_kv_page_size):
             page = wire.PDChunckedTransTaskRet(request_id, start, min(tokens, start + args.pd_kv_page_size), False)
             api_http.logger.info(f"trans task ret success:{page} cost time: 0.001 s read_page_gpu_time: 0.100 ms")
