@@ -1,26 +1,18 @@
 """The 95% intervals of a point's figures, or of those of a level's repeats together. They are for the long run."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
+from sweeps.congestion import allowances
 from sweeps.error_bands import widened
-from sweeps.intervals import (
-    MIN_SAMPLES,
-    SECTIONS,
-    Interval,
-    Values,
-    mean_interval,
-    quantile_intervals,
-    reach,
-    share_interval,
-    student_t,
-)
+from sweeps.intervals import MIN_SAMPLES, SECTIONS, Interval, Series, Values, reach, student_t
 from sweeps.metrics import BOUNDED, LATENCIES, MIN_REQUESTS_FOR_P99, PERCENTILES, STATISTICS, growth, slo_scales
 from sweeps.settings import Figures, Slo
 
-FAILED_SCALE = 1000  # a failed request's is infinite, and the arithmetic needs a number
+FAILED_SCALE = 2.0
 
 Sample = tuple[Figures, pd.DataFrame]
 """A point's figures, and its measured requests in order of start."""
@@ -30,13 +22,13 @@ def bounds(figures: Figures, repeats: Sequence[Sample], gpus: int | None, slo: S
     """figures are those of the repeats together."""
     intervals: dict[str, Interval] = {}
     tables = [measured for _, measured in repeats]
+    allowed = allowances(tables) if figures["rate"] else {}
     for latency in LATENCIES:
-        intervals |= _latency(latency, [measured[latency].dropna().to_numpy() for measured in tables])
+        samples = [measured[latency].dropna().to_numpy(float) for measured in tables]
+        intervals |= _latency(latency, samples, allowed.get(latency, 0))
     if repeats := [repeat for repeat in repeats if len(repeat[1]) >= MIN_SAMPLES and repeat[0]["duration_s"]]:
-        scales = [np.minimum(slo_scales(measured, slo), FAILED_SCALE) for _, measured in repeats]
-        lows, highs = quantile_intervals(scales, np.array([slo.attainment]))
-        intervals["slo_scale"] = lows[0], highs[0]
-        intervals["slo_attainment"] = attained = share_interval(scales, 1)
+        intervals |= _within(slo, [measured for _, measured in repeats], allowed)
+        attained = intervals["slo_attainment"]
         served = [measured.error.isna().to_numpy(float) for _, measured in repeats]
         tokens = [
             measured.output_tokens.fillna(0).to_numpy(float) * ok
@@ -44,6 +36,9 @@ def bounds(figures: Figures, repeats: Sequence[Sample], gpus: int | None, slo: S
         ]
         intervals["req_s"], intervals["output_tok_s"] = _pace(repeats, served), _pace(repeats, tokens)
         ended = _pace(repeats, [np.ones_like(ok) for ok in served])
+        for name in ("req_s", "output_tok_s") if not figures["rate"] else ():
+            ends = (*intervals[name], figures.get(f"steady_{name}") or intervals[name][0])
+            intervals[name] = min(ends), max(ends)
         intervals["goodput_req_s"] = ended[0] * attained[0], ended[1] * attained[1]
         for name in ("output_tok_s", "goodput_req_s") if gpus else ():
             intervals[f"{name}_per_gpu"] = intervals[name][0] / (gpus or 1), intervals[name][1] / (gpus or 1)
@@ -58,11 +53,30 @@ def bounds(figures: Figures, repeats: Sequence[Sample], gpus: int | None, slo: S
     return widened(columns, figures, tables, slo)
 
 
-def _latency(name: str, repeats: list[Values]) -> dict[str, Interval]:
+def _latency(name: str, repeats: list[Values], allowance: float) -> dict[str, Interval]:
     if sum(map(len, repeats)) < MIN_SAMPLES:
         return {}
-    percentiles = zip(*quantile_intervals(repeats, np.array(PERCENTILES) / 100), strict=True)
-    return dict(zip((f"{name}_{each}" for each in STATISTICS), [mean_interval(repeats), *percentiles], strict=True))
+    series = Series(repeats, allowance)
+    percentiles = zip(*series.quantiles(np.array(PERCENTILES) / 100), strict=True)
+    return dict(zip((f"{name}_{each}" for each in STATISTICS), [series.mean(), *percentiles], strict=True))
+
+
+def _within(slo: Slo, repeats: list[pd.DataFrame], allowed: dict[str, float]) -> dict[str, Interval]:
+    """The upper end is that of the same requests under limits that are tighter by the allowances."""
+
+    def series(slo: Slo) -> Series:
+        scales = [slo_scales(measured, slo) for measured in repeats]
+        # A failed request's is infinite, and the arithmetic needs a number.
+        failed = max(values.max(initial=FAILED_SCALE, where=np.isfinite(values)) for values in scales)
+        return Series([np.minimum(values, failed) for values in scales])
+
+    tighter = {name: getattr(slo, name) / np.exp(allowed.get(name, 0)) for name in ("ttft_ms", "tpot_ms")}
+    as_seen, share = series(slo), np.array([slo.attainment])
+    at_worst = series(replace(slo, **tighter)) if allowed else as_seen
+    return {
+        "slo_scale": (as_seen.quantiles(share)[0][0], at_worst.quantiles(share)[1][0]),
+        "slo_attainment": (at_worst.share_within(1)[0], as_seen.share_within(1)[1]),
+    }
 
 
 def _pace(repeats: Sequence[Sample], amounts: list[Values]) -> Interval:
@@ -98,9 +112,10 @@ def _closed_pace(figures: Figures, measured: pd.DataFrame, amounts: Values) -> I
 def _open_pace(figures: Figures, measured: pd.DataFrame, amounts: Values) -> Interval:
     """The offered rate, less what piles up: a server that falls behind takes ever longer over a request."""
     slope, slope_width = growth(measured)
+    filling = measured.duration_s.quantile(0.1) / figures["duration_s"]  # what a start from empty can explain
     each = amounts.mean()
     each_width = float(reach([amounts], np.mean, each))
     return (
         figures["rate"] * (each - each_width) / (1 + max(0, slope + slope_width)),
-        figures["rate"] * (each + each_width) / (1 + max(0, slope - slope_width)),
+        figures["rate"] * (each + each_width) / (1 + max(0, slope - slope_width - filling)),
     )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sweeps.rungs import failed_audits, level_of, tells
+from sweeps.rungs import ALONE, failed_audits, level_of, tells
 from sweeps.settings import Figures, Level, Slo
 
 MISSED, INVALID, UNTRIED = "missed", "invalid", "untried"
@@ -50,8 +50,10 @@ class Capacity:
             audits = ", ".join(failed_audits(self.above))
             return f"The point at {level} is invalid ({audits}), so the limit is not known."
         if self.highest is None:
-            subject = "one user" if level == Level(1) else f"the lowest load tried, {level},"
-            return f"Even {subject} misses the SLO: {_shortfall(self.above, self.slo)}."
+            subject = "one user misses" if level == Level(1) else f"the lowest load tried, {level}, misses"
+            if level.open_loop and (self.above["rate"] or 1) * (self.above["e2e_ms_mean"] or 1e9) / 1000 <= ALONE:
+                subject = f"requests that hardly overlap, at {level}, miss"
+            return f"Even {subject} the SLO: {_shortfall(self.above, self.slo)}."
         sentence = f"The SLO holds up to {self.highest} and is missed at {level}"
         adjacent = not level.open_loop and level.amount == self.highest.amount + 1
         if adjacent or level.amount < WIDE_GAP * self.highest.amount:

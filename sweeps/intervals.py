@@ -1,6 +1,6 @@
 """95% intervals from requests that are correlated with their neighbours. docs/metrics.md gives the method.
 
-Each function takes one array per repeat, in order of start.
+Samples come as one array per repeat, in order of start.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +16,12 @@ SECTIONS = 5
 MIN_SAMPLES = 2
 Z = 1.96
 FLOOR = 1e-6  # logarithms are taken, and a latency can be 0
+MAX_BLOCKS = 2048
+TAIL_SAMPLES = 10
+# A short series shows less than its true memory and tail. Both margins were tuned with benchmarks/intervals.py.
+MEMORY_MARGIN = 2
+TAIL_MARGIN = 1.25
+_SHARES = np.concatenate([np.arange(199) / 200, 1 - np.geomspace(0.005, 1e-5, 10)])
 _T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228, 2.201, 2.179, 2.160, 2.145, 2.131)
 
 
@@ -45,30 +51,62 @@ def reach(repeats: Sequence[Values], statistic: Callable[[Values], Any], value: 
     return np.asarray(np.max(reaches, axis=0))
 
 
-def mean_interval(repeats: Sequence[Values]) -> Interval:
-    mean = _log(np.concatenate(repeats).mean())
-    width = reach(repeats, lambda section: _log(section.mean()), mean)
-    return float(np.exp(mean - width)), float(np.exp(mean + width))
+class Series:
+    """The samples of one quantity. allowance is the logarithm of a further factor on its upper ends."""
+
+    def __init__(self, repeats: Sequence[Values], allowance: float = 0.0) -> None:
+        self._repeats, self._factor = repeats, float(np.exp(allowance))
+        self._ordered = np.sort(np.concatenate(repeats))
+        self._worth = independent_samples(np.concatenate(repeats))
+        edges = [len(values) // SECTIONS for values in repeats]
+        middles = [values[edge : len(values) - edge] for values, edge in zip(repeats, edges, strict=True)]
+        self._middle = np.sort(np.concatenate(middles))
+        """Without the opening and the drain."""
+
+    def mean(self) -> Interval:
+        mean = self._ordered.mean()
+        low, high = self._by_sections(lambda ordered: ordered.mean())
+        by_count = Z * self._ordered.std() / self._worth**0.5 / max(mean, FLOOR)
+        return float(low), float(max(high, mean * np.exp(min(by_count, 1))) * self._factor)
+
+    def quantiles(self, shares: Values) -> tuple[Values, Values]:
+        """The lows and the highs."""
+        low, high = self._by_sections(lambda ordered: _quantiles(ordered, shares))
+        below, above = wilson(shares, self._worth)
+        high = np.max([high, _quantiles(self._ordered, above), self._tail(1 - above)], axis=0)
+        return np.minimum(low, _quantiles(self._ordered, below)), high * self._factor
+
+    def share_within(self, limit: float) -> Interval:
+        """The shares whose quantile could be the limit."""
+        share = float((self._ordered <= limit).mean())
+        low, high = wilson(share, len(self._ordered))
+        lows, highs = self.quantiles(_SHARES)
+        surely, maybe = _SHARES[highs <= limit], _SHARES[lows <= limit]
+        return min(float(low), surely.max(initial=0)), max(float(high), maybe.max(initial=0))
+
+    def _by_sections(self, statistic: Callable[[Values], Any]) -> tuple[Values, Values]:
+        """On a log scale, since a latency's error is in proportion to it."""
+        whole, middle = _log(statistic(self._ordered)), _log(statistic(self._middle))
+        width = reach(self._repeats, lambda section: _log(statistic(np.sort(section))), whole)
+        return np.exp(np.minimum(whole - width, middle)), np.exp(np.maximum(whole, middle) + width)
+
+    def _tail(self, beyond: Values) -> Values:
+        """Where the sample has too few peaks to tell, the tail is taken to fall off exponentially."""
+        seen = min(0.5, TAIL_SAMPLES / self._worth)
+        start = _quantiles(self._ordered, np.array(1 - seen))
+        excess = self._ordered[np.searchsorted(self._ordered, start) :].mean() - start
+        return np.where(beyond < seen, start + TAIL_MARGIN * excess * np.log(seen / np.maximum(beyond, FLOOR)), 0)
 
 
-def quantile_intervals(repeats: Sequence[Values], shares: Values) -> tuple[Values, Values]:
-    """The lows and the highs."""
-    ordered = np.sort(np.concatenate(repeats))
-    quantiles = _log(_quantiles(ordered, shares))
-    width = reach(repeats, lambda section: _log(_quantiles(np.sort(section), shares)), quantiles)
-    # No narrower than independent samples would allow.
-    below, above = wilson(shares, len(ordered))
-    low = np.minimum(np.exp(quantiles - width), _quantiles(ordered, below))
-    return low, np.maximum(np.exp(quantiles + width), _quantiles(ordered, above))
-
-
-def share_interval(repeats: Sequence[Values], limit: float) -> Interval:
-    """Of the share of samples that are within the limit."""
-    within = [(values <= limit).astype(float) for values in repeats]
-    share, count = float(np.concatenate(within).mean()), sum(map(len, within))
-    width = float(reach(within, np.mean, share))
-    low, high = wilson(share, min(count, Z**2 * share * (1 - share) / width**2) if width else count)
-    return min(float(low), share), max(float(high), share)
+def independent_samples(values: Values) -> float:
+    """How many of them the values are worth, from their autocorrelation."""
+    size = -(-len(values) // MAX_BLOCKS)
+    blocks = values[: len(values) // size * size].reshape(-1, size).mean(axis=1)
+    spectrum = np.fft.rfft(blocks - blocks.mean(), 2 * len(blocks))
+    covariances = np.fft.irfft(np.abs(spectrum) ** 2)[: max(1, len(blocks) // 4)] / len(blocks)
+    variance_of_mean = (2 * covariances.cumsum() - covariances[0]).max() / len(blocks)
+    worth = values.var() / variance_of_mean if variance_of_mean > 0 else len(values)
+    return max(1.0, min(float(worth), len(values)) / MEMORY_MARGIN)
 
 
 def trend(pairs: Values) -> tuple[float, float]:

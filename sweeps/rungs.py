@@ -10,6 +10,8 @@ from sweeps.settings import Figures, Level, Slo
 MIN_SERVED_SHARE = 0.95
 EASY_SCALE = 0.7
 """Chance alone hardly takes a load from this far inside the SLO to a miss."""
+ALONE = 0.25
+"""With fewer requests in flight than this on average, most have the server to themselves."""
 OVERLOAD_AUDITS = {"errors", "load"}
 """An overloaded server fails these itself. Any other failure means that the point did not measure the server."""
 
@@ -44,7 +46,7 @@ class Rung:
     tries: int
     meets: bool | None = None
     """None if no point at this level is evidence."""
-    attainment: float = 1.0
+    surely_meets: bool = False
     scale: float = math.inf
     best_scale: float = math.inf
     """The middle and the lowest slo_scale of its points."""
@@ -52,6 +54,7 @@ class Rung:
     served_share: float = 1.0
     """Of an open loop's rate."""
     in_flight: float = math.inf
+    """On average, in an open loop."""
     typical_scale: float = math.inf
 
     @property
@@ -93,7 +96,7 @@ def _rung(level: Level, tries: list[Figures], slo: Slo) -> Rung:
         level,
         len(tries),
         meets,
-        attainment,
+        surely_meets=meets and middle("slo_scale_high", 0) <= 1,
         scale=middle("slo_scale", math.inf),
         best_scale=min(figures.get("slo_scale") or math.inf for figures in telling),
         typical_scale=middle("slo_scale_typical", math.inf),

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from sweeps.rungs import EASY_SCALE, Rung, level_of, rungs
+from sweeps.rungs import ALONE, EASY_SCALE, Rung, level_of, rungs
 from sweeps.settings import Figures, Load, Slo
 
 MAX_STRIDE = 4
@@ -11,8 +11,10 @@ MAX_STRIDE_USERS = 8  # too many users only make a point longer; too high a rate
 MIN_STRIDE = 1.15
 TRIES = 2
 STALL_SCALE = 2
-ALONE = 0.25
-"""With fewer requests in flight than this on average, each has the server to itself."""
+SERVED_MARGIN = 1.1
+ANCHOR_SHARE = 0.6
+NEAR_SCALE = 1.1
+"""From a level this close to the SLO, a short step is trusted."""
 
 
 def next_amount(load: Load, slo: Slo, finished: Sequence[Figures]) -> float | None:
@@ -32,21 +34,30 @@ def next_amount(load: Load, slo: Slo, finished: Sequence[Figures]) -> float | No
     if not above:
         amount = _up(met)
     elif not met:
-        if above[0].level.open_loop and above[0].in_flight <= ALONE and above[0].attainment < slo.attainment / 2:
+        if above[0].in_flight <= ALONE:
             return None
-        amount = _down(above)
+        amount = max(_down(above), 0.8 * above[0].amount * ALONE / above[0].in_flight)
     elif above[0].amount <= met[-1].amount * (1 + load.search_tolerance):
         doubtful = above[0].mostly_easy and met[-1].scale < EASY_SCALE and above[0].tries < TRIES
-        return above[0].amount if doubtful else None
+        return above[0].amount if doubtful else _anchor(load, ladder)
     else:
         final = len(finished) // load.repeats + 1 == load.search_points
-        amount = _between(met, above, last, load.search_tolerance, final)
+        recent = {level_of(figures).amount > met[-1].amount for figures in finished[-2 * load.repeats :]}
+        amount = _between(met, above[0], recent, load.search_tolerance, final)
 
     floor, ceiling = met[-1].amount if met else 0, above[0].amount if above else math.inf
     if not last.level.open_loop:
         amount = min(max(amount, floor + 1), ceiling - 1)
     amount = load.level_at(min(max(amount, least), most)).amount
-    return amount if floor < amount < ceiling else None
+    return amount if floor < amount < ceiling else _anchor(load, ladder)
+
+
+def _anchor(load: Load, ladder: list[Rung]) -> float | None:
+    """A load below all those tried, if each of them may have met the SLO by chance: the interval needs a lower end."""
+    if not ladder[0].meets or any(rung.surely_meets for rung in ladder) or ladder[0].in_flight <= ALONE:
+        return None
+    amount = load.level_at(max(ANCHOR_SHARE * ladder[0].amount, load.search_range[0])).amount
+    return amount if amount < ladder[0].amount else None
 
 
 def _up(met: list[Rung]) -> float:
@@ -72,14 +83,24 @@ def _down(missed: list[Rung]) -> float:
     return low.amount / math.pow(MAX_STRIDE, len(missed) - 1)  # less load hardly helps: on to one user
 
 
-def _between(met: list[Rung], missed: list[Rung], last: Rung, tolerance: float, final: bool) -> float:
-    low, high = met[-1], missed[0]
-    top = max(high.served, low.amount * (1 + 2 * tolerance)) if high.saturated else high.amount
-    span = math.log(min(top, high.amount) / low.amount)
-    guess = _crossing(low, high)
-    share = math.log(guess / low.amount) / span if guess else 0.5
+def _between(met: list[Rung], high: Rung, recent_misses: set[bool], tolerance: float, final: bool) -> float:
+    """Interpolates, and goes about half way after falling on the same side twice. The last point aims to meet."""
+    low, top, guess = met[-1], high.amount, _crossing(met[-1], high)
+    if high.saturated and high.served > low.amount * (1 + tolerance):
+        top = min(top, high.served * SERVED_MARGIN)
+    elif high.saturated:  # a flooded server can do less than it does at its best
+        top, guess = min(top, low.amount * MIN_STRIDE**2), None
+    span = math.log(top / low.amount)
+
+    def share_of(amount: float | None) -> float:
+        return math.log(amount / low.amount) / span if amount else 0.5
+
     margin = 0.1 if span < 0.2 else 0.25
-    amount = low.amount * math.exp(span * min(max(share, margin), 1 - margin))
+    least = 0 if low.best_scale > 1 / NEAR_SCALE else margin
+    if recent_misses == {False}:
+        least = min(0.5, share_of(_crossing(met[-2], low))) if not least and len(met) > 1 else 0.5
+    most = 1 if high.best_scale < NEAR_SCALE else 0.5 if recent_misses == {True} else 1 - margin
+    amount = low.amount * math.exp(span * min(max(share_of(guess), least), most))
     if final:
         return max(amount / (1 + tolerance / 2), low.amount * (1 + tolerance / 2))
     step = 1 + 0.9 * tolerance

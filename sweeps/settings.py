@@ -154,11 +154,11 @@ class Load:
     search: bool = False
     """Find the highest load that meets the SLO. The list then gives only the kind of load, and where to start."""
     search_points: int = setting(8, at_least=1, at_most=100)
-    search_tolerance: float = setting(0.03, above=0, at_most=1)
+    search_tolerance: float = setting(0.02, above=0, at_most=1)
     """The search ends when a load that meets the SLO and one that misses it are this close."""
     search_min: float | None = setting(None, at_least=1e-4)
     search_max: float | None = setting(None, at_least=1e-4, at_most=1e9)
-    """Default: 1 to 4,096 users; for a rate or a speed, from a 16th of the list's lowest to 256 times its highest."""
+    """Default: 1 to 4,096 users; for a rate or a speed, from the list's lowest / 256 to its highest x 256."""
     early_stop: bool = False
     """Skip the loads above one that misses the SLO and adds no throughput."""
     repeats: int = setting(1, at_least=1, at_most=1000)
@@ -203,7 +203,7 @@ class Load:
     @property
     def search_range(self) -> tuple[float, float]:
         if listed := self.speed or self.rate:
-            least, most = max(1e-4, min(listed) / 16), max(listed) * SEARCH_REACH
+            least, most = max(1e-4, min(listed) / SEARCH_REACH), max(listed) * SEARCH_REACH
         else:  # a point of a fixed size cannot keep more users busy than it has requests
             least, most = 1, min(max([SEARCH_USERS, *self.concurrency]), self.requests or MAX_USERS)
         most = self.search_max or max(most, self.search_min or 0)

@@ -27,8 +27,7 @@ from sweeps.traffic.sources import Salt, traffic_for
 
 MIN_CALL_TIMEOUT_S = 30
 SETTLE_POLL_S = 0.2
-SETTLE_S = 5
-SETTLE_AFTER_FAILURES_S = 40  # prefill holds the blocks of a cancelled request for 30 s
+SETTLE_S = 40  # prefill holds a cancelled request's blocks for 30 s, and an idle worker's gauge can be as stale
 FLUSH_TRIES = 5
 
 
@@ -83,7 +82,6 @@ class Sweep:
             Probe(subject, self._dialect, self._call) if load.probe and subject.real_model is not False else None
         )
         self._last_probe = self._probe.run() if self._probe else None
-        self._had_failures = False
         self._origin_ns = time.time_ns() - round(elapsed_s * 1e9)
 
     def measure(self, index: int, level: Level) -> tuple[Point, list[pd.DataFrame]]:
@@ -133,13 +131,11 @@ class Sweep:
 
         recording = run_phase(phase, self._subject.target, self._traffic.session, clients, self._origin_ns, tick)
         self._traffic.end_phase(recording.next_session)
-        self._had_failures |= recording.failures > 0
         return recording
 
     def _settle(self) -> Snapshot:
         """Waits, within a bound, for the workers to free the KV of requests that have ended."""
-        limit_s, self._had_failures = SETTLE_AFTER_FAILURES_S if self._had_failures else SETTLE_S, False
-        for _ in range(round(limit_s / SETTLE_POLL_S)):
+        for _ in range(round(SETTLE_S / SETTLE_POLL_S)):
             snapshot = self._observer.snapshot()
             if max(snapshot.kv_usage.values(), default=0) <= MAX_IDLE_KV_SHARE:
                 break

@@ -1,5 +1,7 @@
 """The agent's sweep: feeds it what only the launcher can see, and saves each point as it ends."""
 
+import os
+
 from engines.memory import block_size
 from orchestrator.job import Job
 from orchestrator.launch.channel import SWEEPING
@@ -43,7 +45,7 @@ def measure(
         other = "completions" if config.workload.api == "chat" else "chat"
         raise Failed(f"{error}\n  Fix: see the server's log; if it lacks this API, set workload.api={other}.") from None
     while level := next_level(config.load, config.slo, results.figures):
-        watch.progress.point = len(results.figures)
+        watch.progress.point, watch.progress.level = len(results.figures), str(level)
         point, requests = sweep.measure(watch.progress.point, level)
         if point.figures["errors"]:
             watch.sleep(LOG_GRACE_S)  # a point that a dying worker cut short is not a finished point
@@ -52,6 +54,10 @@ def measure(
         if deployment and point.figures["errors"]:
             deployment.probe(target, min(config.load.timeout_s, RECOVERY_S))
         del requests  # or they would stay in memory through the next point
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _subject(job: Job, target: Target, deployment: Deployment | None) -> Subject:
@@ -69,6 +75,7 @@ def _subject(job: Job, target: Target, deployment: Deployment | None) -> Subject
         on_cpu=config.hardware.is_cpu,
         # Only the warm-up's own proxy heeds them, and the probe must test the router that is measured.
         routes=deployment.routes if deployment.engine.probe_entry == "router" else tuple({} for _ in deployment.routes),
+        router_cores=_cores() if deployment.engine.threaded_router else 1,
         real_model=not job.simulated and not config.model.dummy_weights,
         block_size=block_size(config.hardware, reads_prompts),
         prefix_caching=reads_prompts.prefix_caching,
