@@ -13,7 +13,7 @@ from engines.process import Network, Process, Worker, base_url
 from engines.proxy.launch import pinned_routes
 from engines.sglang_metrics import COUNTERS, FLUSH_PATH, GAUGES, KV_USAGE, SELF_REPORT_PATH
 from engines.sglang_rules import TRANSFERS, WATCHED_ENV, transfer_problems, worker_problems, worker_warnings
-from engines.sglang_worker import launches
+from engines.sglang_worker import SHM_PATTERNS, launches
 
 _PORT_TAKEN = "another program took the port; run again."
 SYMPTOMS = (
@@ -104,7 +104,8 @@ class Sglang(Engine):
                 # Without the first of these, each event of /generate repeats all the output before it.
                 flags = {"incremental-streaming-output": True, "log-level-http": "warning"} | launch.flags
                 url = "" if rank else base_url(launch.host, launch.ports[0])  # the other ranks always say 200
-                servers.append(worker.process(url, launch.ports, (*program, *spell_flags(flags)), launch.env, rank))
+                argv = (*program, *spell_flags(flags))
+                servers.append(worker.process(url, launch.ports, argv, launch.env, rank, shm_patterns=SHM_PATTERNS))
                 if worker.role == "prefill":
                     bootstrap_ports[worker.name] = launch.flags["disaggregation-bootstrap-port"]
         return [*servers, *sglang_router.router_processes(self.serving, servers, bootstrap_ports, network)]

@@ -14,6 +14,7 @@ OLDEST, NEWEST = (0, 5, 19), (0, 5, 23)
 HAS_ATTN_DP_SIZE = (0, 5, 22)
 ATTENTION_DP_PORTS = 14  # the rendezvous, six sockets after it, and a handshake 13 after it
 SPARE_TOKENS = 8  # the scheduler serves requests that are up to 6 tokens shorter than its context
+SHM_PATTERNS = ("sglang_loads_*.shm",)  # a worker that is stopped leaves one
 KV_DTYPES = {"auto": None, "fp8": "fp8_e4m3", "float16": None}
 """Where SGLang's name differs. It has float16 only as the model's own dtype."""
 
