@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from engines.problems import BadInput, Problem
 from reports.wording import counted
 from sweeps.run_folder import read_json
 
@@ -17,8 +18,11 @@ def load_verdict(folder: Path) -> dict[str, Any] | None:
     """With its tables. None if the folder is not that of a plan that has ended."""
     if not (file := folder / "verdict.json").is_file():
         return None
-    verdict = dict(read_json(file))
-    return verdict | {"tables": verdict_tables(verdict)}
+    verdict = read_json(file)
+    try:
+        return {**verdict, "tables": verdict_tables(verdict), "summary": verdict["summary"], "notes": verdict["notes"]}
+    except (KeyError, TypeError, ValueError):
+        raise BadInput(Problem(str(file), "not as pdrun wrote it.", "delete it, and run `pdrun resume`.")) from None
 
 
 def verdict_tables(verdict: dict[str, Any]) -> list[Table]:
