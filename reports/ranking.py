@@ -138,11 +138,14 @@ class Ranking:
         if not leader:
             return [] if self.obstacle else self._nearest_miss()
         notes = []
-        if self.tied:
+        if self.tied and leader.source == "predicted":
+            notes.append("Their error bands overlap: measure them to tell which is better.")
+        elif self.tied:
             searched = all(series.fact("config", "load", "search") for series in (leader, *self.tied))
             narrower = "load.repeats" if searched else "load.search=true and longer points"
-            advice = "" if leader.source == "predicted" else f" To narrow them, use {narrower}."
-            notes.append(f"Their intervals overlap, so these runs do not tell which is better.{advice}")
+            notes.append(
+                f"Their intervals overlap, so these runs do not tell which is better. To narrow them, use {narrower}."
+            )
         if len(self.members) == 1 or leader.capacity.limit != MISSED:
             notes.append(leader.capacity.note if len(self.members) == 1 else f"{leader.label}: {leader.capacity.note}")
         if open_ended := [s.label for s in self.ordered[1:] if s.scored and s.capacity.limit != MISSED]:
