@@ -17,6 +17,7 @@ from engines.topology import Topology
 
 SIMULATOR_OWNER = "pdrun-simulator"
 """The owned_by in a simulated server's /v1/models, so that its numbers are labelled wherever they are taken."""
+PORT_TAKEN_FIX = "another program took the port; run again."
 
 
 @dataclass
@@ -76,6 +77,15 @@ class Serving:
     """Where every role loads the model from."""
     install: Install | None = None
     """None when the plan is for another machine, the engine is in a container, or the engine needs no environment."""
+
+    @property
+    def python(self) -> str:
+        """The interpreter that runs the engine."""
+        return self.install.python if self.install else self.engine.python or "python3"
+
+    def version(self, package: str) -> str:
+        """Empty where it is not installed, or the install cannot be seen."""
+        return self.install.versions.get(package, "") if self.install else ""
 
 
 @dataclass(frozen=True)
@@ -143,7 +153,7 @@ class Engine(ABC):
     probe_entry: str = "router"
     """The process that takes probe_routes: a second proxy, where the router cannot be told which workers to use."""
     first_token_from: str = "decode"
-    """Which role emits it, and so whether TTFT or the first gap holds the KV transfer."""
+    """Which role sends it to the client, and so whether TTFT or the first gap holds the KV transfer."""
     stack: Stack | None = None
     """How `pdrun predict` hands a request over. Default: that of its name or backend in engines.stack, or vLLM's."""
     threaded_router: bool = False

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Literal
 from urllib.parse import quote
 
-from engines.adapter import Engine, EngineSettings, Needs, Serving, Symptom
+from engines.adapter import PORT_TAKEN_FIX, Engine, EngineSettings, Needs, Serving, Symptom
 from engines.dynamo_backends import BACKENDS, CHECKED, PACKAGE, Backend
 from engines.dynamo_runtime import HOST_ENV, NAMESPACE, PROGRAMS, Runtime, plan_runtime
 from engines.flags import Flags, managed_env_problems, managed_flag_problems, passed_flags, release, spell_flags
@@ -48,10 +48,7 @@ SYMPTOMS = (
         'expected i16 for key "SYSTEM_PORT"',
         "Dynamo takes no port above 32767; leave some below it out of net.ipv4.ip_local_port_range.",
     ),
-    Symptom(
-        "already in use. Use --http-port|System status server startup failed",
-        "another program took the port; run again.",
-    ),
+    Symptom("already in use. Use --http-port|System status server startup failed", PORT_TAKEN_FIX),
     Symptom(
         "Unknown arguments specified", "correct engine.router_args; `python -m dynamo.frontend --help` lists them."
     ),
@@ -93,7 +90,7 @@ class Dynamo(Engine):
         self.backend = backend = _backend(serving.engine)(serving)
         self.counters, self.gauges, self.kv_usage = backend.counters, backend.gauges, backend.kv_usage
         self.flush_path, self.profile_paths = backend.flush_path, backend.profile_paths
-        self.first_token_from, self.log_counters = backend.first_token_from, backend.log_counters
+        self.log_counters = backend.log_counters
         self.symptoms = (*SYMPTOMS, *backend.symptoms)
         self.parser = backend.parser + _PARSER
 
@@ -154,8 +151,7 @@ class Dynamo(Engine):
         yield from managed_flag_problems("engine.router_args", passed_flags(settings.router_args), FRONTEND_FLAGS)
         for name, role in self.serving.topology.roles.items():
             yield from managed_flag_problems(f"topology.{name}.args", passed_flags(role.args), WORKER_FLAGS)
-            own_env = [variable for variable in role.env if variable in MANAGED_ENV]
-            yield from managed_env_problems(f"topology.{name}.env", own_env, MANAGED_ENV)
+            yield from managed_env_problems(f"topology.{name}.env", role.env, MANAGED_ENV)
         if install and PACKAGE not in install.versions:
             fix = f"pip install {self._requirement()} in an environment of its own, and set engine.python."
             yield Problem("engine.python", f"Dynamo is not installed for {install.python}.", fix)
@@ -169,7 +165,7 @@ class Dynamo(Engine):
         return self.backend.role_problems()
 
     def warnings(self) -> Iterator[str]:
-        version = self.serving.install.versions.get(PACKAGE, "") if self.serving.install else ""
+        version = self.serving.version(PACKAGE)
         if release(version) > CHECKED:
             yield f"Dynamo {version} is newer than what pdrun's flags were checked against ({self._requirement()})."
         yield from self.backend.warnings()
@@ -179,8 +175,7 @@ class Dynamo(Engine):
         return "'{}{}=={}.{}.*'".format(PACKAGE, extra, *CHECKED)
 
     def _module(self, name: str | None) -> tuple[str, ...]:
-        install = self.serving.install
-        return (install.python if install else self.serving.engine.python or "python3", "-m", f"dynamo.{name}")
+        return (self.serving.python, "-m", f"dynamo.{name}")
 
     def _servers(self, worker: Worker, runtime: Runtime, network: Network) -> Iterator[Process]:
         waits_for = tuple(service.name for service in runtime.services)

@@ -32,7 +32,6 @@ class Backend(ABC):
     kv_usage: str
     flush_path: str | None = "/engine/flush_cache"
     profile_paths: tuple[str, str] | None = _PROFILE_PATHS
-    first_token_from = "decode"
     symptoms: tuple[Symptom, ...] = ()
     parser: str
     """Python that defines parse_worker(argv)."""
@@ -68,7 +67,7 @@ class Backend(ABC):
         return self.serving.engine.routing == "kv_aware" and reads_prompts and self.hears_every_rank(worker)
 
     def _unpinned(self, package: str) -> Iterator[str]:
-        found = self.serving.install.versions.get(package) if self.serving.install else None
+        found = self.serving.version(package)
         if found and release(found, 3) != release(PINNED[package], 3):
             yield f"Dynamo 1.6 is made for {package} {PINNED[package]}, and {found} is installed."
 
@@ -137,7 +136,6 @@ class SglangBackend(Backend):
     counters = sglang_metrics.COUNTERS
     gauges = sglang_metrics.GAUGES
     kv_usage = sglang_metrics.KV_USAGE
-    first_token_from = "prefill"
     symptoms = sglang.SYMPTOMS
     # Dynamo's own parse_args would download the model. These are its three parsers, in its order.
     parser = """
@@ -162,7 +160,8 @@ def parse_worker(argv):
             if self._publishes_events(worker):  # each DP rank adds its number in the whole worker to the port
                 ports += network.take(worker.shares[rank].node, worker.settings.dp)
                 flags["kv-events-config"] = _events(f"tcp://*:{ports[-worker.settings.dp]}")
-            yield worker.process("", ports, (*program, *spell_flags(flags | launch.flags)), launch.env, rank)
+            argv = (*program, *spell_flags(flags | launch.flags))
+            yield worker.process("", ports, argv, launch.env, rank, shm_patterns=sglang_worker.SHM_PATTERNS)
 
     def problems(self) -> Iterator[Problem]:
         return sglang_rules.worker_problems(self.serving)

@@ -2,11 +2,10 @@
 
 import json
 import math
-from collections import Counter as Tally
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from engines.adapter import Counter, Engine, EngineSettings, Needs, Symptom
+from engines.adapter import PORT_TAKEN_FIX, Counter, Engine, EngineSettings, Needs, Symptom
 from engines.fastdeploy_flags import PORT_FLAGS, worker_flags
 from engines.fastdeploy_rules import (
     DISTRIBUTION,
@@ -16,14 +15,7 @@ from engines.fastdeploy_rules import (
     setting_warnings,
     transfer_problems,
 )
-from engines.flags import (
-    TELEMETRY_OFF,
-    Flags,
-    gpu_env,
-    passed_env,
-    passed_flags,
-    spell_flags,
-)
+from engines.flags import TELEMETRY_OFF, Flags, gpu_env, json_map, passed_env, passed_flags, spell_flags
 from engines.problems import BadInput, Problem
 from engines.process import Device, Network, Process, Worker, base_url, host_port
 from engines.registration import named_address, random_probes, require_ipv4, router_hosts
@@ -90,7 +82,7 @@ class FastDeploy(Engine):
             "prefill_kvcache_block_num.* should be larger", "give the role more KV memory, or lower model.max_len."
         ),
         Symptom("The installation of the RDMA library failed|Failed to initialize RDMA environment", _RDMA, hangs=True),
-        Symptom("is already in use", "another program took the port; run again."),
+        Symptom("is already in use", PORT_TAKEN_FIX),
         Symptom(r"\[custom_ftok\] stat\(", "make sure that /opt and /dev/shm exist where it runs.", hangs=True),
         Symptom("Ignore them and assign new ones", "this version counts ports otherwise; use 2.6.", hangs=True),
         Symptom("only supports block-wise FP8", "use the bf16 checkpoint, and model.quantization=fp8."),
@@ -141,7 +133,10 @@ class FastDeploy(Engine):
         return [*servers, router]
 
     def is_ready(self, process: Process, health_reply: str) -> bool:
-        return process.role != "router" or +Tally(json.loads(health_reply)) == self._instances()
+        if process.role != "router":
+            return True
+        registered = json_map(health_reply)
+        return all(registered.get(role) == count for role, count in self._instances().items())
 
     def probe_routes(self, workers: Sequence[Worker]) -> Iterable[dict[str, str]]:
         return random_probes(math.prod(self._instances().values()))
@@ -217,9 +212,7 @@ class FastDeploy(Engine):
                 yield replace(process, name=name, gpus=share.gpus[own], node_rank=0)
 
     def _command(self, module: str, flags: Flags) -> tuple[str, ...]:
-        install = self.serving.install
-        python = install.python if install else self.serving.engine.python or "python3"
-        return (python, "-m", f"fastdeploy.{module}", *spell_flags(flags, NEGATABLE.__contains__))
+        return (self.serving.python, "-m", f"fastdeploy.{module}", *spell_flags(flags, NEGATABLE.__contains__))
 
 
 def ipc_keys(queue_port: int, prefill_ranks: Iterable[int]) -> tuple[int, ...]:

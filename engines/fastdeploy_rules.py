@@ -1,19 +1,13 @@
 """What FastDeploy cannot serve, and where its prefill and decode must match."""
 
-import contextlib
-import json
 import math
 from collections.abc import Iterator
 
 from engines.adapter import Install, Serving
 from engines.checkpoints import block_fp8_problems
 from engines.fastdeploy_flags import GRAPH_FLAG, MAX_SEQS, PORT_FLAGS, QUANTISED_ON_LOAD, block_of, limits_of
-from engines.flags import (
-    managed_env_problems,
-    managed_flag_problems,
-    passed_flags,
-    release,
-)
+from engines.flags import json_map, managed_env_problems, managed_flag_problems, passed_flags, release, undoing_problems
+from engines.model import Model
 from engines.problems import BadInput, Problem
 from engines.process import Worker
 from engines.topology import Role
@@ -74,7 +68,7 @@ def setting_problems(serving: Serving) -> Iterator[Problem]:
         yield Problem("engine.flush_cache", cause, "remove it; prompts differ between points anyway.")
     yield from _model_problems(serving)
     for name, role in serving.topology.roles.items():
-        yield from _worker_problems(name, role)
+        yield from _worker_problems(serving.model, name, role)
         yield from _limit_problems(serving, f"topology.{name}", role)
 
 
@@ -98,8 +92,7 @@ def transfer_problems(serving: Serving) -> Iterator[Problem]:
 
 
 def setting_warnings(serving: Serving) -> Iterator[str]:
-    install, model = serving.install, serving.model
-    version = install.versions.get(DISTRIBUTION, "") if install else ""
+    version, model = serving.version(DISTRIBUTION), serving.model
     if release(version) > CHECKED:
         yield f"FastDeploy {version} is newer than the 2.6 that pdrun's flags and IPC keys were checked against."
     if model.shape.family and not model.shape.family.startswith(NATIVE_FAMILIES):
@@ -147,18 +140,18 @@ def _model_problems(serving: Serving) -> Iterator[Problem]:
         yield Problem("model.max_len", f"FastDeploy needs at least {MIN_CONTEXT} tokens.", "raise it.")
 
 
-def _worker_problems(name: str, role: Role) -> Iterator[Problem]:
+def _worker_problems(model: Model, name: str, role: Role) -> Iterator[Problem]:
     key, passed = f"topology.{name}", passed_flags(role.args)
     yield from managed_flag_problems(f"{key}.args", passed, MANAGED_FLAGS)
+    yield from undoing_problems(f"{key}.args", passed, "quantization", "model.quantization", model.quantised_on_load)
+    yield from undoing_problems(f"{key}.args", passed, "load-choices", "model.dummy_weights", model.dummy_weights)
     yield from managed_env_problems(f"{key}.env", role.env, MANAGED_ENV)
     if role.pp > 1:
         yield Problem(f"{key}.pp", f"FastDeploy has no pipeline parallelism (pp={role.pp}).", "use tp in its place.")
     if role.tp > NODE_GPUS:
         cause = f"FastDeploy cannot run tp={role.tp}: a TP group must lie within {NODE_GPUS} GPUs of one node."
         yield Problem(f"{key}.tp", cause, "lower it, and grow with dp and ep.")
-    if role.ep not in (1, role.tp * role.dp):
-        cause = f"FastDeploy spreads experts over all {role.tp * role.dp} GPUs or not at all, not over {role.ep}."
-        yield Problem(f"{key}.ep", cause, f"set it to {role.tp * role.dp} or 1, or change tp or dp.")
+    yield from role.partial_ep_problems(key, "FastDeploy")
     if name == "prefill" and role.eager is False:
         cause = "FastDeploy turns CUDA graphs off on prefill."
         yield Problem(f"{key}.eager", cause, f"remove it; {key}.args.{GRAPH_FLAG} takes cudagraph_only_prefill.")
@@ -185,7 +178,4 @@ def _limit_problems(serving: Serving, key: str, role: Role) -> Iterator[Problem]
 
 
 def _kv_type(role: Role) -> str:
-    config = passed_flags(role.args).get("quantization")
-    with contextlib.suppress(TypeError, ValueError):
-        config = json.loads(config or "")
-    return str(config.get("kv_cache_quant_type", "bfloat16")) if isinstance(config, dict) else "bfloat16"
+    return str(json_map(passed_flags(role.args).get("quantization")).get("kv_cache_quant_type", "bfloat16"))

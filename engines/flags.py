@@ -1,5 +1,6 @@
 """Command lines and environments as every adapter spells them, and the checks of what a user passes through."""
 
+import contextlib
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -29,6 +30,13 @@ def passed_env(env: Mapping[str, Any]) -> dict[str, str]:
     return {name: spell_value(value) for name, value in env.items() if value is not None}
 
 
+def json_map(value: Any) -> dict[str, Any]:
+    """A map, given as one or as JSON text. Empty for anything else."""
+    with contextlib.suppress(TypeError, ValueError):
+        value = json.loads(value)
+    return value if isinstance(value, dict) else {}
+
+
 def gpu_env(gpus: Iterable[Device]) -> dict[str, str]:
     # CUDA's own order is fastest first, which need not be that of nvidia-smi.
     return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus))}
@@ -51,21 +59,25 @@ def spell_value(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
-def managed_flag_problems(
-    key: str, passed: Iterable[str], managed: Mapping[str, str], whole: Collection[str] = ()
-) -> Iterator[Problem]:
+def managed_flag_problems(key: str, passed: Iterable[str], managed: Mapping[str, str]) -> Iterator[Problem]:
     """Refuses the flags that placement and preflight depend on.
 
     key is where the user gave them, such as topology.prefill.args. managed has the config key that sets each flag, in
     which {role} stands for topology.prefill. argparse takes the beginning of a flag for the flag, so those are refused
-    too, but for the ones in whole: flags in their own right that happen to begin a managed one.
+    too.
     """
     for flag in passed:
         name = flag if flag in managed else flag.removeprefix("no-")
-        begun = (owner for full, owner in managed.items() if full.startswith(name) and name not in whole)
+        begun = (owner for full, owner in managed.items() if full.startswith(name))
         if owner := managed.get(name) or next(begun, None):
             fix = f"remove it and use {owner.format(role=key.rpartition('.')[0])}."
             yield Problem(key, f"pdrun sets --{flag} itself, and its checks depend on it.", fix)
+
+
+def undoing_problems(key: str, passed: Collection[str], flag: str, owner: str, in_force: bool) -> Iterator[Problem]:
+    """For a flag that is the user's to pass, except while the setting named owner needs it."""
+    if in_force and flag in passed:
+        yield Problem(key, f"--{flag} would replace the one that {owner} sets.", "remove one of the two.")
 
 
 def managed_env_problems(key: str, env: Collection[str], managed: Iterable[str] = ()) -> Iterator[Problem]:

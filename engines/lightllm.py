@@ -6,15 +6,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from engines.adapter import Counter, Engine, EngineSettings, Needs, Serving, Symptom
-from engines.flags import (
-    TELEMETRY_OFF,
-    Flags,
-    gpu_env,
-    passed_env,
-    passed_flags,
-    spell_flags,
-)
+from engines.adapter import PORT_TAKEN_FIX, Counter, Engine, EngineSettings, Needs, Serving, Symptom
+from engines.flags import TELEMETRY_OFF, Flags, gpu_env, passed_env, passed_flags, spell_flags
 from engines.lightllm_flags import is_old, passed_args, role_flags
 from engines.lightllm_rules import MPS_CONTROL, TRANSFER_PACKAGES, setting_problems, transfer_problems, version_warnings
 from engines.problems import BadInput, Problem
@@ -83,7 +76,7 @@ class LightLlm(Engine):
         Symptom("client dont has same max_req_total_len", "leave the context length to model.max_len.", hangs=True),
         Symptom("prefill client must use the same", "give that flag in topology.prefill.args only.", hangs=True),
         Symptom("pd mode must specify host ip", "leave the workers' --host to pdrun."),
-        Symptom(r"port \d+ has been used", "another program took the port; run again."),
+        Symptom(r"port \d+ has been used", PORT_TAKEN_FIX),
         Symptom("max_total_token_num must be", _MORE_MEMORY),
         Symptom("check max len infer fail|CUDA out of memory", _LESS_MEMORY),
         Symptom("No such file or directory: 'hypercorn'", "install hypercorn in the engine's environment."),
@@ -243,8 +236,7 @@ class LightLlm(Engine):
             "max_req_total_len": model.context_len,
             "trust_remote_code": model.trust_remote_code,
         }
-        python = serving.install.python if serving.install else serving.engine.python or "python3"
-        return (python, "-m", "lightllm.server.api_server", *spell_flags(common | flags))
+        return (serving.python, "-m", "lightllm.server.api_server", *spell_flags(common | flags))
 
 
 def _entries(worker: Worker) -> list[str]:

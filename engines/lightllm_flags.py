@@ -41,7 +41,7 @@ def passed_args(role: Role) -> Flags:
 
 def version(serving: Serving) -> str:
     """Empty where it is not known, and then taken to be the checked one."""
-    return serving.install.versions.get("lightllm", "") if serving.install else ""
+    return serving.version("lightllm")
 
 
 def is_old(serving: Serving) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from engines.adapter import Install, Serving
 from engines.checkpoints import block_fp8_problems
-from engines.flags import Flags, managed_env_problems, managed_flag_problems, passed_flags, release
+from engines.flags import Flags, managed_env_problems, managed_flag_problems, passed_flags, release, undoing_problems
 from engines.hardware import GIB
 from engines.lightllm_flags import CHECKED, FP8_KV, QUANTISED_ON_LOAD, is_old, passed_args, role_flags, version
 from engines.memory import RUNTIME_BYTES
@@ -146,15 +146,14 @@ def _model_problems(serving: Serving) -> Iterator[Problem]:
 def _worker_problems(serving: Serving, name: str, role: Role) -> Iterator[Problem]:
     key, model, passed = f"topology.{name}", serving.model, passed_args(role)
     yield from managed_flag_problems(f"{key}.args", passed, MANAGED_FLAGS)
+    yield from undoing_problems(f"{key}.args", passed, "quant_type", "model.quantization", model.quantised_on_load)
     yield from managed_env_problems(f"{key}.env", role.env)
     if role.pp > 1:
         yield Problem(f"{key}.pp", f"LightLLM has no pipeline parallelism (pp={role.pp}).", "use tp in its place.")
     if role.dp > 1 and not model.shape.experts:
         cause = f"LightLLM's dp is for attention in models with experts, and {model.name} has none."
         yield Problem(f"{key}.dp", cause, "use more workers in its place.")
-    if role.ep not in (1, role.tp * role.dp):
-        cause = f"LightLLM spreads experts over all {role.tp * role.dp} GPUs or not at all, not over {role.ep}."
-        yield Problem(f"{key}.ep", cause, f"set it to {role.tp * role.dp} or 1, or change tp or dp.")
+    yield from role.partial_ep_problems(key, "LightLLM")
     if model.shape.family == "llama" and role.tp > model.shape.kv_heads:
         cause = f"LightLLM cannot split the {model.shape.kv_heads} KV heads of {model.name} over tp={role.tp}."
         yield Problem(f"{key}.tp", cause, f"use at most {model.shape.kv_heads}.")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Literal
 
 from engines import sglang_router
-from engines.adapter import Engine, EngineSettings, Needs, Serving, Symptom
+from engines.adapter import PORT_TAKEN_FIX, Engine, EngineSettings, Needs, Serving, Symptom
 from engines.flags import spell_flags
 from engines.problems import Problem
 from engines.process import Network, Process, Worker, base_url
@@ -15,7 +15,6 @@ from engines.sglang_metrics import COUNTERS, FLUSH_PATH, GAUGES, KV_USAGE, SELF_
 from engines.sglang_rules import TRANSFERS, WATCHED_ENV, transfer_problems, worker_problems, worker_warnings
 from engines.sglang_worker import SHM_PATTERNS, launches
 
-_PORT_TAKEN = "another program took the port; run again."
 SYMPTOMS = (
     Symptom("The memory capacity is unbalanced", "free that GPU, or choose others with launcher.visible_devices."),
     Symptom(
@@ -27,8 +26,8 @@ SYMPTOMS = (
         "lower the role's gpu_memory_utilization or max_num_batched_tokens, or set its eager=true.",
     ),
     Symptom("is greater than the derived context_length", "lower model.max_len."),
-    Symptom("Server error: .*ddress already in use", _PORT_TAKEN, hangs=True),  # the bootstrap thread dies alone
-    Symptom("Port is already in use|is used by a process already|ddress already in use|EADDRINUSE", _PORT_TAKEN),
+    Symptom("Server error: .*ddress already in use", PORT_TAKEN_FIX, hangs=True),  # the bootstrap thread dies alone
+    Symptom("Port is already in use|is used by a process already|ddress already in use|EADDRINUSE", PORT_TAKEN_FIX),
     Symptom("Please install mooncake", "install mooncake-transfer-engine in the engine's environment."),
     Symptom("Please install NIXL", "install nixl in the engine's environment."),
     Symptom(
@@ -98,7 +97,7 @@ class Sglang(Engine):
 
     def processes(self, workers: Sequence[Worker], network: Network) -> list[Process]:
         servers, bootstrap_ports = [], {}
-        program = (sglang_router.interpreter(self.serving), "-m", "sglang.launch_server")
+        program = (self.serving.python, "-m", "sglang.launch_server")
         for worker in workers:
             for rank, launch in enumerate(launches(self.serving, worker, network)):
                 # Without the first of these, each event of /generate repeats all the output before it.

@@ -40,10 +40,6 @@ def parse(role, argv):
 """
 
 
-def interpreter(serving: Serving) -> str:
-    return serving.install.python if serving.install else serving.engine.python or "python3"
-
-
 def probe_entry(settings: EngineSettings) -> str:
     return WARM_UP if settings.router == "native" else "router"
 
@@ -71,7 +67,7 @@ def router_is_ready(serving: Serving, process: Process, health_reply: str) -> bo
 def router_problems(serving: Serving) -> Iterator[Problem]:
     settings, install = serving.engine, serving.install
     if settings.router != "native":
-        yield from proxy_problems(settings)
+        yield from proxy_problems(settings, has_native=True)
         if settings.router_args:
             cause = "they are flags of SGLang's own router, and the built-in proxy is in use."
             yield Problem("engine.router_args", cause, "add engine.router=native, or remove them.")
@@ -100,7 +96,7 @@ def _native(
         "pd-disaggregation": serving.topology.disaggregated,
         "worker-urls": [server.url for server in heads if server.role == "agg"] or None,
     }
-    argv = [interpreter(serving), "-m", MODULE, *spell_flags(flags | passed_flags(serving.engine.router_args))]
+    argv = [serving.python, "-m", MODULE, *spell_flags(flags | passed_flags(serving.engine.router_args))]
     for server in heads:
         if server.role == "prefill":
             argv += ["--prefill", server.url, str(bootstrap_ports[server.name])]

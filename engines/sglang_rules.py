@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from engines.adapter import Install, Serving
-from engines.flags import managed_env_problems, managed_flag_problems, passed_flags
+from engines.flags import managed_env_problems, managed_flag_problems, passed_env, passed_flags, undoing_problems
 from engines.problems import Problem, suggest
 from engines.sglang_worker import NEWEST, OLDEST, attention_dp, dotted, installed_release
 from engines.topology import Role
@@ -132,9 +132,12 @@ def _install_problems(serving: Serving, install: Install) -> Iterator[Problem]:
 def _role_problems(serving: Serving, key: str, role: Role) -> Iterator[Problem]:
     passed, node_size = passed_flags(role.args), serving.hardware.node_size
     yield from managed_flag_problems(f"{key}.args", passed, MANAGED_FLAGS)
+    yield from undoing_problems(
+        f"{key}.args", passed, "load-format", "model.dummy_weights", serving.model.dummy_weights
+    )
     yield from managed_env_problems(f"{key}.env", role.env, MANAGED_ENV)
-    env = (serving.install.env if serving.install else {}) | role.env
-    if str(env.get("SGLANG_RUST_SERVER") or 0).lower() not in ("0", "false", "no", "n"):
+    env = (serving.install.env if serving.install else {}) | passed_env(role.env)
+    if (env.get("SGLANG_RUST_SERVER") or "0").lower() not in ("0", "false", "no", "n"):
         yield Problem("SGLANG_RUST_SERVER", "that server uses other ports than those that pdrun reserves.", "unset it.")
     if role.dp > attention_dp(serving, role) and role.gpus_per_worker > node_size:
         cause = f"SGLang keeps a dense model's replicas on one node: {role.gpus_per_worker} GPUs, of {node_size}."

@@ -42,7 +42,7 @@ class Launch:
 
 def installed_release(serving: Serving) -> tuple[int, ...]:
     """The newest known one, where the install cannot be seen."""
-    return release(serving.install.versions.get("sglang", "") if serving.install else "", 3) or NEWEST
+    return release(serving.version("sglang"), 3) or NEWEST
 
 
 def dotted(version: tuple[int, ...]) -> str:

@@ -45,6 +45,12 @@ class Role:
     def gpus_per_worker(self) -> int:
         return self.tp * self.pp * self.dp
 
+    def partial_ep_problems(self, key: str, engine: str) -> Iterator[Problem]:
+        """For an engine whose expert parallelism is a switch. key is such as topology.prefill."""
+        if self.ep not in (1, gpus := self.tp * self.dp):
+            cause = f"{engine} spreads experts over all tp x dp = {gpus} GPUs or not at all, not over {self.ep}."
+            yield Problem(f"{key}.ep", cause, f"set it to {gpus} or 1, or change tp or dp.")
+
 
 @dataclass
 class Topology:

@@ -6,22 +6,21 @@ from dataclasses import replace
 from typing import Literal
 
 from engines import vllm_router, vllm_rules
-from engines.adapter import Engine, EngineSettings, Needs, Serving, Symptom
+from engines.adapter import PORT_TAKEN_FIX, Engine, EngineSettings, Needs, Serving, Symptom
 from engines.problems import Problem
 from engines.process import Network, Process, Worker, base_url
 from engines.proxy.launch import WARM_UP, pinned_routes, proxy_problems, proxy_process, warm_up_proxy
 from engines.vllm_metrics import COUNTERS, FLUSH_PATH, GAUGES, KV_USAGE
 from engines.vllm_worker import launches, spell
 
-_PORT_TAKEN = "another program took the port; run again."
 _MORE_MEMORY = "raise the role's tp or gpu_memory_utilization, or lower model.max_len."
 SYMPTOMS = (
     Symptom("Free memory on device", "free that GPU, or choose others with launcher.visible_devices."),
     Symptom("CUDA out of memory", "lower the role's gpu_memory_utilization or max_num_batched_tokens."),
     Symptom("not enough GPU memory|No available memory for the cache blocks", _MORE_MEMORY),
     Symptom("To serve at least one request with the model's max seq len", _MORE_MEMORY),
-    Symptom("ZMQError: Address already in use", _PORT_TAKEN, hangs=True),  # the side channel's thread dies alone
-    Symptom(r"Address already in use(?!\. Retrying)|EADDRINUSE", _PORT_TAKEN),
+    Symptom("ZMQError: Address already in use", PORT_TAKEN_FIX, hangs=True),  # the side channel's thread dies alone
+    Symptom(r"Address already in use(?!\. Retrying)|EADDRINUSE", PORT_TAKEN_FIX),
     Symptom("RuntimeError: NIXL is not available", "install nixl in the engine's environment."),
     Symptom("NIXL compatibility hash mismatch", "give prefill and decode the same attention back end and flags."),
     Symptom("NIXL transfer failure", "check UCX_TLS and UCX_NET_DEVICES in the roles' env."),
@@ -110,7 +109,7 @@ class Vllm(Engine):
         servers = [process for worker in workers for process in self._servers(worker, network)]
         if not self._native:
             return [*servers, proxy_process(servers, network, self.serving.engine.routing)]
-        router = vllm_router.router_process(self.serving, self._python() or "python3", servers, network)
+        router = vllm_router.router_process(self.serving, self.serving.python, servers, network)
         return [*servers, router] if self._mooncake else [*servers, router, warm_up_proxy(servers, network)]
 
     def is_ready(self, process: Process, health_reply: str) -> bool:
@@ -137,7 +136,7 @@ class Vllm(Engine):
             yield from vllm_router.router_problems(serving)
             return
         yield from self.unused_settings()
-        yield from proxy_problems(serving.engine)
+        yield from proxy_problems(serving.engine, has_native=True)
         if self._mooncake:
             cause = "the built-in proxy does not speak the hand-off of vLLM's Mooncake connector."
             yield Problem("engine.transfer", cause, "add engine.router=native, or use engine.transfer=nixl.")
@@ -147,8 +146,8 @@ class Vllm(Engine):
 
     def warnings(self) -> Iterator[str]:
         version = vllm_rules.installed_release(self.serving)
-        if self.serving.install and version and not vllm_rules.OLDEST <= version <= vllm_rules.NEWEST:
-            found, wanted = self.serving.install.versions["vllm"], vllm_rules.REQUIREMENT
+        if version and not vllm_rules.OLDEST <= version <= vllm_rules.NEWEST:
+            found, wanted = self.serving.version("vllm"), vllm_rules.REQUIREMENT
             yield f"vLLM {found} is outside the range that pdrun's flags were checked against ({wanted})."
         yield from vllm_rules.worker_warnings(self.serving)
 
@@ -165,10 +164,10 @@ class Vllm(Engine):
         yield leader.process(program, base_url(host, port), (port,))
         yield from (follower.process(program, "", ()) for follower in followers)
 
-    def _python(self) -> str | None:
-        return self.serving.install.python if self.serving.install else self.serving.engine.python
-
     def _program(self) -> tuple[str, ...]:
-        if self.serving.install and self.serving.install.command:
-            return (self.serving.install.command,)
-        return (python, "-m", "vllm.entrypoints.cli.main") if (python := self._python()) else ("vllm",)
+        install = self.serving.install
+        if install and install.command:
+            return (install.command,)
+        if install or self.serving.engine.python:
+            return (self.serving.python, "-m", "vllm.entrypoints.cli.main")
+        return ("vllm",)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 
 from engines.adapter import Serving
-from engines.flags import Flags, managed_flag_problems, passed_flags, spell_flags
+from engines.flags import TELEMETRY_OFF, Flags, managed_flag_problems, passed_flags, spell_flags
 from engines.problems import Problem
 from engines.process import Network, Process, base_url
 from engines.vllm_worker import BOOTSTRAP_PORT_ENV
@@ -49,7 +49,7 @@ def router_process(serving: Serving, python: str, servers: Sequence[Process], ne
         argv=(python, "-m", f"{PACKAGE}.launch_router", *spell_flags(flags), *workers),
         url=base_url(host, port),
         ports=(port, metrics_port),
-        env={"OPENAI_API_KEY": ""},  # it would send the user's to the workers
+        env=TELEMETRY_OFF | {"OPENAI_API_KEY": ""},  # it would send the user's to the workers
         health_path="/readiness",
         # It starts with one worker of each role, reads their DP sizes once, and looks at the rest a minute later.
         waits_for=tuple(server.name for server in leaders),

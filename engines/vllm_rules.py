@@ -3,7 +3,16 @@
 from collections.abc import Iterator
 
 from engines.adapter import Install, Serving
-from engines.flags import managed_env_problems, managed_flag_problems, passed_flags, release, spell_value
+from engines.flags import (
+    json_map,
+    managed_env_problems,
+    managed_flag_problems,
+    passed_env,
+    passed_flags,
+    release,
+    spell_value,
+    undoing_problems,
+)
 from engines.memory import block_size
 from engines.problems import Problem, suggest
 from engines.topology import Role
@@ -46,6 +55,8 @@ MANAGED_FLAGS = {
 MANAGED_ENV = ("VLLM_NIXL_SIDE_CHANNEL_PORT", "VLLM_NIXL_SIDE_CHANNEL_HOST", BOOTSTRAP_PORT_ENV, "VLLM_HOST_IP")
 # Passed through, they change what the KV cache holds or how it is laid out.
 SHARED_ARGS = ("revision", "hf-overrides", "disable-hybrid-kv-cache-manager")
+# How the names end of the speculative methods whose own KV is transferred with the model's.
+DRAFTERS_WITH_KV = ("eagle", "eagle3", "mtp", "dflash", "dspark")
 _CONNECTOR = "kv-transfer-config"
 _SAME = "give both roles the same one."
 
@@ -99,7 +110,7 @@ def install_problems(
 
 def installed_release(serving: Serving) -> tuple[int, ...]:
     """Empty where the install cannot be seen, so that the strictest rules hold."""
-    return release(serving.install.versions.get("vllm", "")) if serving.install else ()
+    return release(serving.version("vllm"))
 
 
 def transfer_problems(serving: Serving) -> Iterator[Problem]:
@@ -114,6 +125,7 @@ def transfer_problems(serving: Serving) -> Iterator[Problem]:
         yield from _nixl_tp_problems(serving, prefill, decode)
     if uses_nixl:
         yield from _nixl_pp_problems(serving, prefill, decode)
+        yield from _nixl_drafter_problems(prefill, decode)
     sent, received = block_size(serving.hardware, prefill), block_size(serving.hardware, decode)
     if received % sent or (sent != received and (serving.hardware.is_cpu or not uses_nixl)):
         cause = f"{connector} cannot move prefill's blocks of {sent} tokens into decode's blocks of {received}."
@@ -146,7 +158,31 @@ def _nixl_pp_problems(serving: Serving, prefill: Role, decode: Role) -> Iterator
         first = "{}.{}".format(*PULLS_FROM_A_PIPELINE)
         cause = f"{sizes}; NixlConnector cannot pull KV from a worker with pipeline parallelism before vLLM {first}."
         newer = f"vLLM {first}" if serving.install else f"engine.ignore_role_rules=true if the workers have {first}"
+        if serving.engine.backend:  # Dynamo pins an older one
+            newer = "engine.backend=sglang"
         yield Problem("topology.prefill.pp", cause, f"use tp in its place, or {newer}.")
+
+
+def _nixl_drafter_problems(prefill: Role, decode: Role) -> Iterator[Problem]:
+    sent, received = _drafter(prefill), _drafter(decode)
+    if sent and received and sent != received:
+        cause = f"prefill's drafter is {sent} and decode's {received}; NIXL's handshake needs them equal."
+        fix = "give both roles the same method and model in speculative-config; num_speculative_tokens may differ."
+        yield Problem("topology.decode.args", cause, fix)
+
+
+def _drafter(role: Role) -> str | None:
+    """None where vLLM works the method out from the draft model."""
+    passed = passed_flags(role.args)
+    config = json_map(passed.get("speculative-config") or passed.get("sc"))
+    method, model = (
+        config.get(name) or passed.get(f"speculative-config.{name}") or passed.get(f"spec-{name}")
+        for name in ("method", "model")
+    )
+    if model and not method:
+        return None
+    known = next((name for name in DRAFTERS_WITH_KV if str(method).endswith(name)), None)
+    return f"{known} with {model}" if known and model else known or "none that keeps KV"
 
 
 def _passed_mismatches(serving: Serving, prefill: Role, decode: Role) -> Iterator[Problem]:
@@ -176,18 +212,19 @@ def _connector(role: Role) -> dict[str, object]:
 
 def _role_problems(serving: Serving, name: str, role: Role) -> Iterator[Problem]:
     key, passed, shape = f"topology.{name}", passed_flags(role.args), serving.model.shape
-    if role.ep not in (1, role.tp * role.dp):
-        cause = f"vLLM spreads experts over all tp x dp = {role.tp * role.dp} GPUs or not at all, not over {role.ep}."
-        yield Problem(f"{key}.ep", cause, f"set it to {role.tp * role.dp} or 1, or change tp or dp.")
+    yield from role.partial_ep_problems(key, "vLLM")
     if role.dp > 1 and not shape.experts and role.tp * role.pp > serving.hardware.node_size:
         cause = "the DP ranks of a dense model would each span nodes, and vLLM gives them all one rendezvous address."
         yield Problem(f"{key}.dp", cause, f"use dp=1 and {role.dp * role.workers} workers.")
     yield from managed_flag_problems(f"{key}.args", passed, MANAGED_FLAGS)
+    yield from undoing_problems(
+        f"{key}.args", passed, "load-format", "model.dummy_weights", serving.model.dummy_weights
+    )
     yield from managed_env_problems(f"{key}.env", role.env, MANAGED_ENV)
     if not isinstance(passed.get(_CONNECTOR, {}), dict) or any(flag.startswith(f"{_CONNECTOR}.") for flag in passed):
         fix = "write it as a map, such as {kv_connector_extra_config:{num_threads:8}}."
         yield Problem(f"{key}.args", f"{_CONNECTOR} is merged into pdrun's own, so it cannot be text.", fix)
-    env = (serving.install.env if serving.install else {}) | role.env
+    env = (serving.install.env if serving.install else {}) | passed_env(role.env)
     for variable in WATCHED_ENV if name != "agg" else ():
         if "expandable_segments:True" in str(env.get(variable)) and not passed.get("enable-cumem-allocator"):
             fix = f"unset it, or add {key}.args.enable-cumem-allocator=true."

@@ -6,6 +6,7 @@ import pytest
 
 from engines.problems import BadInput
 from orchestrator.facts import hub
+from tests.rigs.adapters import Stack
 from tests.rigs.command import ROOT
 from tests.rigs.grids import ROOMY, across_nodes
 from tests.rigs.planning import flag, job_for, processes_for, refusal_for
@@ -50,6 +51,7 @@ def test_file_discovery_is_refused_across_nodes():
         ("topology.decode.args.request-plane=nats", "topology.decode.args", "engine.nats"),
         ("topology.decode.env.DYN_SYSTEM_PORT=9", "topology.decode.env", "DYN_SYSTEM_PORT"),
         ("topology=1p_1d-pp2", "topology.decode.pp", "prefill has pp=1 and decode pp=2"),
+        ("topology=1p-pp2_1d", "topology.prefill.pp", "or engine.backend=sglang"),
         ("engine.backend=sglang topology.decode.block_size=64", "topology.decode.block_size", "decode's 64"),
         ("engine.backend=mocker topology=agg-pp2", "topology.agg.pp", "no such setting"),
         ("engine.backend=mocker engine.flush_cache=true", "engine.flush_cache", "cannot empty"),
@@ -120,3 +122,8 @@ def test_sglang_gets_the_flags_of_the_version_that_dynamo_pins():
 def test_mooncakes_bootstrap_server_is_advertised_at_prefills_address():
     processes, hosts = across_nodes("engine=dynamo engine.transfer=mooncake topology=1p-tp8_1d-tp8")
     assert processes["prefill-0"].env["VLLM_DP_MASTER_IP"] == hosts[processes["prefill-0"].node]
+
+
+def test_l11_what_sglang_leaves_in_shared_memory_is_removed_under_dynamo_too():
+    under, alone = Stack("dynamo", settings={"engine.backend": "sglang"}), Stack("sglang")
+    assert under.processes()["decode-0"].shm_patterns == alone.processes()["decode-0"].shm_patterns != ()

@@ -11,9 +11,10 @@ import pytest
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
-from engines.adapter import EngineSettings
+from engines.adapter import EngineSettings, Install
 from engines.model import Model
 from engines.problems import BadInput
+from engines.stack import STACKS
 from engines.topology import Role
 from tests.rigs.adapters import Stack
 from tests.rigs.command import ROOT
@@ -139,6 +140,54 @@ def test_a_setting_changes_the_plan_or_is_refused(engine, variant, topology):
     assert not [key for key, value in changes.items() if outcome({key: value}) == before]
     flushing = stack_of(engine, variant, topology, {"engine.flush_cache": True})
     assert flushing.adapter.flush_path or flushing.refusal()
+
+
+@pytest.mark.parametrize(("engine", "variant"), [stack for stack in EVERY_STACK if stack[0] != "sim"])
+def test_m13_the_report_and_the_predictor_agree_on_who_sends_the_first_token(engine, variant):
+    stack = stack_of(engine, variant, "1p1d")
+    hand_over = STACKS.get(stack.engine.backend or engine, STACKS["vllm"])
+    assert (stack.adapter.first_token_from == "prefill") == (hand_over.first_token == "prefill")
+
+
+@pytest.mark.parametrize(("engine", "variant"), [stack for stack in EVERY_STACK if stack[0] != "sim"])
+def test_usage_reporting_is_off_in_every_process_of_the_engine(engine, variant):
+    own = [p for p in stack_of(engine, variant, "1p1d").plan().processes if not p.on_host and p.role != "service"]
+    assert {(p.env.get("DO_NOT_TRACK"), p.env.get("HF_HUB_DISABLE_TELEMETRY")) for p in own} == {("1", "1")}
+
+
+@pytest.mark.parametrize(
+    ("engine", "key", "value", "args"),
+    [
+        ("vllm", "model.dummy_weights", True, {"load-format": "auto"}),
+        ("sglang", "model.dummy_weights", True, {"load_format": "auto"}),
+        ("fastdeploy", "model.dummy_weights", True, {"load-choices": "default"}),
+        ("fastdeploy", "model.quantization", "fp8", {"quantization": {"kv_cache_quant_type": "int8"}}),
+        ("lightllm", "model.quantization", "fp8", {"quant_type": "none"}),
+    ],
+)
+def test_a_passed_flag_is_refused_only_if_it_would_undo_a_setting(engine, key, value, args):
+    passed = PLAIN_CHECKPOINT | {"role.args": args}
+    assert not Stack(engine, "agg", passed, model="qwen8b").refusal()
+    (problem,) = Stack(engine, "agg", passed | {key: value}, model="qwen8b").problems()
+    assert (problem.key, key in problem.cause) == ("topology.agg.args", True)
+
+
+@pytest.mark.parametrize(
+    ("engine", "name", "value"),
+    [("vllm", "PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True"), ("sglang", "SGLANG_RUST_SERVER", "1")],
+)
+def test_null_in_a_roles_env_does_not_hide_an_inherited_variable(engine, name, value):
+    install = Install("python", env={name: value})
+    keys = [
+        {problem.key for problem in Stack(engine, "1p1d", {"role.env": {name: own}}, install=install).problems()}
+        for own in (None, "0")
+    ]
+    assert [name in found for found in keys] == [True, False]
+
+
+def test_each_engine_of_a_comparison_can_have_its_own_interpreter():
+    line = "topology=1p1d hardware=h100 dry_run=true engine.python=/opt/${engine.name}/bin/python"
+    assert processes_for(f"engine=sglang {line}")["decode-0"].argv[0] == "/opt/sglang/bin/python"
 
 
 def test_one_line_plans_the_same_deployment_on_all_five(pdrun, tmp_path):

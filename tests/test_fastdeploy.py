@@ -46,6 +46,11 @@ def test_rdma_is_set_up_only_where_the_router_would_ask_for_it(topology, protoco
     assert bool(Stack("fastdeploy", topology, {"engine.transfer": "ipc"}).refusal()) == ("rdma" in protocol)
 
 
+def test_l7_ipc_needs_equal_tp():
+    refusal = Stack("fastdeploy", "1p-tp2_1d", {"engine.transfer": "ipc"}).refusal()
+    assert all(part in refusal for part in ("prefill has tp=2 and decode tp=1", "Fix: make them equal, or use rdma"))
+
+
 @given(st.permutations(range(8)), st.integers(1, 7), st.lists(st.integers(1024, 65000), min_size=2, max_size=2))
 def test_l1_two_runs_on_one_host_share_no_queue_key(gpus, cut, first_ports):
     """The keys are worked out here from the command lines, as FastDeploy does."""
@@ -73,6 +78,7 @@ def test_l9_the_router_is_ready_when_it_counts_every_dp_rank():
     plan = stack.plan()
     counts = ({"mixed": 0, "prefill": 2, "decode": decode} for decode in (1, 15, 16))
     assert [stack.adapter.is_ready(plan.router, json.dumps(count)) for count in counts] == [False, False, True]
+    assert not stack.adapter.is_ready(plan.router, "<html>")
     ranks = [process for process in plan.workers if process.role == "decode"]
     assert [flag(process, "--local-data-parallel-id") for process in ranks] == [*"01234567"] * 2
     assert [process.gpus for process in ranks] == [(gpu,) for gpu in range(8)] * 2

@@ -51,7 +51,7 @@ def test_l7_unequal_tp_is_refused_before_1_2(version, refused):
     assert not refused or all(part in refusal for part in ("tp=2", "tp=4", "1.1.0", "Fix: make them equal"))
 
 
-def test_workers_have_an_address_that_lightllm_accepts_and_the_master_counts_them():
+def test_l9_workers_have_an_address_that_lightllm_accepts_and_the_master_counts_them():
     processes = Stack("lightllm", "2p3d").processes()
     master = processes.pop("router")
     assert (flag(master, "--pd_master_mode"), master.health_path) == ("2p3d", "/readiness")
@@ -79,6 +79,11 @@ def test_l4_a_name_that_resolves_to_loopback_is_refused_for_nccl_across_nodes():
     assert all(part in refusal for part in ("node1", "127.0.1.1", "engine.transfer=nixl"))
     assert not Stack("lightllm", "1p-tp8_1d-tp8", {"engine.transfer": "nixl"}).refusal(node1=debian)
     assert not Stack("lightllm").refusal(node0=debian)
+
+
+def test_aggregated_workers_are_not_sent_to_a_router_that_does_not_exist():
+    (problem,) = Stack("lightllm", "2agg", {"engine.routing": "kv_aware"}).problems()
+    assert problem.fix == "use least_loaded or round_robin."
 
 
 def test_l5_ipv6_is_refused():

@@ -142,7 +142,8 @@ def test_flags_and_rules_follow_the_installed_version():
     assert "--enable-dp-attention" in worker.argv
     assert not list(installed("topology=1p-pp2_1d", sglang="0.5.19").role_problems())
     older = installed("topology=1p-pp2_1d", sglang="0.5.9")
-    assert "0.5.19 or later" in next(older.role_problems()).fix
+    (problem,) = older.role_problems()
+    assert ("pp=2 and decode pp=1" in problem.cause, "0.5.19 or later" in problem.fix) == (True, True)
     assert "0.5.9 is outside" in next(older.warnings())
 
 

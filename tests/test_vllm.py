@@ -5,6 +5,8 @@ import json
 import pytest
 
 from engines.proxy.launch import WARM_UP
+from engines.vllm_rules import SHARED_ARGS
+from tests.rigs.adapters import Stack
 from tests.rigs.grids import ROOMY, across_nodes
 from tests.rigs.planning import flag, job_for, processes_for, refusal_for
 
@@ -70,6 +72,11 @@ def test_cpu_workers_on_several_nodes_use_the_nodes_interface():
             "topology.decode.args",
             ["FLASH_ATTN and decode FLASHINFER", "the same one"],
         ),
+        (
+            f"{MOONCAKE} topology=1p-tp2_1d-tp3 model.shape.heads=48 model.shape.kv_heads=6",
+            "topology.decode.tp",
+            ["tp=2 and decode tp=3", "Mooncake", "make them equal"],
+        ),
         ("topology.decode.args.revision=v2", "topology.decode.args", ["revision unset and decode v2", "the same one"]),
         (
             "topology.decode.args.kv-transfer-config={kv_connector:NixlPushConnector}",
@@ -81,6 +88,39 @@ def test_cpu_workers_on_several_nodes_use_the_nodes_interface():
 def test_l7_each_rule_between_the_roles_names_both_values_and_the_fix(line, key, words):
     (problem,) = refusal_for(f"{VLLM} {line}").problems
     assert (problem.key, [word for word in words if word not in str(problem)]) == (key, [])
+
+
+@pytest.mark.parametrize(
+    ("prefill", "decode", "words"),
+    [
+        ({}, {"speculative-config": {"method": "deepseek_mtp"}}, "is none that keeps KV and decode's mtp"),
+        (
+            {"spec-method": "eagle3", "spec-model": "a"},
+            {"speculative_config": '{"method": "eagle3", "model": "b"}'},
+            "is eagle3 with a and decode's eagle3 with b",
+        ),
+        ({"speculative-config.method": "mtp"}, {"sc": {"method": "mtp", "num_speculative_tokens": 3}}, None),
+        ({}, {"speculative-config": {"method": "ngram"}}, None),
+        ({"spec-model": "a"}, {"spec-method": "eagle", "spec-model": "a"}, None),
+    ],
+)
+def test_l7_a_drafter_that_keeps_kv_is_on_both_roles(prefill, decode, words):
+    refusal = Stack("vllm", settings={"prefill.args": prefill, "decode.args": decode}).refusal()
+    assert words in refusal and "Fix: give both roles" in refusal if words else not refusal
+
+
+def test_l7_on_a_cpu_the_blocks_must_be_equal_and_not_only_divide():
+    sizes = "topology.prefill.block_size=64 topology.decode.block_size=128"
+    assert not job_for(f"{VLLM} {sizes}").warnings
+    refusal = str(refusal_for(f"engine=vllm hardware=cpu model=tiny dry_run=true {sizes}"))
+    assert all(part in refusal for part in ("of 64", "of 128", "the same block_size"))
+
+
+@pytest.mark.parametrize("name", ["dtype", *SHARED_ARGS])
+def test_l6_each_flag_that_shapes_the_kv_must_be_equal(name):
+    stack = Stack("vllm", settings={"prefill.args": {name: "a"}, "decode.args": {name: "b"}})
+    (problem,) = stack.adapter.role_problems()
+    assert (f"prefill has {name} a and decode b" in problem.cause, "both" in problem.fix) == (True, True)
 
 
 def test_l7_the_rules_can_be_overridden():

@@ -43,10 +43,11 @@ def _proxy(
     return Process("router", "router", node, argv, base_url(host, port), (port,), on_host=True)
 
 
-def proxy_problems(settings: EngineSettings) -> Iterator[Problem]:
+def proxy_problems(settings: EngineSettings, has_native: bool = False) -> Iterator[Problem]:
     if settings.routing not in POLICIES:
         cause = f"the built-in proxy has no {settings.routing} routing."
-        yield Problem("engine.routing", cause, f"use {' or '.join(POLICIES)}, or engine.router=native.")
+        native = ", or engine.router=native" if has_native else ""
+        yield Problem("engine.routing", cause, f"use {' or '.join(POLICIES)}{native}.")
 
 
 def pinned_routes(workers: Sequence[Worker]) -> Iterator[dict[str, str]]:
