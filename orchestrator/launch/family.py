@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import psutil
 
@@ -12,7 +14,8 @@ GRACE_S = 5.0
 KILL_WAIT_S = 15.0  # a process inside a GPU driver call takes a while to die
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LIBC = ctypes.CDLL(None)
-CLOCK_SLACK_S = 2
+_START_FIELD = 19  # of those after the name
+START_SLACK_S = 0.001 if sys.platform == "linux" else 2
 
 
 def adopt_orphans() -> None:
@@ -29,17 +32,25 @@ def die_with_parent() -> None:
 def identity(pid: int) -> tuple[int, float]:
     """A pid alone may come to mean another process."""
     try:
-        return pid, psutil.Process(pid).create_time()
-    except psutil.Error:
+        return pid, _began(pid)
+    except (psutil.Error, OSError):
         return pid, 0.0
 
 
 def living(pid: int, began: float) -> psutil.Process | None:
-    with contextlib.suppress(psutil.Error):
+    with contextlib.suppress(psutil.Error, OSError):
         process = psutil.Process(pid)
-        if abs(process.create_time() - began) < CLOCK_SLACK_S and process.status() != psutil.STATUS_ZOMBIE:
+        if abs(_began(pid) - began) < START_SLACK_S and process.status() != psutil.STATUS_ZOMBIE:
             return process
     return None
+
+
+def _began(pid: int) -> float:
+    """On Linux, in seconds since boot: psutil's time moves when the clock is set, as after a suspend."""
+    if sys.platform == "linux":
+        ticks = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[_START_FIELD]
+        return int(ticks) / os.sysconf("SC_CLK_TCK")
+    return psutil.Process(pid).create_time()
 
 
 def end_descendants() -> None:
