@@ -27,7 +27,7 @@ class LaunchObserver:
         deployment: Deployment | None,
         headers: dict[str, str],
         timeout_s: float,
-        recorder: Recorder | None = None,
+        recorder: Recorder,
     ) -> None:
         self._watch, self._deployment, self._headers, self._timeout_s = watch, deployment, headers, timeout_s
         self._recorder = recorder
@@ -62,7 +62,7 @@ class LaunchObserver:
         return snapshot
 
     def recording(self, point: int) -> contextlib.AbstractContextManager[None]:
-        if self._deployment is None or self._recorder is None:
+        if self._deployment is None:
             return contextlib.nullcontext()
         return self._recorder.recording(point, self._deployment, self._watch, self._headers)
 

@@ -4,7 +4,8 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import replace
 from typing import TypeVar
 
 from orchestrator.launch.channel import Channel, Progress
@@ -48,6 +49,9 @@ class Watch:
         self.checks: list[Callable[[], None]] = []
         self.channel, self.signals = channel, signals
         self._checked_at = self._published_at = 0.0
+        # The load generator's loop calls check(), and must not wait for a shared file system.
+        self._disk = ThreadPoolExecutor(1)
+        self._visit = self._disk.submit(channel.stop_requested)
 
     @property
     def stop_wanted(self) -> bool:
@@ -59,16 +63,30 @@ class Watch:
         if now - self._checked_at < CHECK_S:
             return
         self._checked_at = now
-        if self.stop_wanted:
+        visited = self._visit.done()
+        if self.signals.stop or (visited and self._visit.result()):
             raise Stopped
         for check in self.checks:
             check()
-        if now - self._published_at >= PUBLISH_S:
-            self.publish()
+        if visited:
+            self._begin_visit(publish=now - self._published_at >= PUBLISH_S)
 
     def publish(self) -> None:
-        self._published_at, self.progress.at = time.monotonic(), time.time()
-        self.channel.publish(self.progress)
+        self._begin_visit(publish=True)
+        self._visit.result()
+
+    def _begin_visit(self, publish: bool) -> None:
+        """To the channel. Its result is whether a stop was requested there."""
+        if publish:
+            self._published_at, self.progress.at = time.monotonic(), time.time()
+        progress = replace(self.progress)
+
+        def visit() -> bool:
+            if publish:
+                self.channel.publish(progress)
+            return self.channel.stop_requested()
+
+        self._visit = self._disk.submit(visit)
 
     def enter(self, stage: str, note: str = "") -> None:
         self.progress.stage, self.progress.note = stage, note
