@@ -16,7 +16,7 @@ from orchestrator.job import Job
 from orchestrator.launch.batch import Batch, Run, Sequel
 from orchestrator.launch.channel import ONLY_BATCH, SWEEPING, Channel, jobs_folder
 from orchestrator.sharing import split_into_jobs
-from orchestrator.study_folder import PENDING, info_if_readable, members
+from orchestrator.study_folder import PENDING, UNDER_WAY, info_if_readable, members
 from sweeps.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -61,13 +61,14 @@ def conclude(root: RunFolder) -> int:
     if infos[0].get("serve"):
         display.say(f"Stopped. The logs are in {root.log_file('agent').parent}")
         return FAILED if infos[0]["status"] == "failed" else DONE
-    from orchestrator.report_command import print_saved
+    from orchestrator.report_command import print_saved, publish
 
     if waiting := sum(info["status"] == PENDING for info in infos):
         display.say(f"{waiting} of the {len(infos)} runs were not started.")
     if any(info["status"] in (PENDING, "interrupted") for info in infos):
         display.say(f"To finish: pdrun resume {shlex.quote(str(root.path))}")
-    runs = print_saved(root)
+    # Where the job could not write the report, this either does or shows why not.
+    runs = print_saved(root) if root.report_file.exists() else publish(root)
     if any(run.info["status"] != "done" for run in runs):
         return FAILED
     return DONE if all(point.figures["valid"] for run in runs for point in run.points) else INVALID
@@ -128,12 +129,12 @@ def _follow(submissions: dict["Submission", Batch], interrupts: Interrupts) -> b
 
 
 def leave(root: RunFolder) -> int:
-    failures = [
-        error for member in members(root) if (info := member.info())["status"] == "failed" and (error := info["error"])
-    ]
+    infos = [member.info() for member in members(root)]
+    failures = [info["error"] for info in infos if info["status"] == "failed" and info["error"]]
     for failure in dict.fromkeys(failures):
         display.failure(f"Error: {failure}")
-    display.say("The run goes on without this terminal. `pdrun status`, `logs` and `stop` take its folder:")
+    if not failures or any(info["status"] in (PENDING, *UNDER_WAY) for info in infos):
+        display.say("The run goes on without this terminal. `pdrun status`, `logs` and `stop` take its folder:")
     display.say(str(root.path))
     return FAILED if failures else DONE
 

@@ -48,9 +48,11 @@ def settle(submission: Submission) -> None:
         close_multirun(root)
         if stale or channel.path.name != ONLY_BATCH:  # jobs side by side may each have missed the other's last points
             stale = [*stale, root]
-    for folder in stale:
-        _write_views(folder)
-    shutil.rmtree(jobs_folder(root) if last else channel.path, ignore_errors=True)
+    try:
+        for folder in stale:
+            _write_views(folder)
+    finally:  # or a report that cannot be written would break every later status and resume
+        shutil.rmtree(jobs_folder(root) if last else channel.path, ignore_errors=True)
 
 
 def _await_files(submission: Submission) -> bool:

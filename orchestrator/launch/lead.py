@@ -191,6 +191,10 @@ class Lead:
                 self._reserve.release()
                 with contextlib.suppress(OSError):
                     print(f"Could not save: {error}")
+            except Exception:  # a fault in one report must not cost the runs that are still to come
+                with contextlib.suppress(OSError):
+                    print(masked(traceback.format_exc()))
+                return
 
 
 @contextlib.contextmanager
