@@ -18,7 +18,6 @@ from orchestrator.config.launcher import Launcher
 
 # Docker passes nothing in unasked. These are what pdrun's nodes add, and the usual secrets.
 _DOCKER_INHERITS = ("HF_TOKEN", "no_proxy", "NO_PROXY", "PYTHONUNBUFFERED")
-_PROGRAMS = {"pyxis": "srun", "apptainer": "apptainer", "docker": "docker"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,9 @@ class Mount:
             return None
         source = str(Path(match[1]).expanduser().absolute())
         return cls(source, match[2] or source, match[3] == "ro")
+
+    def __str__(self) -> str:
+        return f"{self.source}:{self.target}{':ro' * self.read_only}"
 
     @property
     def as_csv(self) -> str:
@@ -52,6 +54,19 @@ def runtime_of(launcher: Launcher) -> str:
     return "pyxis" if launcher.on_slurm else "docker"
 
 
+def with_absolute_paths(launcher: Launcher) -> Launcher:
+    """A set-up line may change the job's folder, and pyxis takes a bare file name for a registry's image."""
+    image = launcher.container
+    if image and _is_file(image):
+        image = str(Path(image).absolute())
+    mounts = [str(m) if (m := Mount.parse(text)) and ":" not in m.source else text for text in launcher.mounts]
+    return replace(launcher, container=image, mounts=mounts)
+
+
+def _is_file(image: str) -> bool:
+    return "://" not in image and (image.startswith(("/", ".")) or image.endswith((".sif", ".sqsh")))
+
+
 def container_problems(launcher: Launcher, weights: str, will_run: bool) -> Iterator[Problem]:
     image, runtime = launcher.container, runtime_of(launcher)
     if not image:
@@ -61,18 +76,19 @@ def container_problems(launcher: Launcher, weights: str, will_run: bool) -> Iter
         yield Problem("launcher.container_runtime", cause, "use pyxis or apptainer.")
     elif runtime == "pyxis" and not launcher.on_slurm:
         yield Problem("launcher.container_runtime", "pyxis is a part of Slurm.", "add launcher=slurm, or use docker.")
-    elif will_run and not launcher.on_slurm and not shutil.which(_PROGRAMS[runtime]):
+    elif will_run and not launcher.on_slurm and not shutil.which(runtime):
         yield Problem(
             "launcher.container", f"{runtime} is not on PATH.", "install it, or set launcher.container_runtime."
         )
-    if image.startswith("-") or (will_run and image.endswith((".sif", ".sqsh")) and not os.path.lexists(image)):
+    is_archive = _is_file(image) and image.endswith((".sif", ".sqsh"))
+    if image.startswith("-") or (will_run and is_archive and not os.path.lexists(image)):
         yield Problem("launcher.container", f"there is no image {image}.", "correct its path.")
     for text in launcher.mounts:
         if not (mount := Mount.parse(text)):
             yield Problem("launcher.mounts", f"'{text}' is not source[:target[:ro]].", "write it like /data:/data:ro.")
         elif will_run and not launcher.on_slurm and not os.path.lexists(mount.source):
             yield Problem("launcher.mounts", f"{mount.source} does not exist.", "correct it.")
-        elif runtime == "pyxis" and "," in text:
+        elif runtime == "pyxis" and "," in str(mount):
             yield Problem("launcher.mounts", f"pyxis would split '{text}' at its comma.", "mount a link to it.")
     if runtime == "pyxis" and weights.startswith("/") and re.search("[,:]", weights):
         yield Problem("model.path", f"pyxis cannot mount {weights}, for its comma or colon.", "rename the folder.")
@@ -136,7 +152,7 @@ def _apptainer(process: Process, mounts: list[Mount]) -> list[str]:
 
 
 def _pyxis(process: Process, image: str, mounts: list[Mount], inherits: list[str]) -> list[str]:
-    listed = ",".join(f"{mount.source}:{mount.target}{':ro' * mount.read_only}" for mount in mounts)
+    listed = ",".join(map(str, mounts))
     return [
         *("srun", "--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={process.node}", "--cpu-bind=none"),
         *("--export=ALL", "--unbuffered", f"--container-image={image}", f"--container-mounts={listed}"),

@@ -14,7 +14,7 @@ from engines.problems import BadInput, Problem, refuse_if_any
 from engines.process import API_KEY_ENV, LOOPBACK, Device, is_own_program
 from orchestrator.config.checks import config_problems, config_warnings
 from orchestrator.config.schema import Config
-from orchestrator.containers import container_problems
+from orchestrator.containers import container_problems, with_absolute_paths
 from orchestrator.facts.checkpoint import resolve_model
 from orchestrator.facts.endpoint import Endpoint, base_of, describe
 from orchestrator.facts.gpus import Gpu, find_gpu, indices_of
@@ -113,7 +113,7 @@ def _launch_job(config: Config, gpus: list[Gpu], material: Material | None, prob
     model = _for_hardware(resolve_model(config.model, material.longest_request[0] if material else None), hardware)
     problems += fit_problems(model, hardware, config.topology, material)
     problems += container_problems(launcher, model.path or "", will_run=not config.dry_run)
-    config = replace(config, model=model, hardware=hardware)
+    config = replace(config, model=model, hardware=hardware, launcher=with_absolute_paths(launcher))
     layout, allocation = None, None
     if not local:
         with _collecting(problems):

@@ -74,6 +74,14 @@ def test_refusals(line, words):
     assert words in str(refusal_for(f"engine=vllm dry_run=true {line}"))
 
 
+def test_h8_an_image_and_its_mounts_are_found_from_any_folder(tmp_path, monkeypatch):
+    job = job_for("engine=vllm dry_run=true launcher=slurm launcher.container=vllm.sqsh launcher.mounts=data:/data:ro")
+    monkeypatch.chdir("/")
+    command = " ".join(job.plan(folder=RunFolder(Path("/run"))).processes[0].argv)
+    assert f"--container-image={tmp_path}/vllm.sqsh" in command
+    assert f"{tmp_path}/data:/data:ro" in command
+
+
 def test_a_docker_container_is_removed_even_if_the_keeper_is_killed(pdrun, machine, tmp_path):
     script(tmp_path / "machine/bin/docker", DOCKER)
     run = pdrun.start("serve", "topology=agg", "launcher.container=image", *stub_overrides(machine, "")[1:])
