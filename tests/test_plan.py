@@ -1,19 +1,26 @@
 import json
+import os
 import socket
+import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from engines.adapter import EngineSettings, Serving
 from engines.hardware import Hardware
+from engines.hf_config import read_weight_format
 from engines.model import Model, Shape
 from engines.process import Front, NodeBinding
 from engines.sim.adapter import Simulator
 from engines.topology import Role, Topology, parse_name
 from engines.vllm import Vllm
 from engines.vllm_worker import CPU_ENV
-from orchestrator.launch import ports
+from orchestrator.facts import hub
+from orchestrator.launch import family, ports
 from orchestrator.placement import lay_out, place
 from orchestrator.plan import LOCAL_NODE, make_plan
 from tests.rigs.planning import PUBLISHED, VLLM_DRY_RUN, flag, processes_for
@@ -158,3 +165,22 @@ def test_a_dry_run_shows_and_writes_the_plan_without_the_network(pdrun):
     decode = run.planned("decode-0")
     assert (decode["role"], decode["gpus"], decode["pid"]) == ("decode", [4, 5, 6, 7], None)
     assert f"vllm serve {FP8_70B} --host 127.0.0.1 --port {decode['ports'][0]}" in run.stdout
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does a start time follow the clock")
+def test_a_process_is_still_known_after_the_clock_is_set(monkeypatch):
+    pid, began = family.identity(os.getpid())
+    monkeypatch.setattr(psutil._pslinux, "boot_time", lambda: 1e9)
+    assert family.living(pid, began)
+    assert not family.living(pid, began + 1)
+
+
+def test_a_modelopt_checkpoints_format_is_known_before_its_weights_are_downloaded(tmp_path, monkeypatch):
+    files = {"config.json": {}, "hf_quant_config.json": {"quantization": {"quant_algo": "NVFP4"}}}
+
+    def download(path, name):
+        (tmp_path / name).write_text(json.dumps(files[name]))
+        return tmp_path / name
+
+    monkeypatch.setattr(hub, "_explaining", lambda path: nullcontext(SimpleNamespace(hf_hub_download=download)))
+    assert read_weight_format(hub.read_config("nvidia/model-FP4")) == "nvfp4"

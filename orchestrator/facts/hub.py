@@ -13,6 +13,7 @@ from engines.problems import BadInput, Problem
 
 UNGATED = "model=qwen8b, model=qwen32b or model=llama8b_fp8"
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+_MODELOPT_FILE = "hf_quant_config.json"  # where its checkpoints say their format
 _COPIES = ["*/*", "consolidated*"]  # other formats of the same weights
 
 
@@ -26,8 +27,10 @@ def read_config(path: str) -> dict[str, Any]:
     else:
         with _explaining(path) as hub:
             file = Path(hub.hf_hub_download(path, "config.json"))
+            with contextlib.suppress(Exception):  # most models have none
+                hub.hf_hub_download(path, _MODELOPT_FILE)
     config = _read_json(file)
-    if (side_file := file.with_name("hf_quant_config.json")).is_file():  # where ModelOpt says the format
+    if (side_file := file.with_name(_MODELOPT_FILE)).is_file():
         config = _read_json(side_file) | config
     return config
 
