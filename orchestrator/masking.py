@@ -15,6 +15,11 @@ def _secrets() -> list[str]:
     return sorted((value for value in values if len(value) >= SHORTEST), key=len, reverse=True)
 
 
+def holds_secret(text: str) -> bool:
+    """A path, as in GOOGLE_APPLICATION_CREDENTIALS, may be written down."""
+    return any(secret in text for secret in _secrets() if not secret.startswith("/"))
+
+
 def masked(text: str) -> str:
     for secret in _secrets():
         text = text.replace(secret, "***")

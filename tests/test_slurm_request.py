@@ -4,6 +4,7 @@ import shlex
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,6 +12,7 @@ from orchestrator.launch import aftermath
 from orchestrator.launch.batch import Run
 from orchestrator.launch.channel import Channel
 from orchestrator.launch.handle import Handle, Submission
+from orchestrator.launch.watch import PUBLISH_S, Stopped, Watch
 from orchestrator.slurm import inside
 from orchestrator.slurm.commands import job_state
 from orchestrator.slurm.submission import executor_for
@@ -176,3 +178,35 @@ def test_h5_results_that_show_late_and_empty_at_first_are_waited_for(command, su
     assert not submission.is_alive()
     aftermath.settle(submission)
     assert (root.info()["status"], submission.channel.path.parent.exists()) == ("done", False)
+
+
+def test_a_job_is_sent_to_and_found_on_the_cluster_that_the_shell_names(command, monkeypatch):
+    monkeypatch.setenv("SLURM_CLUSTERS", "gpus")
+    assert executor("").env["SLURM_CLUSTERS"] == "gpus"
+    command("squeue", "CLUSTER: gpus\nCOMPLETED|2026-01-01T00:00:00|1:00|0|N/A|None|/ours.sbatch\n")
+    assert job_state("7").ended
+
+
+def test_a_job_that_says_it_has_ended_is_believed_where_slurm_cannot_be_asked(command, submission):
+    command("squeue", "Unable to contact slurm controller", status=1)
+    submission.channel.write("ended", {})
+    assert not submission.is_alive()
+
+
+def test_a_secret_that_the_shell_expanded_is_kept_out_of_the_script(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "marker-token")
+    refusal = str(refusal_for(DRY, "launcher.setup=hf auth login --token marker-token"))
+    assert ("launcher.setup" in refusal, "marker-token" in refusal) == (True, False)
+
+
+def test_the_load_generator_does_not_wait_for_a_slow_file_system(submission, monkeypatch):
+    answer, written = threading.Event(), []
+    monkeypatch.setattr(Channel, "write", lambda *_: written.append(answer.wait(5)))
+    watch = Watch(submission.channel, SimpleNamespace(stop=None))
+    watch.sleep(PUBLISH_S)
+    assert not written
+    submission.channel.request_stop()
+    answer.set()
+    with pytest.raises(Stopped):
+        watch.sleep(5)
+    assert written == [True]

@@ -103,8 +103,11 @@ class Submission:
         quiet = now - self._moved_at > FRESH_S or not self._asked_at or self.channel.read("ended")
         if quiet and now - self._asked_at > max(period_s, min(MAX_QUEUE_POLL_S, (now - self._moved_at) / 10)):
             self._asked_at = now
-            with contextlib.suppress(SlurmError):  # a busy controller is no reason to give a job up
+            try:
                 state = job_state(self.handle.slurm_job or "")
+            except SlurmError:  # the controller is busy, or this host has no Slurm: only the job's own word counts
+                self._in_queue = self._in_queue and self.channel.read("ended") is None
+            else:
                 ours = state and state.script == self.handle.script  # ids are used again
                 self.slurm, self._in_queue = state if ours else None, bool(state and ours and not state.ended)
         return self._in_queue

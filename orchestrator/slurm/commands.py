@@ -56,12 +56,13 @@ def job_state(job_id: str) -> JobState | None:
     """None once Slurm has forgotten the job."""
     fields = ",".join(f"{name}:|" for name in ("State", "StartTime", "TimeLeft", "exit_code", "PreemptTime", "Reason"))
     try:
-        line = ask("squeue", "--noheader", "--states=all", f"--jobs={job_id}", f"--Format={fields},Command:")
+        text = ask("squeue", "--noheader", "--states=all", f"--jobs={job_id}", f"--Format={fields},Command:")
     except SlurmError as error:
         if "Invalid job id" in str(error):
             return None
         raise
-    if line.count("|") < 6:
+    # With SLURM_CLUSTERS set, a line that names the cluster comes first.
+    if not (line := next((line for line in text.splitlines() if line.count("|") >= 6), None)):
         return None
     state, start, left, code, preempted_at, reason, script = (word.strip() for word in line.split("|", 6))
     status = int(code.partition(":")[0] or 0)  # a wait status, or in later versions status:signal

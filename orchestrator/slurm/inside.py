@@ -24,8 +24,9 @@ def step() -> str:
     return f"{os.environ['SLURM_JOB_ID']}.{os.environ.get('SLURM_STEP_ID', 0)}"
 
 
-def provenance() -> dict[str, str]:
-    return {"slurm_job": os.environ["SLURM_JOB_ID"]}
+def provenance() -> dict[str, str | list[str]]:
+    """A deployment adds its other nodes to the hosts."""
+    return {"slurm_job": os.environ["SLURM_JOB_ID"], "hosts": [node_name()]}
 
 
 def hostnames() -> list[str]:

@@ -16,7 +16,7 @@ from orchestrator.slurm.request import WRAP_UP_MIN, Allocation, covering, sweep_
 
 # An enclosing job's values would narrow or break this one. These say where Slurm is, or are the user's own settings.
 _INHERITED = re.compile(r"(SLURM|SLURMD|SRUN|SUBMITIT|PMIX?)_.*|(CUDA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL")
-_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
 # sbatch puts its variables above a script's lines, so each is kept only where the config does not set the option.
 _DEFAULTS = ("account", "partition", "qos", "reservation", "constraint", "network", "wckey")
 
