@@ -91,7 +91,9 @@ def _pace(repeats: Sequence[Sample], amounts: list[Values]) -> Interval:
     width = float(np.sqrt(((np.ptp(paces, axis=1) / 2) ** 2).sum()) / count)
     if count > 1:
         width = max(width, student_t(max(SECTIONS, count)) * float(middles.std(ddof=1)) / count**0.5)
-    return max(0.0, middles.mean() - width), middles.mean() + width
+    # An open loop's upper end is mostly the offered rate itself, which more repeats must not pull down.
+    offered = paces[:, 1].max() if repeats[0][0]["rate"] else 0
+    return max(0.0, middles.mean() - width), max(middles.mean() + width, offered)
 
 
 def _closed_pace(figures: Figures, measured: pd.DataFrame, amounts: Values) -> Interval:

@@ -9,6 +9,7 @@ import pytest
 from sweeps.capacity import capacity, is_tie
 from sweeps.intervals import Series
 from sweeps.metrics import BOUNDED
+from sweeps.pooling import pool
 from sweeps.results import load_run
 from sweeps.settings import Level
 from tests.rigs.points import SLO, folder_with, point_with
@@ -79,6 +80,14 @@ def test_repeats_that_agree_narrow_the_interval_and_those_that_differ_widen_it(t
     assert np.ptp(interval("five", [20] * 5)) < 0.7 * np.ptp(interval("one", [20]))
     low, high = interval("apart", [20, 60])
     assert (low < 22, high > 55) == (True, True)
+
+
+@pytest.mark.parametrize("repeats", [1, 3])
+def test_the_interval_of_a_server_that_keeps_up_holds_the_offered_rate(repeats):
+    random = np.random.default_rng(0)
+    for _ in range(6):
+        row = pool([point_with(random.lognormal(5, 0.4, 200), Level(rate=7.3)) for _ in range(repeats)], 2, SLO)
+        assert row["req_s_low"] < 7.3 <= row["req_s_high"]
 
 
 def test_scoring_anew_remakes_the_intervals(tmp_path):
