@@ -37,7 +37,7 @@ def job():
 
 def prompts(server):
     """Those of the points, and not of the requests that find the server's dialect out."""
-    return [tuple(body["prompt"]) for body in server.requests if body["max_tokens"] == 5]
+    return [tuple(body["prompt"]) for _, body in server.requests if body["max_tokens"] == 5]
 
 
 def test_an_interrupted_sweep_repeats_no_point_and_no_prompt(job, tmp_path):
