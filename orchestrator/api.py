@@ -12,7 +12,7 @@ from typing import Any
 
 import pandas as pd
 
-from engines.problems import BadInput, refuse_if_any
+from engines.problems import BadInput, Problem, refuse_if_any, suggest
 from engines.process import own_python
 from engines.settings import limit_problems
 from orchestrator.exit_status import DONE, INVALID, REGRESSED
@@ -21,6 +21,7 @@ from reports.series import Series
 from sweeps.results import SUMMARY_COLUMNS
 from sweeps.run_folder import RunFolder
 from sweeps.rungs import level_of
+from sweeps.settings import Slo
 from sweeps.telemetry.store import load_telemetry
 
 __all__ = ["BadInput", "Results", "RunError", "load", "run"]
@@ -108,6 +109,8 @@ class Results:
 
     def under(self, **slo: float) -> "Results":
         """Scored anew, with any of ttft_ms, tpot_ms and attainment changed. Nothing is written."""
+        keys = list(vars(Slo()))
+        refuse_if_any(Problem(key, "an SLO has no such part.", suggest(key, keys)) for key in slo if key not in keys)
         runs = []
         for each in self._comparison.runs:
             refuse_if_any(limit_problems(changed := replace(each.slo, **slo), "slo."))
@@ -147,9 +150,9 @@ def run(*arguments: str | os.PathLike[str], quiet: bool = False) -> Results:
     if words[:1] == ["serve"]:
         raise ValueError("serve never ends, so it has no results to return; start it with subprocess.Popen.")
     status, last_line, errors = _command(words, quiet)
-    path = Path(last_line)  # of the report, or of a dry run's plan
+    path = Path(last_line)  # of the report, or of a dry run's plan or verdict
     results = None
-    if path.name in ("report.html", "plan.json") and path.is_file():
+    if path.name in ("report.html", "plan.json", "verdict.json") and path.is_file():
         results = Results(load_comparison(RunFolder(path.parent)), path.parent, status)
     if results and status in (DONE, INVALID, REGRESSED):
         return results

@@ -1,12 +1,13 @@
 """One or more runs as the terminal and the page both present them: the answer, and what to beware of."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
 from engines.problems import BadInput, Problem, refuse_if_any
 from engines.settings import limit_problems
 from reports.differences import labels
+from reports.plan import load_verdict
 from reports.ranking import Ranking
 from reports.regression import Gate, Verdict, judge
 from reports.series import Series
@@ -34,6 +35,9 @@ class Comparison:
     command: str = ""
     sizing: Sizing = field(default_factory=Sizing)
     gate: Gate | None = None
+    plan: dict[str, Any] | None = None
+    """The verdict, if the runs are a plan's."""
+    plan_problem: Problem | None = None
 
     @cached_property
     def series(self) -> list[Series]:
@@ -125,6 +129,12 @@ class Comparison:
     @property
     def warnings(self) -> list[str]:
         notes = list(dict.fromkeys(note for notes in self.distinct("warnings") for note in notes))
+        for problem in filter(None, [self.plan_problem, *(series.telemetry_problem for series in self.with_points)]):
+            notes.append(f"{problem.key}: {problem.cause} What needs it is left out.")
+        own_slos = [series.fact("config", "slo") for series in self.with_points]
+        if any(slo != own_slos[0] for slo in own_slos) and "SLOs" not in self.mismatches:
+            shared = self.with_points[0].run.slo.summary
+            notes.append(f"The runs had different SLOs. Here all are scored under one: {shared}.")
         if self.mismatches:
             differ = listed(self.mismatches)
             notes.append(f"The runs have different {differ}, so they do not rank topologies across those.")
@@ -156,7 +166,11 @@ def load_comparison(folder: RunFolder) -> Comparison:
         cause = "its sizing, baseline or tolerance is not as pdrun wrote it."
         raise BadInput(Problem(str(folder.info_file), cause, "restore it.")) from None
     refuse_if_any(limit_problems(sizing, f"{folder.info_file}: sizing."))
-    return Comparison(runs, info.get("command", ""), sizing, gate)
+    comparison = Comparison(runs, info.get("command", ""), sizing, gate)
+    try:
+        return replace(comparison, plan=load_verdict(folder.path))
+    except BadInput as error:
+        return replace(comparison, plan_problem=error.problems[0])
 
 
 def sizing_of(runs: list[Run]) -> Sizing:

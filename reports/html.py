@@ -14,8 +14,7 @@ from reports.comparison import Comparison
 from reports.figures.gallery import Gallery
 from reports.figures.inline import inline_svg
 from reports.figures.legend import Legend
-from reports.plan import load_verdict
-from reports.records import Records
+from reports.records import causes
 from reports.series import Series
 from sweeps.metrics import MIN_REQUESTS_FOR_P99
 from sweeps.run_folder import replacing
@@ -25,8 +24,8 @@ FIGURES_FOLDER = "figures"
 
 def write_report(comparison: Comparison, path: Path) -> None:
     """The page, and then each of its figures as SVG and PNG in a folder beside it."""
-    records, legend = Records(), Legend(comparison)
-    gallery = Gallery.of(comparison, legend, records)
+    legend = Legend(comparison)
+    gallery = Gallery.of(comparison, legend)
 
     def link(series: Series) -> str | None:
         own = series.run.folder.report_file
@@ -37,10 +36,9 @@ def write_report(comparison: Comparison, path: Path) -> None:
         comparison=comparison,
         legend=legend,
         figures=gallery.sections,
-        causes=[(series, cause) for series in comparison.with_points for cause in records.causes(series)],
-        unreadable=records.unreadable,
+        causes=[(series, cause) for series in comparison.with_points for cause in causes(series)],
         link=link,
-        plan=load_verdict(path.parent),
+        plan=comparison.plan,
     )
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="replace")

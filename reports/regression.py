@@ -82,6 +82,9 @@ def judge(everything: list[Series], gate: Gate) -> Verdict:
         if not matches:
             checks.append(Check(baseline.label, "no new run has this topology and these overrides", WORSE))
         checks += [check for candidate in matches for check in _checks(baseline, candidate, gate.tolerance)]
+    if not checks:
+        cause = "it met the SLO at no load, and shares no load with a new run, so there is nothing to check."
+        raise BadInput(Problem("baseline", cause, "relax the SLO, or sweep the same loads in both."))
     return Verdict(checks, gate.tolerance)
 
 
@@ -101,6 +104,8 @@ def _pairs(baselines: list[Series], candidates: list[Series], single: bool) -> l
 def _checks(baseline: Series, candidate: Series, tolerance: float) -> Iterator[Check]:
     if candidate.fact("status") != "done":
         yield Check(candidate.label, f"the run is {candidate.outcome}", WORSE)
+    elif not candidate.rows:
+        yield Check(candidate.label, "the run has no load point", WORSE)
     if not candidate.rows:
         return
     if differ := candidate.mismatches(baseline):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from engines.problems import BadInput, Problem
 from reports.wording import listed
 from sweeps.audits.evidence import FAILED, WARNING
 from sweeps.capacity import INVALID, Capacity
@@ -14,6 +15,7 @@ from sweeps.results import NOT_STARTED, UNREADABLE, Point, Run
 from sweeps.rungs import level_of
 from sweeps.settings import Figures
 from sweeps.telemetry.bottleneck import Bottleneck, bottleneck
+from sweeps.telemetry.store import load_telemetry
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +41,15 @@ class Series:
     @cached_property
     def capacity(self) -> Capacity:
         return self.run.capacity()
+
+    @cached_property
+    def telemetry_problem(self) -> Problem | None:
+        """It costs only the timelines, and some of the evidence for a bottleneck."""
+        try:
+            load_telemetry(self.run.folder)
+        except BadInput as error:
+            return error.problems[0]
+        return None
 
     @property
     def best(self) -> Figures | None:

@@ -1,8 +1,9 @@
 """requests.parquet. It is read and written a group of rows at a time, so that it is never in memory twice."""
 
 import contextlib
+import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import pyarrow.parquet as pq
 from engines.problems import BadInput, Problem
 from sweeps.client.records import NUMBERS, Recording
 from sweeps.run_folder import replacing
+from sweeps.settings import Figures
 
 _FIRST = ("start_s", "ttft_ms", "tpot_ms", "e2e_ms", "input_tokens", "output_tokens")
 _TYPES = {name: pa.float64() if name.endswith(("_s", "_ms")) else pa.int64() for name in NUMBERS}
@@ -55,25 +57,31 @@ def read_requests(file: Path, columns: list[str] | None, points: Collection[int]
     return table.to_pandas(self_destruct=True, split_blocks=True, use_threads=False)
 
 
-def rows_by_point(file: Path) -> Counter[int]:
-    """Without the warm-up."""
+def last_point(file: Path) -> int:
+    return max((int(group["point"].to_numpy().max()) for group in _groups(file, ["point"], None)), default=0)
+
+
+def check_requests(file: Path, columns: list[str], points: Sequence[Figures]) -> None:
+    """That those columns can be read, and are of these points. The runs of a grid differ only in their times."""
     counts: Counter[int] = Counter()
-    for group in _groups(file, ["point", "warmup"], None):
-        points = group["point"].to_numpy()
-        measured = points[~group["warmup"].to_numpy()]
-        counts.update({int(point): int((measured == point).sum()) for point in np.unique(points)})
-    return counts
-
-
-def check_requests(file: Path, expected: Mapping[int, int]) -> None:
-    """expected is each finished point's count of measured requests."""
-    found = rows_by_point(file)
-    for point, count in expected.items():
-        if found[point] != count:
-            cause = (
-                f"not this run's: it has {found[point]:,} requests of point {point}, and points.json says {count:,}."
-            )
-            raise BadInput(Problem(str(file), cause, "restore the two files, or repeat the run."))
+    first_s: dict[int, float] = {}
+    last_s: dict[int, float] = {}
+    for group in _groups(file, ["point", *columns], [figures["point"] for figures in points], warmup=False):
+        indices, starts, durations = (group[name].to_numpy() for name in ("point", "start_s", "duration_s"))
+        for point in np.unique(indices).tolist():
+            own = indices == point
+            counts[point] += int(own.sum())
+            first_s[point] = min(first_s.get(point, math.inf), starts[own].min())
+            last_s[point] = max(last_s.get(point, -math.inf), (starts + durations)[own].max())
+    for figures in points:
+        point, count, duration_s = figures["point"], figures["requests"], figures.get("duration_s")
+        if counts[point] != count:
+            cause = f"it has {counts[point]:,} requests of point {point}, and points.json says {count:,}"
+        elif count and duration_s and abs((found_s := last_s[point] - first_s[point]) - duration_s) > 1e-5:
+            cause = f"its point {point} lasts {found_s:g} s, and points.json says {duration_s:g}"
+        else:
+            continue
+        raise BadInput(Problem(str(file), f"not this run's: {cause}.", "restore the two files, or repeat the run."))
 
 
 def _groups(

@@ -12,6 +12,7 @@ from typing import Any
 import pandas as pd
 
 from engines.problems import BadInput, Problem
+from engines.settings import limit_problems
 from sweeps.audits.evidence import Audit, Counters
 from sweeps.capacity import Capacity, capacity
 from sweeps.error_bands import ERRORS
@@ -19,7 +20,7 @@ from sweeps.metrics import BOUNDED, STATISTICS, Figures
 from sweeps.phases import scored
 from sweeps.pooling import POOLED_COLUMNS, pool
 from sweeps.request_file import REQUEST_SCHEMA as REQUEST_SCHEMA
-from sweeps.request_file import check_requests, read_requests, rows_by_point, write_requests
+from sweeps.request_file import check_requests, last_point, read_requests, write_requests
 from sweeps.request_file import request_table as request_table
 from sweeps.run_folder import RunFolder, read_json, replacing, write_json
 from sweeps.rungs import by_level, tells
@@ -49,6 +50,10 @@ LATER_COLUMNS = (
     *(f"{name}_{side}" for name in BOUNDED for side in ("low", "high")),
 )
 """Left out when every point was written before they existed, so that an old summary is rebuilt as it was."""
+_INFO_KINDS: dict[str, Any] = {"topology": str, "status": str, "gpus": int | None, "versions": dict}
+_INFO_KINDS |= dict.fromkeys(("hosts", "warnings", "varied"), list)
+_PROCESS_KINDS = {"gpus": list, "argv": list, "env": dict}
+_FIGURE_KINDS = {"flags": str, "point": int, "requests": int, "errors": int}
 
 
 @dataclass(frozen=True)
@@ -126,7 +131,7 @@ class ResultWriter:
         # A kill can fall between any two of the writes in add.
         last = run.requests(["start_s", "duration_s"], point=len(run.points) - 1)
         self.elapsed_s = float((last.start_s + last.duration_s).to_numpy().max(initial=0))
-        if max(rows_by_point(folder.requests_file), default=0) >= len(run.points):
+        if last_point(folder.requests_file) >= len(run.points):
             write_requests(folder.requests_file, len(run.points), [])
         write_summary(folder.summary_file, [run])
 
@@ -178,20 +183,19 @@ def load_run(folder: RunFolder) -> Run:
     with _reading(folder.info_file):
         if info["status"] in NOT_STARTED:
             info = _blank_info(folder) | info
-        _require(info, (*IDENTITY, "status", "error", "command", "started", "hosts", "versions"))
-        if not all(isinstance(info[key], str) for key in ("topology", "status")) or isinstance(info["gpus"], str):
-            raise TypeError("its topology, status or gpus is of the wrong kind")
+        _require(info, (*IDENTITY, "status", "error", "command", "started", "hosts", "versions"), _INFO_KINDS)
         run = Run(folder, info, _slo(info["config"]["slo"]))
     if folder.plan_file.exists():
         with _reading(folder.plan_file):
             for process in read_json(folder.plan_file)["processes"]:
-                run.processes.append(_require(process, ("name", "role", "node", "gpus", "argv", "env")))
+                _require(process, ("name", "role", "node", "gpus", "argv", "env"), _PROCESS_KINDS)
+                run.processes.append(process)
     # A finished sweep's summary must not be rebuilt from nothing.
     if folder.points_file.exists() or (info["status"] == "done" and info.get("workload")):
         with _reading(folder.points_file):
             run.points.extend(_points(read_json(folder.points_file)))
     if run.points and not info.get("summary_only"):
-        check_requests(folder.requests_file, {row["point"]: row["requests"] for row in run.rows()})
+        check_requests(folder.requests_file, POOLED_COLUMNS, run.rows())
     return run
 
 
@@ -201,8 +205,12 @@ def unreadable(folder: RunFolder, error: BadInput) -> Run:
     with contextlib.suppress(BadInput), _reading(folder.info_file):
         known = folder.info()
         slo = _slo(known["config"]["slo"])
-        info |= {key: value for key, value in known.items() if isinstance(info.get(key), type(value) | None)}
+        info |= {key: value for key, value in known.items() if _fits(info, key, value)}
     return Run(folder, info | {"status": UNREADABLE, "error": str(error)}, slo)
+
+
+def _fits(blank: dict[str, Any], key: str, value: Any) -> bool:
+    return isinstance(value, _INFO_KINDS.get(key, object if blank.get(key) is None else type(blank[key])))
 
 
 def _blank_info(folder: RunFolder) -> dict[str, Any]:
@@ -215,20 +223,28 @@ def _points(content: Any) -> Iterator[Point]:
     if not isinstance(content, list):
         raise TypeError("it is not a list of points")
     for point in content:
-        figures = _require(point["figures"], (*CONTRACT_FIGURES, "point", "slo_attainment"))
+        _require(point, ("figures", "audits", "counters"), {"counters": dict})
+        figures = point["figures"]
+        _require(figures, (*CONTRACT_FIGURES, "point", "slo_attainment"), _FIGURE_KINDS)
         if any(isinstance(value, str | list | dict) for key, value in figures.items() if key != "flags"):
             raise TypeError("a figure is not a number")
-        if not isinstance(figures["flags"], str) or None in (figures["point"], figures["requests"], figures["errors"]):
-            raise TypeError("a point lacks its flags, its index or its counts")
         yield Point(figures, [Audit(**audit) for audit in point["audits"]], point["counters"])
 
 
 def _slo(fields: dict[str, Any]) -> Slo:
-    return Slo(**{key: float(value) for key, value in fields.items()})
+    slo = Slo(**{key: float(value) for key, value in fields.items()})
+    if any(limit_problems(slo)):
+        raise ValueError("its SLO is out of range")
+    return slo
 
 
-def _require(content: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
-    return content | {key: content[key] for key in keys}
+def _require(content: dict[str, Any], keys: Iterable[str], kinds: dict[str, Any]) -> None:
+    for key in keys:
+        if key not in content:
+            raise KeyError(key)
+    for key, kind in kinds.items():
+        if key in content and not isinstance(content[key], kind):
+            raise TypeError(f"'{key}' is of the wrong kind")
 
 
 @contextlib.contextmanager

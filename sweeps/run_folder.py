@@ -40,7 +40,7 @@ def write_json(path: Path, content: Any) -> None:
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())  # from bytes, json finds the encoding and skips a BOM
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         cause = error.strerror if isinstance(error, OSError) else f"not valid JSON: {error}"
         raise BadInput(Problem(str(path), f"{cause}.", "restore the file, or repeat the run.")) from None
 

@@ -19,6 +19,8 @@ def test_folders_load_as_dataframes_and_can_be_rescored():
     assert results.summary.slo_attainment.tolist() == [1, 0, 1, 1]
     with pytest.raises(api.BadInput, match=r"slo\.attainment"):
         api.load(second.path).under(attainment=90)
+    with pytest.raises(api.BadInput, match="did you mean ttft_ms"):
+        results.under(ttft=90)
 
 
 def test_an_old_folder_has_empty_tables_for_what_it_lacks():

@@ -3,6 +3,7 @@
 import codecs
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -64,6 +65,13 @@ def test_an_invalid_point_is_never_the_answer():
     assert "invalid (errors)" in ranking.caveats[0]
 
 
+def test_a_miss_from_failed_requests_is_not_blamed_on_a_stage():
+    folder = study("run", "1p1d", {5: FAST}, error="HTTP 400")
+    [run] = load_runs(folder.path)
+    [ranking] = Comparison([run.scored_under(replace(run.slo, attainment=0.99))]).rankings
+    assert (ranking.limit[1].name, ranking.limit[1].override) == ("errors", None)
+
+
 @pytest.mark.parametrize(
     ("differs", "kind"), [({"workload": "long"}, "workloads"), ({"source": "predicted"}, "sources")]
 )
@@ -113,7 +121,21 @@ def test_a_folder_of_runs_is_searched_and_a_damaged_one_is_named(runs):
     Path("all/3agg/telemetry.parquet").write_bytes(b"junk")
     result = pdrun_report("all")
     assert {row["topology"] for row in result.summary()} == {"2p1d", "3agg"}
-    assert "1p1d/requests.parquet: cannot be read" in result.text
+    for name in ("1p1d/requests.parquet", "3agg/telemetry.parquet"):
+        assert f"{name}: cannot be read" in result.text
+        assert f"{name}: cannot be read" in result.page
+
+
+def test_a_damaged_verdict_costs_only_itself(runs):
+    pdrun_report(runs["2p1d"], "out=plan")
+    Path("plan/verdict.json").write_text('{"ranking')
+    assert "verdict.json: not valid JSON" in pdrun_report("plan").text
+
+
+def test_runs_that_had_different_slos_are_said_to_be_scored_under_one(runs):
+    other = study("other", "1p1d", {6: FAST}, settings={"slo.ttft_ms": 500})
+    assert "had different SLOs" in pdrun_report(runs["2p1d"], other).text
+    assert "had different SLOs" not in " ".join(compared(runs["2p1d"], other).warnings)
 
 
 def test_runs_that_did_not_finish_are_listed_with_their_cause(runs):
@@ -170,6 +192,8 @@ def test_the_gate_has_a_tolerance_and_refuses_what_it_cannot_judge(runs):
     slower = study("slower", "2p1d", {6: FAST * 1.2})
     assert pdrun_report(slower, baseline, "tolerance=30%", "out=lax").status == 0
     assert pdrun_report(slower, baseline, "out=strict").status == pdrun_report("strict").status == 4
+    empty = study("empty", "2p1d", {}, workload=None)
+    assert "the run has no load point" in pdrun_report(empty, baseline, "out=idle").text
     unlike = {
         "different workloads": study("long", "2p1d", {6: FAST}, workload="long"),
         "none of the loads": study("elsewhere", "2p1d", {7: FAST}),

@@ -21,7 +21,7 @@ from sweeps.telemetry.bottleneck import bottleneck
 from sweeps.telemetry.breakdown import TERMS, ttft_breakdown
 from sweeps.telemetry.readings import timeline
 from sweeps.telemetry.settings import Profile, Telemetry
-from sweeps.telemetry.store import LABELS, Reading, load_telemetry, save_telemetry, telemetry_file
+from sweeps.telemetry.store import Reading, load_telemetry, save_telemetry, telemetry_file
 from tests.rigs.command import CAPTURES, ROOT, wait_until
 from tests.rigs.planning import VLLM_DRY_RUN, flag, job_for
 
@@ -75,7 +75,8 @@ def test_each_worker_gets_a_timeline_from_vllms_metrics_and_its_own_gpus(job, ma
         with recorder.recording(3, deployment, WATCH, {}):
             wait_until(lambda: len(asked) >= 15)
     table = load_telemetry(FOLDER)
-    assert set(table.point) == {3} and set(table.metric) <= set(LABELS)
+    documented = (ROOT / "docs/telemetry.md").read_text()
+    assert set(table.point) == {3} and all(f"`{metric}`" in documented for metric in set(table.metric))
     means = table.groupby(["worker", "metric"], observed=True).value.mean()
     assert [means[name, "gpu_utilisation"] for name in ("prefill-0", "decode-0", "decode-1")] == pytest.approx(
         [0, 0.8, 0]

@@ -11,9 +11,9 @@ from reports.figures.drawing import Drawing, draw
 from reports.figures.legend import Legend
 from reports.figures.timelines import timeline_charts
 from reports.figures.within_points import breakdown_chart, distribution_charts
-from reports.records import Records
 from sweeps.metrics import PERCENTILES
 from sweeps.run_folder import replacing
+from sweeps.telemetry.store import load_telemetry
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Gallery:
     """By section and tab. The first tab is the one that is open."""
 
     @classmethod
-    def of(cls, comparison: Comparison, legend: Legend, records: Records) -> "Gallery":
+    def of(cls, comparison: Comparison, legend: Legend) -> "Gallery":
         gallery, runs = cls(), comparison.with_points
         if not runs:
             return gallery
@@ -30,13 +30,12 @@ class Gallery:
         nearest_slo_first = sorted(PERCENTILES, key=lambda level: abs(level - 100 * runs[0].run.slo.attainment))
         for level in nearest_slo_first if len(runs) > 1 else [None]:
             gallery._add("latency", f"p{level}", latency_charts(comparison, legend, level))
-        gallery._add("distributions", "", distribution_charts(runs, legend, records))
+        gallery._add("distributions", "", distribution_charts(runs, legend))
         gallery._add("breakdown", "", [breakdown_chart(runs)])
         for place, series in enumerate(comparison.featured):
-            if (telemetry := records.telemetry(series)) is not None:
-                gallery._add(
-                    "timelines", series.label, timeline_charts(series, telemetry, f"-{place + 1}" * bool(place))
-                )
+            if not series.telemetry_problem:
+                telemetry, suffix = load_telemetry(series.run.folder), f"-{place + 1}" * bool(place)
+                gallery._add("timelines", series.label, timeline_charts(series, telemetry, suffix))
         return gallery
 
     def _add(self, section: str, tab: str, charts: Iterable[LineChart | BarChart]) -> None:

@@ -7,7 +7,7 @@ from reports.figures import charts
 from reports.figures.against_load import LATENCIES, slo_limit
 from reports.figures.charts import DASHES, Axis, Bar, BarChart, Entry, Line, LineChart, Look, Mark, Part
 from reports.figures.legend import Legend, source_of
-from reports.records import Records
+from reports.records import quantiles
 from reports.series import Series
 from reports.wording import exact, load_with_unit, number, percent
 from sweeps.settings import Figures
@@ -29,19 +29,19 @@ _TERM_LOOKS = {  # waiting is hatched, and work is solid
 }
 
 
-def distribution_charts(runs: list[Series], legend: Legend, records: Records) -> Iterator[LineChart]:
+def distribution_charts(runs: list[Series], legend: Legend) -> Iterator[LineChart]:
     """One run at each load, or each coloured run at its best."""
     curves = []
     if len(runs) == 1:
         rows = _spread(runs[0], [row for row in runs[0].rows if row["valid"]] or runs[0].rows, len(_RAMP))
-        for index, (row, curve) in enumerate(zip(rows, records.quantiles(runs[0], rows), strict=True)):
+        for index, (row, curve) in enumerate(zip(rows, quantiles(runs[0], rows), strict=True)):
             shade = len(_RAMP) - 1 - (len(rows) - 1 - index) * (len(_RAMP) - 1) // max(1, len(rows) - 1)
             look = Look(_RAMP[shade], dashes=DASHES[(len(rows) - 1 - index) % 2])
             curves.append((Entry(f"load-{index}", _load_label(row), look), curve))
     for series in legend.coloured if len(runs) > 1 else []:
         label = f"{series.label}, {_load_label(series.shown_row)}"
         entry = replace(legend.entry(series), label=label)
-        curves.append((entry, records.quantiles(series, [series.shown_row])[0]))
+        curves.append((entry, quantiles(series, [series.shown_row])[0]))
     for name, title in LATENCIES.items():
         lines = []
         for entry, curve in curves:
@@ -64,7 +64,7 @@ def breakdown_chart(runs: list[Series]) -> BarChart:
         places = [(_load_label(row), runs[0], row) for row in _spread(runs[0], runs[0].rows, MAX_BARS)]
     else:
         places = [(f"{series.label}, {_load_label(series.shown_row)}", series, series.shown_row) for series in runs]
-    entries = {term: Entry(f"term-{index}", term, _look(term)) for index, term in enumerate(TERMS)}
+    entries = {term: Entry(f"term-{index}", term, _TERM_LOOKS[term]) for index, term in enumerate(TERMS)}
     bars: list[Bar] = []
     for label, series, row in places:
         if len(bars) < MAX_BARS and (breakdown := ttft_breakdown(series.point_at(row))) and breakdown.ttft_ms:
@@ -85,10 +85,6 @@ def breakdown_chart(runs: list[Series]) -> BarChart:
         bars=bars,
         legend=[entry for entry in entries.values() if entry in visible],
     )
-
-
-def _look(term: str) -> Look:
-    return _TERM_LOOKS.get(term, Look(charts.PINK, fill="solid"))
 
 
 def _load_label(row: Figures) -> str:

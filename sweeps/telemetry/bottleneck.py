@@ -160,10 +160,13 @@ def _prefill_queue(seen: Pressure) -> Bottleneck | None:
 
 
 def _without_queues(seen: Pressure) -> Bottleneck:
-    """No stage is full, so only a latency beyond the SLO calls for a change."""
+    """No stage is full, so only a miss of the SLO calls for a change."""
     slo, figures = seen.run.slo, seen.point.figures
     if (figures["slo_attainment"] or 0) >= slo.attainment:
         return Bottleneck(NONE, "No stage had a lasting queue, and the SLO was met.", None)
+    failed = figures["errors"] / seen.requests
+    if figures["slo_attainment"] + failed >= slo.attainment - 1e-9:
+        return Bottleneck("errors", f"{failed:.1%} of the requests failed, and the others were fast enough.", None)
     if (figures["tpot_ms_p90"] or 0) / slo.tpot_ms > figures["ttft_ms_p90"] / slo.ttft_ms:
         batch = seen.at_once(seen.generator, seen.generation_ms)
         evidence = (

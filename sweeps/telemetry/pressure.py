@@ -160,7 +160,7 @@ class Pressure:
     def _rows(self) -> pd.DataFrame:
         try:
             return load_telemetry(self.run.folder, self.point.figures["point"])
-        except BadInput:  # whoever draws the timelines says so; the counters still tell most
+        except BadInput:  # the report says so; the counters still tell most
             return SCHEMA.empty_table().to_pandas()
 
     @cached_property

@@ -11,24 +11,6 @@ import pyarrow.parquet as pq
 from engines.problems import BadInput, Problem
 from sweeps.run_folder import RunFolder, replacing
 
-LABELS = {
-    "waiting": "requests waiting",
-    "running": "batch size",
-    "kv_usage": "share of KV in use",
-    "waiting_for_kv": "requests waiting for KV blocks",
-    "transferring": "transfers under way",
-    "waiting_for_batch": "requests waiting for a batch slot",
-    "output_tok_s": "output tokens/s",
-    "prompt_tok_s": "computed prompt tokens/s",
-    "transfer_ms": "KV transfer time (ms)",
-    "transfer_gb_s": "KV transfer (GB/s)",
-    "preemptions_s": "preemptions/s",
-    "gpu_utilisation": "GPU utilisation",
-    "gpu_power_w": "GPU power (W)",
-    "gpu_memory_gib": "GPU memory in use (GiB)",
-    "cpu_cores": "CPU cores in use",
-}
-"""By metric."""
 _NAME = pa.dictionary(pa.int32(), pa.string())
 SCHEMA = pa.schema(
     {"point": pa.int64(), "time_s": pa.float64()}
@@ -72,6 +54,6 @@ def load_telemetry(folder: RunFolder, point: int | None = None) -> pd.DataFrame:
     try:
         table = pq.read_table(file, columns=SCHEMA.names, filters=None if point is None else [("point", "=", point)])
         return table.cast(SCHEMA).to_pandas()
-    except (OSError, pa.ArrowException) as error:
-        cause = f"cannot be read: {str(error).splitlines()[0]}"
+    except (OSError, pa.ArrowException):
+        cause = "cannot be read: it is damaged, or not pdrun's."
         raise BadInput(Problem(str(file), cause, "restore it, or delete it to do without the timelines.")) from None
