@@ -157,7 +157,13 @@ def _plan_problems(job: Job, gpus: list[Gpu]) -> Iterator[Problem]:
 
 
 def _key_problems(job: Job, plan: Plan) -> Iterator[Problem]:
-    if not (job.serve and job.engine):
+    if not job.engine:
+        return
+    workers_key = type(job.engine).api_key_env
+    if workers_key and os.environ.get(workers_key) and not job.engine.api_key_env:
+        cause = f"the workers would ask for this key, and {job.config.engine.name}'s router does not pass it on."
+        yield Problem(workers_key, cause, "use engine.router=builtin, or unset the variable.")
+    if not job.serve:
         return
     if not os.environ.get(API_KEY_ENV):
         if job.config.launcher.on_slurm and not os.environ.get(job.engine.api_key_env or ""):

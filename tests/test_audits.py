@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from engines.vllm_metrics import COUNTERS
-from orchestrator.launch.observer import parse_metrics, read_counters
+from orchestrator.launch.scrape import parse_metrics, read_counters
 from sweeps.sweep import Snapshot
 from tests.rigs.command import CAPTURES
 from tests.rigs.scripted_server import healthy_stream, scripted_server, sse, token, usage

@@ -14,7 +14,7 @@ from engines.vllm import PARSER, with_profiler
 from engines.vllm_metrics import COUNTERS
 from engines.vllm_router import POLICIES, router_process
 from orchestrator.launch import ports
-from orchestrator.launch.observer import read_counters
+from orchestrator.launch.scrape import read_counters
 from sweeps.audits.evidence import Subject
 from sweeps.client.target import Target
 from sweeps.settings import Workload

@@ -179,6 +179,12 @@ def test_what_a_choice_needs_must_be_installed(machine):
     assert ("pip install vllm-router" in refusal, "pip install mooncake-transfer-engine" in refusal) == (True, True)
 
 
+def test_a_key_that_the_native_router_would_not_pass_on_is_refused(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "marker")
+    assert [problem.key for problem in refusal_for(NATIVE).problems] == ["VLLM_API_KEY"]
+    assert job_for(f"{NATIVE} topology=2agg").engine.api_key_env == "VLLM_API_KEY"
+
+
 def test_the_native_router_starts_last_and_every_pair_is_warmed_up_beside_it():
     job = job_for(f"{NATIVE} topology=2p2d")
     processes = {process.name: process for process in job.plan().processes}

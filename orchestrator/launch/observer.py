@@ -14,7 +14,6 @@ from orchestrator.launch.scrape import fetch_metrics, parse_metrics, read_counte
 from orchestrator.launch.watch import Watch
 from sweeps.sweep import Snapshot
 
-__all__ = ["LaunchObserver", "parse_metrics", "read_counters"]
 PROXY_COUNTERS = timer("routing", "pdrun:routing_seconds")
 
 
