@@ -1,5 +1,6 @@
 """`pdrun plan`: from a budget of GPUs, or a target rate, to a measured verdict."""
 
+import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -19,12 +20,14 @@ from orchestrator.facts.gpus import detect_gpus
 from orchestrator.interrupts import Interrupts
 from orchestrator.job import Job
 from orchestrator.launch.batch import Run
-from orchestrator.planning import Campaign, Sequel, planner_for
+from orchestrator.planning import CHOSEN_LOADS, Campaign, Sequel, planner_for, typed_keys
+from orchestrator.prediction import settle_imagined
 from orchestrator.provenance import command_line, now
 from orchestrator.study import conclude, leave, see_through, with_weights
+from orchestrator.study_folder import close_multirun
 from reports.plan import load_verdict, verdict_tables
 from sweeps.planning.budget import MOST_GPUS
-from sweeps.planning.verdict import UNKNOWN, make_verdict, verdict_file
+from sweeps.planning.verdict import make_verdict, verdict_file
 from sweeps.run_folder import RunFolder, out_problems
 
 
@@ -35,14 +38,16 @@ def plan(argv: list[str], interrupts: Interrupts) -> int:
     multirun, [(overrides, composed), *_] = composer.jobs()
     if multirun:
         raise BadInput(Problem("--multirun", "a plan chooses its own runs.", "remove -m, and give one value per key."))
-    request = settle(composer, overrides, composed, detect_gpus())
+    if composed.dry_run:
+        request = settle_imagined(composer, overrides, composed)
+    else:
+        request = settle(composer, overrides, composed, detect_gpus())
     if composer.args.cfg:
         composer.print_config(composed)
         return DONE
     config = request.config
     refuse_if_any(_problems(config))
-    timed = any(word.lstrip("+").startswith("load.seconds_per_rate=") for word in request.arguments)
-    planner = planner_for(config, list(out_problems(config.out)), may_lengthen=not timed)
+    planner = planner_for(config, request.arguments, list(out_problems(config.out)))
     config = replace(config, load=planner.question.load)
     campaign = Campaign(config, request.arguments, planner)
     largest = None if config.dry_run else campaign.largest  # a budget that this machine lacks is refused now
@@ -53,7 +58,9 @@ def plan(argv: list[str], interrupts: Interrupts) -> int:
     record = {"arguments": request.arguments, "config": asdict(replace(config, gpus=planner.gpus))}
     root = RunFolder.create(config.out, f"plan_{config.model.name}", info | {"runs": [], "plan": record})
     if weights is None:
-        _show(campaign.write_verdict(root, "it is a dry run"))
+        with display.console().status("Predicting other lengths"):
+            verdict = campaign.write_verdict(root, "it is a dry run")
+        _show(verdict)
         _show_cost(campaign)
         display.say("Dry run: nothing was started, and every figure is predicted.")
         display.say(str(verdict_file(root)))
@@ -71,26 +78,34 @@ def _carry_on(campaign: Campaign, root: RunFolder, runs: list[Run], interrupts: 
     if not runs:
         from orchestrator.report_command import write_views
 
-        root.update(status="done")
+        close_multirun(root)
         write_views(root)
-    verdict = load_verdict(root.path)
-    if not verdict and root.info()["status"] == "done":  # it was stopped between two runs
-        root.update(status="interrupted")
-        display.say(f"The plan has not ended. To finish: pdrun resume {root.path}")
+    return conclude_plan(root)
+
+
+def conclude_plan(root: RunFolder) -> int:
+    """Shows the runs and then the verdict, and returns the exit status."""
+    verdict, info = load_verdict(root.path), root.info()
     status = conclude(root)
-    if not verdict:
-        return FAILED
-    _show(verdict)
-    display.say(str(root.report_file))
-    return status or (FAILED if verdict["outcome"] == UNKNOWN else DONE)
+    if verdict:
+        _show(verdict)
+        display.say(str(root.report_file))
+        return status
+    if info["status"] == "done":  # its runs are, but it stopped between two of them
+        root.update(status="interrupted")
+        display.failure(info.get("error") or "The plan stopped before its verdict.")
+        display.say(f"To finish: pdrun resume {shlex.quote(str(root.path))}")
+    return FAILED
 
 
 def resume_plan(root: RunFolder, config: Config, reopened: Callable[[], list[Run]], interrupts: Interrupts) -> int:
     """reopened gives the runs that were cut short or failed."""
-    campaign = Campaign(config, root.info()["plan"]["arguments"], planner_for(config, [], may_lengthen=False))
+    arguments = root.info()["plan"]["arguments"]
+    campaign = Campaign(config, arguments, planner_for(config, arguments, []))
     weights = with_weights(campaign.largest)
     with interrupts.deferred():
         verdict_file(root).unlink(missing_ok=True)
+        root.update(error=None)
         return _carry_on(campaign, root, reopened() or _next_runs(campaign, root, weights), interrupts)
 
 
@@ -104,7 +119,7 @@ def _problems(config: Config) -> Iterator[Problem]:
     yield from limit_problems(config)
     if config.endpoint is not None:
         yield Problem("endpoint", "a plan launches the layouts that it measures.", "remove it.")
-    elif not config.gpus and not config.sizing.rate:
+    elif config.gpus is None and config.sizing.rate is None:
         yield Problem("gpus", "a plan needs a budget or a target.", "give gpus=N, or sizing.rate=REQUESTS_PER_S.")
     if (config.gpus or 0) > MOST_GPUS:
         yield Problem(
@@ -121,6 +136,8 @@ def _announce(campaign: Campaign, notes: list[str], simulated: bool) -> None:
         display.say("SIMULATED: the runs of this plan are the simulator's, and no figure is measured.", "bold yellow")
     if config.workload.trace:
         notes = [*notes, f"The trace gives the requests; a plan searches by rate, with {config.load.arrival} arrivals."]
+    if unused := sorted(typed_keys(campaign.arguments).intersection(CHOSEN_LOADS)):
+        notes = [*notes, f"A plan chooses its own loads, and ignores {', '.join(unused)}."]
     for note in notes:
         display.say(f"Note: {note}", "yellow")
     hardware = planner.question.serving.hardware

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from engines.problems import BadInput, Problem
-from engines.topology import Topology
+from engines.topology import ROLES, Role, Topology
 from orchestrator.config.schema import Config
 from orchestrator.facts.gpus import detect_gpus
 from orchestrator.fit import fit_problems
@@ -25,35 +25,56 @@ from sweeps.planning.belief import Measurement
 from sweeps.planning.budget import planner_for_rate
 from sweeps.planning.curves import Question, mean_lengths
 from sweeps.planning.layouts import Kind, Layout
-from sweeps.planning.planner import Planner, Trial
+from sweeps.planning.planner import STARTUP_MINUTES, Planner, Trial
 from sweeps.planning.verdict import make_verdict, verdict_file
 from sweeps.run_folder import RunFolder, file_name, write_json
 
 LIFETIMES_PER_POINT = 4
-_PLANS_OWN = ("topology=", "gpus=", "plan.", "dry_run=", "out=", "load.rate=", "load.speed=", "load.concurrency=")
+SLOWEST_TPOT_MS = 200
+"""A looser limit says that TPOT does not matter, and not that outputs are that slow."""
+CHOSEN_LOADS = ("load.concurrency", "load.rate", "load.speed", "load.search")
+_PLANS_OWN = ("topology=", "gpus=", "plan.", "dry_run=", "out=", *(f"{key}=" for key in CHOSEN_LOADS))
 _NOT_FOR_SERVE = ("workload", "load", "slo", "sizing", "telemetry", "profile", "launcher.time_min", "launcher.detach")
 
 
-def planner_for(config: Config, found: list[Problem], may_lengthen: bool) -> Planner:
+def typed_keys(arguments: list[str]) -> set[str]:
+    return {word.lstrip("+").partition("=")[0] for word in arguments}
+
+
+def planner_for(config: Config, arguments: list[str], found: list[Problem]) -> Planner:
     """A point that is not several requests long ends before its load has built up, so it may be lengthened."""
     config = replace(config, load=replace(config.load, rate=[1.0], speed=[]))  # each run is given a rate of its own
     job = _any_job(config, found)
     assert job.engine
     assert job.material
     serving = replace(job.engine.serving, topology=config.topology)
-    least_s = round(LIFETIMES_PER_POINT * mean_lengths(job.material)[1] * config.slo.tpot_ms / 1000)
-    load = replace(config.load, seconds_per_rate=max(config.load.seconds_per_rate, may_lengthen * least_s))
-    question = Question(serving, job.material, load, config.slo, job.engine.stack)
+    load, typed = config.load, typed_keys(arguments)
+    if "load.seconds_per_rate" not in typed:
+        output_s = mean_lengths(job.material)[1] * min(config.slo.tpot_ms, SLOWEST_TPOT_MS) / 1000
+        load = replace(load, seconds_per_rate=max(load.seconds_per_rate, round(LIFETIMES_PER_POINT * output_s)))
+    sized = frozenset(role for role in ROLES if f"topology.{role}.tp" in typed)
+    question = Question(serving, job.material, load, config.slo, job.engine.stack, sized)
     if config.gpus:
         planner = Planner(question, config.gpus, partial(_accepts, job))
     else:
         planner = planner_for_rate(question, config.sizing.rate or 0, partial(_accepts, job))
     if not planner.layouts:
-        cause = (
-            f"no layout of {serving.model.name} fits on {planner.gpus}; {job.config.topology.label} takes {job.gpus}."
-        )
+        least = f"{job.config.topology.label} takes {job.gpus}"
+        cause = f"no layout of {serving.model.name} fits on {planner.gpus}; {least}."
         raise BadInput(Problem("gpus", cause, "give more, or use a smaller or quantised model."))
+    if not planner.least_split_gpus:
+        _check_split(config, job.config.topology.agg, sized)
     return planner
+
+
+def _check_split(config: Config, fitting: Role, sized: frozenset[str]) -> None:
+    """Where a setting rules disaggregation out, and not the budget, "do not disaggregate" would be a false verdict."""
+    teams = []
+    for name in ("prefill", "decode"):
+        given: Role = getattr(config.topology, name)
+        role = given if name in sized or given.gpus_per_worker > 1 else fitting
+        teams.append((Kind(name, role.tp, role.pp, role.dp, role.ep), 1))
+    imagined_job(replace(config, gpus=None, topology=Layout(tuple(teams)).topology(config.topology)), [])
 
 
 def _any_job(config: Config, found: list[Problem]) -> Job:
@@ -110,8 +131,7 @@ class Campaign:
     @cached_property
     def first_trials(self) -> list[Trial]:
         """The best predicted layout of each kind."""
-        self.planner.belief.learn([])
-        leaders = {estimate.layout.disaggregated: estimate.layout for estimate in reversed(self.planner.predicted)}
+        leaders = {estimate.layout.disaggregated: estimate.layout for estimate in reversed(self.planner.rank([]))}
         return [self.planner.trial(layout) for layout in leaders.values()]
 
     @property
@@ -169,8 +189,7 @@ class Campaign:
         return [*(word for word in self.arguments if kept(word.lstrip("+"))), *layout.overrides]
 
     def _load_arguments(self, trial: Trial) -> list[str]:
-        typed = [word.lstrip("+").partition("=")[0] for word in self.arguments]
-        keys = ("search_tolerance", "seconds_per_rate")
+        typed, keys = typed_keys(self.arguments), ("search_tolerance", "seconds_per_rate")
         return [f"load.{key}={getattr(trial.load, key):g}" for key in keys if f"load.{key}" not in typed]
 
     def _serve_line(self, layout: Layout) -> str:
@@ -182,16 +201,28 @@ class Campaign:
 
 
 def _measurement(run: results.Run, layout: Layout) -> Measurement:
-    info, minutes = run.info, 0.0
-    if info.get("ended") and run.folder.plan_file.exists():  # from the launch: "started" may be long before, in a queue
-        ended = datetime.strptime(info["ended"], "%Y-%m-%dT%H:%M:%S%z").timestamp()
-        sweep_s = sum(row["duration_s"] or 0 for row in run.rows())
-        minutes = max(sweep_s, ended - run.folder.plan_file.stat().st_mtime) / 60
+    info = run.info
     found = run.capacity() if info["status"] == "done" else None
     # Points that failed their audits show neither that the layout meets the SLO nor that it does not.
     found = found if found and (found.goodput_req_s or found.limit == MISSED) else None
     rows = run.level_rows() if found else []
-    return Measurement(layout, found, rows, minutes * layout.gpus, run.folder.path.name, info["source"])
+    return Measurement(layout, found, rows, _minutes(run) * layout.gpus, run.folder.path.name, info["source"])
+
+
+def _minutes(run: results.Run) -> float:
+    """For which it held its GPUs, start-up included. A run is made as its turn comes, unless it is first or resumed."""
+    info, plan_file = run.info, run.folder.plan_file
+    if not info.get("ended") or not plan_file.exists():
+        return 0.0
+    began, ended = (
+        datetime.strptime(stamp, "%Y-%m-%dT%H:%M:%S%z").timestamp()
+        for stamp in (info.get("resumed", [info["started"]])[-1], info["ended"])
+    )
+    if "resumed" in info or ("slurm_job" in info and run.folder.path.name.startswith("0_")):
+        # It may have queued. plan.json is last written as the router starts, which is after the workers have loaded.
+        began = max(began, plan_file.stat().st_mtime - 60 * STARTUP_MINUTES)
+    sweep_s = sum(point.figures["duration_s"] or 0 for point in run.points)  # it may span several launches
+    return float(max(ended - began, sweep_s) / 60)
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,15 @@
 
 from typing import TYPE_CHECKING, Any
 
-from omegaconf import DictConfig
-
 from engines.problems import BadInput, Problem, refuse_if_any
 from orchestrator import display
-from orchestrator.config.auto import Request, settle
+from orchestrator.config.auto import Request
 from orchestrator.config.checks import config_problems
 from orchestrator.config.compose import Composer
 from orchestrator.exit_status import DONE, FAILED, INVALID
-from orchestrator.facts.gpus import detect_gpus
 from orchestrator.interrupts import Interrupts
 from orchestrator.job import Job
-from orchestrator.prediction import imagined_job
+from orchestrator.prediction import imagined_job, settle_imagined
 from orchestrator.provenance import command_line, describe_run, now
 from orchestrator.study_folder import PENDING, close_multirun, create_members, members
 from sweeps.prediction.limits import prediction_warnings
@@ -28,7 +25,7 @@ def predict(argv: list[str], interrupts: Interrupts) -> int:
     if composer.show_hydra_output():
         return DONE
     multirun, composed = composer.jobs()
-    requests = [_settled(composer, overrides, config) for overrides, config in composed]
+    requests = [settle_imagined(composer, overrides, config) for overrides, config in composed]
     if composer.args.cfg:
         composer.print_config(composed[0][1])
         return DONE
@@ -36,15 +33,6 @@ def predict(argv: list[str], interrupts: Interrupts) -> int:
     if any(run.info["status"] != "done" for run in runs):
         return FAILED
     return DONE if all(point.figures["valid"] for run in runs for point in run.points) else INVALID
-
-
-def _settled(composer: Composer, overrides: list[str], config: DictConfig) -> Request:
-    """With no engine named it is vLLM, GPUs or not. Virtual time is cheap, so no sweep is shortened for it."""
-    if config.engine.name == "auto":
-        composer.fill(config, "engine", "vllm")
-    if config.hardware.kind != "cpu":
-        composer.fill(config, "load", "full")
-    return settle(composer, overrides, config, detect_gpus() if config.hardware.name == "auto" else [])
 
 
 def _one(request: Request) -> list["Run"]:

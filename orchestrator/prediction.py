@@ -2,12 +2,26 @@
 
 from dataclasses import replace
 
+from omegaconf import DictConfig
+
 from engines.problems import BadInput, Problem, refuse_if_any
+from orchestrator.config.auto import Request, settle
+from orchestrator.config.compose import Composer
 from orchestrator.config.launcher import Launcher
 from orchestrator.config.schema import Config
+from orchestrator.facts.gpus import detect_gpus
 from orchestrator.job import Job
 from orchestrator.preflight import preflight
 from sweeps.prediction.limits import prediction_problems
+
+
+def settle_imagined(composer: Composer, overrides: list[str], config: DictConfig) -> Request:
+    """With no engine named it is vLLM, GPUs or not. Virtual time is cheap, so no sweep is shortened for it."""
+    if config.engine.name == "auto":
+        composer.fill(config, "engine", "vllm")
+    if config.hardware.kind != "cpu":
+        composer.fill(config, "load", "full")
+    return settle(composer, overrides, config, detect_gpus() if config.hardware.name == "auto" else [])
 
 
 def imagined_job(config: Config, found: list[Problem]) -> Job:

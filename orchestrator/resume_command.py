@@ -163,4 +163,8 @@ def _without_launch(root: RunFolder) -> int:
     if members(root) != [root]:
         close_multirun(root)
     write_views(root)
+    if "plan" in root.info():
+        from orchestrator.plan_command import conclude_plan
+
+        return conclude_plan(root)
     return conclude(root)

@@ -26,10 +26,11 @@ def load_verdict(folder: Path) -> dict[str, Any] | None:
 
 
 def verdict_tables(verdict: dict[str, Any]) -> list[Table]:
-    return [_ranking(verdict["ranking"]), *([_map(verdict["map"])] if verdict["map"] else [])]
+    rankings = [_ranking(verdict["ranking"], len(verdict["unmeasured_ahead"]))] if verdict["ranking"] else []
+    return [*rankings, *([_map(verdict["map"])] if verdict["map"] else [])]
 
 
-def _ranking(ranking: list[dict[str, Any]]) -> Table:
+def _ranking(ranking: list[dict[str, Any]], left_out: int) -> Table:
     """The first few, and beyond them those that were run and the best of each kind."""
     leaders = {entry["disaggregated"]: place for place, entry in reversed(list(enumerate(ranking)))}.values()
     sources = list(dict.fromkeys(entry["source"] for entry in ranking if entry["run"]))
@@ -40,7 +41,7 @@ def _ranking(ranking: list[dict[str, Any]]) -> Table:
             after = [_interval(entry), entry["source"] if entry["run"] else "predicted, refitted"] if sources else []
             rows.append([str(place + 1), entry["topology"], limits, _interval(entry["predicted"]), *after])
     headings = ["", "topology", "limits", "predicted", *(["after the runs", "source"] if sources else [])]
-    return f"Goodput in requests/s per GPU, of {counted(len(ranking), 'layout')}", headings, rows
+    return f"Goodput in requests/s per GPU, of {counted(len(ranking) + left_out, 'layout')}", headings, rows
 
 
 def _interval(entry: dict[str, Any]) -> str:

@@ -22,7 +22,7 @@ from sweeps.planning.curves import (
 )
 from sweeps.planning.layouts import Kind, Layout
 from sweeps.rungs import tells
-from sweeps.settings import Figures, Level
+from sweeps.settings import Figures
 
 DRAWS = 400
 BISECTIONS = 14
@@ -124,10 +124,9 @@ class Belief:
 
     def goodput(self, layout: Layout, causes: Vector, exact: bool = True) -> Vector:
         """As a point would measure it: some requests miss, and its time runs until the last one has ended."""
-        rates, load = self.rate(layout, causes, exact), self.question.load
+        rates = self.rate(layout, causes, exact)
         ttft_ms, tpot_ms = self._latencies(layout, self._factors(layout, causes), rates, exact, (TTFT_MEAN, TPOT_MEAN))
-        typical = max(float(np.median(rates)), 1e-4)
-        sending_s = load.duration_s or (load.requests_at(Level(rate=typical)) or 1) / typical
+        sending_s = self.question.sending_s(max(float(np.median(rates)), 1e-4))
         draining_s = (ttft_ms + self.curves.osl * tpot_ms) / 1000
         return np.asarray(rates * (1 + 2 * self.question.slo.attainment) / 3 * sending_s / (sending_s + draining_s))
 

@@ -31,6 +31,8 @@ TEAM_SIZES = (1, 2, 3, 4, 6, 8, 12, 16)
 """More workers share their queueing better. A team is simulated at the next of these below its size."""
 STEPS_PER_DOUBLING = 16
 FAR_PAST_SLO = 2.0
+FLOODED = 2.0
+"""A wait of so many times a point's sending counts as a miss under any SLO, since more load adds no goodput."""
 REFINEMENTS = 4
 OVERLOAD_POWER = 6
 LEAST_MS, FAILED_MS = 1e-3, 1e7
@@ -45,6 +47,12 @@ class Question:
     load: Load
     slo: Slo
     stack: Stack | None = None
+    sized_roles: frozenset[str] = frozenset()
+    """Those whose parallelism the user gave, which the template cannot show where it is 1."""
+
+    def sending_s(self, rate: float) -> float:
+        """How long a point at this rate sends requests."""
+        return self.load.duration_s or (self.load.requests_at(Level(rate=rate)) or 1) / rate
 
 
 class Team(NamedTuple):
@@ -129,7 +137,10 @@ class Curves:
             if step not in points:
                 lower = [points[each] for each in sorted(points) if each < step]
                 lifetime_ms = lower[-1][TTFT_MEAN] + self.osl * lower[-1][TPOT_MEAN] if lower else 0.0
-                points[step] = self._point(team, blueprint, step, lifetime_ms / 1000)
+                points[step] = self._point(team, blueprint, step, lifetime_ms / 1000).copy()
+                wait_s = (points[step][TTFT_MEAN] - points[min(points)][TTFT_MEAN]) / 1000
+                if wait_s > FLOODED * self._question.sending_s(2 ** (step / STEPS_PER_DOUBLING)):
+                    points[step][TTFT_AT_ATTAINMENT] = max(points[step][TTFT_AT_ATTAINMENT], FAR_PAST_SLO * slo.ttft_ms)
             return float(
                 max(points[step][TTFT_AT_ATTAINMENT] / slo.ttft_ms, points[step][TPOT_AT_ATTAINMENT] / slo.tpot_ms)
             )

@@ -73,17 +73,23 @@ class Layout:
         return Topology(None, **{kind.role: kind.applied_to(template, workers) for kind, workers in self.teams})
 
 
-def enumerate_layouts(serving: Serving, gpus: int, accepts: Accepts) -> list[Layout]:
+def enumerate_layouts(serving: Serving, gpus: int, accepts: Accepts, sized_roles: frozenset[str]) -> list[Layout]:
     """Those that leave no room for another worker. A size or a limit that serving.topology sets is kept."""
 
     @cache
     def runs(*kinds: Kind) -> bool:
         return accepts(Layout(tuple((kind, 1) for kind in kinds)).topology(serving.topology))
 
+    def shapes_of(role: str, pipelined: bool) -> list[Kind]:
+        given: Role = getattr(serving.topology, role)
+        if role in sized_roles or given.gpus_per_worker > 1 or serving.hardware.is_cpu:
+            return [Kind(role, given.tp, given.pp, given.dp, given.ep)]
+        return list(_shapes(serving, role, gpus, pipelined))
+
     def accepted(*roles: str) -> list[tuple[Kind, ...]]:
         # A pipeline is slower than the same GPUs without one, so it is only for a model that needs it.
         for pipelined in (False, True):
-            shapes = itertools.product(*(_shapes(serving, role, gpus, pipelined) for role in roles))
+            shapes = itertools.product(*(shapes_of(role, pipelined) for role in roles))
             if found := [kinds for kinds in shapes if sum(kind.gpus for kind in kinds) <= gpus and runs(*kinds)]:
                 limited = (itertools.product(*(_with_limits(serving, kind) for kind in kinds)) for kinds in found)
                 return [kinds for variants in limited for kinds in variants if runs(*kinds)]
@@ -99,10 +105,6 @@ def enumerate_layouts(serving: Serving, gpus: int, accepts: Accepts) -> list[Lay
 
 
 def _shapes(serving: Serving, role: str, gpus: int, pipelined: bool) -> Iterator[Kind]:
-    given: Role = getattr(serving.topology, role)
-    if given.gpus_per_worker > 1 or serving.hardware.is_cpu:
-        yield Kind(role, given.tp, given.pp, given.dp, given.ep)
-        return
     sizes = [2**power for power in range(gpus.bit_length())]
     in_node = [size for size in sizes if size <= serving.hardware.node_size]
     yield from (Kind(role, tp) for tp in in_node)

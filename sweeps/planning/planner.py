@@ -11,7 +11,7 @@ from sweeps.planning.belief import DRAWS, OWN_SPREAD, Belief, Measurement
 from sweeps.planning.curves import Curves, Question, Vector
 from sweeps.planning.layouts import Accepts, Layout, enumerate_layouts
 from sweeps.planning.settings import Planning
-from sweeps.settings import Level, Load
+from sweeps.settings import Load
 
 CONTENDERS = 6
 """So many of each kind of layout are predicted from curves of their own, and not from those that many share."""
@@ -27,6 +27,7 @@ SEARCH_TOLERANCE = 0.02
 STARTUP_MINUTES, POINTS_PER_RUN = 5, 6
 
 CLEAR, SPENT, FAILING = "the leader is clear", "the limit on measuring was reached", "runs kept failing"
+HOPELESS = "no other layout is likely to meet the SLO"
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Trial:
 class Planner:
     def __init__(self, question: Question, gpus: int, accepts: Accepts, curves: Curves | None = None) -> None:
         self.question, self.gpus = question, gpus
-        self.layouts = enumerate_layouts(question.serving, gpus, accepts)
+        self.layouts = enumerate_layouts(question.serving, gpus, accepts, question.sized_roles)
         self.belief = Belief(question, curves or Curves(question, gpus), self.layouts)
 
     @property
@@ -64,13 +65,17 @@ class Planner:
     @cached_property
     def predicted(self) -> list[Estimate]:
         """Before any measurement."""
-        return self.rank([])
+        self.belief.learn([])
+        return self._estimates(set())
 
     def rank(self, measurements: Sequence[Measurement]) -> list[Estimate]:
         """Best first, by the model as refitted to the measurements. Of those that meet no SLO, the nearest first."""
+        self.belief.learn(measurements)
+        return self._estimates({each.layout for each in measurements}) if measurements else self.predicted
+
+    def _estimates(self, exact: set[Layout]) -> list[Estimate]:
+        """The contenders join those that are predicted from curves of their own."""
         belief = self.belief
-        belief.learn(measurements)
-        exact = {each.layout for each in measurements}
 
         def merit(layout: Layout) -> tuple[float, float]:
             value = float(belief.goodput(layout, belief.best, layout in exact)[0]) / layout.gpus
@@ -96,10 +101,9 @@ class Planner:
         """Or why there is none."""
         if sum(each.capacity is None for each in measurements) >= MOST_FAILURES:
             return FAILING
-        ranking = self.rank(measurements) if measurements else self.predicted
-        layout, needed = _choose(ranking, measurements)
+        layout, needed = _choose(self.rank(measurements), measurements)
         if layout is None:
-            return CLEAR
+            return CLEAR if any(each.capacity and each.capacity.goodput_req_s for each in measurements) else HOPELESS
         trial = self.trial(layout, measurements)
         spent = sum(each.gpu_minutes for each in measurements) + trial.gpu_minutes
         over = len(measurements) >= settings.max_runs or spent > (settings.gpu_minutes or math.inf)
@@ -113,7 +117,7 @@ class Planner:
         rate = float(belief.rate(layout, belief.best)[0]) or float(first_team.rates[0])
         tolerance = min(load.search_tolerance, SEARCH_TOLERANCE)
         load = replace(load, rate=[float(f"{max(rate, 1e-4):.3g}")], speed=[], search=True, search_tolerance=tolerance)
-        point_s = load.duration_s or (load.requests_at(Level(rate=rate)) or 0) / rate
+        point_s = self.question.sending_s(rate)
         minutes = STARTUP_MINUTES + min(POINTS_PER_RUN, load.search_points) * load.repeats * point_s / 60
         if timed := [each.gpu_minutes / each.layout.gpus for each in measurements if each.capacity]:
             minutes = float(np.mean(timed))

@@ -1,22 +1,92 @@
 """A plan's answer, as verdict.json holds it. docs/plan.md lists its keys."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sweeps.capacity import MISSED
+import numpy as np
+
+from sweeps.capacity import MISSED, Capacity
 from sweeps.planning.belief import Measurement
 from sweeps.planning.layouts import Layout
 from sweeps.planning.lengths import length_map
-from sweeps.planning.planner import Estimate, Planner
+from sweeps.planning.planner import BAND, Estimate, Planner
 from sweeps.run_folder import RunFolder
 
 DISAGGREGATE, AGGREGATE, TIE = "disaggregate", "do not disaggregate", "a tie"
 NOTHING, UNKNOWN = "nothing meets this SLO", "no answer"
 GOODPUT = "goodput_req_s_per_gpu"
 
-Entry = dict[str, Any]
+
+@dataclass(frozen=True, eq=False)
+class _Standing:
+    """A layout's goodput per GPU: its run's, or else the refitted prediction."""
+
+    estimate: Estimate
+    before: Estimate
+    run: Measurement | None
+
+    @property
+    def layout(self) -> Layout:
+        return self.estimate.layout
+
+    @property
+    def name(self) -> str:
+        limits = ", ".join(word.removeprefix("topology.") for word in self.layout.overrides[1:])
+        return f"{self.layout.name} ({limits})" if limits else self.layout.name
+
+    @property
+    def source(self) -> str:
+        return self.run.source if self.run else "predicted"
+
+    @property
+    def found(self) -> Capacity | None:
+        return self.run.capacity if self.run else None
+
+    @property
+    def figures(self) -> dict[str, float]:
+        if (found := self.found) is None:
+            return _figures(self.estimate)
+        gpus = self.layout.gpus
+        return {GOODPUT: found.goodput_req_s / gpus, "low": found.low / gpus, "high": found.high / gpus}
+
+    @property
+    def value(self) -> float:
+        return self.figures[GOODPUT]
+
+    def reach(self, side: str) -> float:
+        """From the value to that end of its interval, as a logarithm."""
+        return abs(math.log(max(self.figures[side] / self.value, 0.01)))
+
+    @property
+    def miss(self) -> float:
+        """The factor on both limits at which its best point would have met them."""
+        return min((row["slo_scale"] or 1e9 for row in self.run.rows), default=1e9) if self.run else math.inf
+
+    @property
+    def open_end(self) -> str:
+        """Why its search found no load that misses the SLO, which makes its figure only a lower bound."""
+        return self.found.note if self.found and self.found.limit != MISSED else ""
+
+    @property
+    def entry(self) -> dict[str, Any]:
+        layout = self.layout
+        return {
+            "topology": layout.name,
+            "overrides": layout.overrides,
+            "disaggregated": layout.disaggregated,
+            "gpus": layout.gpus,
+            "source": self.source,
+            **self.figures,
+            "predicted": _figures(self.before),
+            "run": self.run.run if self.run else None,
+        }
+
+
+def _figures(estimate: Estimate) -> dict[str, float]:
+    return {GOODPUT: estimate.value, "low": estimate.low, "high": estimate.high}
 
 
 def verdict_file(folder: RunFolder) -> Path:
@@ -33,113 +103,94 @@ def make_verdict(
     """With no measurements it is the prediction's. Otherwise only layouts that were measured can win."""
     before = {estimate.layout: estimate for estimate in planner.predicted}
     estimates = planner.rank(measurements)
-    measured = {each.layout: each for each in measurements if each.capacity}
-    failed = [each for each in measurements if not each.capacity]
-    entries = {
-        estimate.layout: _entry(estimate, before[estimate.layout], measured.get(estimate.layout))
-        for estimate in estimates
-        if estimate.layout not in {each.layout for each in failed}
-    }
-    order = sorted(entries, key=lambda layout: (-entries[layout][GOODPUT], _miss(measured.get(layout))))
-    judged = [layout for layout in order if layout in measured or not measurements]
-    verdict: dict[str, Any] = {"outcome": UNKNOWN, "summary": "No run measured its layout.", "source": None}
-    verdict |= {"gpus": planner.gpus, "winner": None, "margin": None, "serve": None, "notes": []}
+    runs = {each.layout: each for each in measurements}
+    failed = [each for each in measurements if each.capacity is None]
+    standings = [_Standing(each, before[each.layout], runs.get(each.layout)) for each in estimates]
+    standings = [each for each in standings if not each.run or each.run.capacity]
+    standings.sort(key=lambda each: (-each.value, each.miss))
+    judged = [each for each in standings if each.run or not measurements]
+    ahead = standings[: standings.index(judged[0])] if judged else []
+    verdict: dict[str, Any] = {"outcome": UNKNOWN, "summary": "No answer: no run measured its layout.", "source": None}
+    verdict |= {"gpus": planner.gpus, "winner": None, "margin": None, "serve": None}
+    notes: list[str] = []
     if judged:
-        verdict |= _answer([entries[layout] for layout in judged], measured.get(judged[0]), planner, judged[0])
-    ahead = order[: order.index(judged[0])] if judged else []
+        verdict |= _answer(judged, planner) | {"source": judged[0].source}
     if verdict["winner"]:
-        verdict["serve"] = serve_line(judged[0])
-        verdict["notes"] = _notes(entries[judged[0]], measured.get(judged[0]), target_rate)
+        verdict["serve"] = serve_line(judged[0].layout)
+        notes += _notes(judged[0], target_rate)
+    if verdict["outcome"] == TIE and not measurements:
+        notes.append("Prediction alone cannot tell the two apart. Without dry_run, the plan measures them.")
     if ahead:
-        verdict["notes"].append(f"{_name(entries[ahead[0]])} was not measured, and is predicted to do better.")
+        notes.append(f"{ahead[0].name} was not measured, and is predicted to give {ahead[0].value:.3g}.")
+    if failed:
+        notes.append(f"Left out, since they failed or had no valid point: {', '.join(each.run for each in failed)}.")
     if planner.question.serving.hardware.is_cpu:
-        verdict["notes"].append("Workers that share a CPU's cores cannot rank topologies: this holds for no GPU.")
+        notes.append("Workers that share a CPU's cores cannot rank topologies: this verdict says nothing about GPUs.")
     return verdict | {
+        "notes": notes,
         "gpu_minutes": sum(each.gpu_minutes for each in measurements),
-        "ranking": [entries[layout] for layout in order[len(ahead) :]],
-        "unmeasured_ahead": [entries[layout] for layout in ahead],
+        "ranking": [each.entry for each in standings[len(ahead) :]],
+        "unmeasured_ahead": [each.entry for each in ahead],
         "failed": [{"topology": each.layout.name, "run": each.run} for each in failed],
         "map": list(length_map(planner, estimates)) if with_map and verdict["winner"] else [],
     }
 
 
-def _entry(estimate: Estimate, before: Estimate, measurement: Measurement | None) -> Entry:
-    layout, values = estimate.layout, [estimate.value, estimate.low, estimate.high]
-    if measurement and (found := measurement.capacity):
-        values = [value / layout.gpus for value in (found.goodput_req_s, found.low, found.high)]
-    return {
-        "topology": layout.name,
-        "overrides": layout.overrides,
-        "disaggregated": layout.disaggregated,
-        "gpus": layout.gpus,
-        "source": measurement.source if measurement else "predicted",
-        **dict(zip((GOODPUT, "low", "high"), values, strict=True)),
-        "predicted": {GOODPUT: before.value, "low": before.low, "high": before.high},
-        "run": measurement.run if measurement else None,
-    }
-
-
-def _miss(measurement: Measurement | None) -> float:
-    """The factor on both limits at which its best point would have met them."""
-    return min((row["slo_scale"] or 1e9 for row in measurement.rows), default=1e9) if measurement else math.inf
-
-
-def _answer(judged: list[Entry], measurement: Measurement | None, planner: Planner, layout: Layout) -> dict[str, Any]:
-    best, source = judged[0], judged[0]["source"]
-    if not best[GOODPUT]:
-        found = measurement and measurement.capacity
-        why = found.note if found else f"It needs limits {planner.belief.idle_scale(layout):.2f} times as high."
-        summary = f"Nothing meets this SLO ({source}). The nearest miss is {_name(best)}. {why}"
-        return {"outcome": NOTHING, "summary": summary, "source": source, "nearest_miss": best}
-    gives = f"{_name(best)} gives {best[GOODPUT]:.3g} requests/s per GPU within the SLO ({source})"
-    other = next((entry for entry in judged if entry["disaggregated"] != best["disaggregated"]), None)
-    outcome, margin = DISAGGREGATE if best["disaggregated"] else AGGREGATE, None
-    others = "aggregated" if best["disaggregated"] else "disaggregated"
-    if other is None and any(each.disaggregated != layout.disaggregated for each in planner.layouts):
+def _answer(judged: list[_Standing], planner: Planner) -> dict[str, Any]:
+    best = judged[0]
+    split = best.layout.disaggregated
+    other = next((each for each in judged if each.layout.disaggregated != split), None)
+    others = "aggregated" if split else "disaggregated"
+    lacks_other = other is None and any(layout.disaggregated != split for layout in planner.layouts)
+    if not best.value:
+        if lacks_other:
+            return {"summary": f"No answer: {best.name} misses the SLO, and no {others} layout had a valid run."}
+        why = best.found and best.found.note
+        why = why or f"It needs limits {planner.belief.idle_scale(best.layout):.2f} times as high."
+        summary = f"Nothing meets this SLO ({best.source}). The nearest miss is {best.name}. {why}"
+        return {"outcome": NOTHING, "summary": summary, "nearest_miss": best.entry}
+    outcome, margin = DISAGGREGATE if split else AGGREGATE, None
+    if lacks_other:
         outcome, against = UNKNOWN, f", but no {others} layout had a valid run to compare it with"
     elif other is None:
         against = f", and no {others} layout fits this budget"
-    elif not other[GOODPUT]:
-        against = f", and no {others} layout meets the SLO"
+    elif other.open_end:
+        outcome, against = UNKNOWN, f", but the best {others} layout, {other.name}, may give more than its "
+        against += f"{other.value:.3g}. {other.open_end.removesuffix('.')}"
+    elif not other.value:
+        against = f", and even the best {others} layout, {other.name}, misses the SLO"
     else:
-        margin = _margin(*((best, other) if best["disaggregated"] else (other, best)))
+        margin = _margin(*((best, other) if split else (other, best)))
         outcome = TIE if margin["low"] <= 0 <= margin["high"] else outcome
         against = (
-            f", and the best {others} layout, {_name(other)}, {other[GOODPUT]:.3g}. Disaggregation's margin is "
+            f", and the best {others} layout, {other.name}, {other.value:.3g}. Disaggregation's margin is "
             f"{margin['share']:+.1%} ({margin['low']:+.1%} to {margin['high']:+.1%})"
         )
+    gives = f"{best.name} gives {best.value:.3g} requests/s per GPU within the SLO ({best.source})"
     summary = f"{outcome.capitalize()}: {gives}{against}."
-    return {"outcome": outcome, "summary": summary, "source": source, "winner": best, "margin": margin}
+    return {"outcome": outcome, "summary": summary, "winner": best.entry, "margin": margin}
 
 
-def _margin(split: Entry, aggregated: Entry) -> dict[str, float]:
-    """The two intervals are taken to be independent."""
-    ratio = split[GOODPUT] / aggregated[GOODPUT]
-
-    def reach(entry: Entry, side: str) -> float:
-        return abs(math.log(max(entry[side] / entry[GOODPUT], 0.01)))
-
-    low = ratio * math.exp(-math.hypot(reach(split, "low"), reach(aggregated, "high")))
-    high = ratio * math.exp(math.hypot(reach(split, "high"), reach(aggregated, "low")))
-    return {"share": ratio - 1, "low": low - 1, "high": high - 1}
-
-
-def _notes(winner: Entry, measurement: Measurement | None, target_rate: float | None) -> list[str]:
-    notes, total = [], winner[GOODPUT] * winner["gpus"]
-    if measurement and measurement.capacity and measurement.capacity.limit != MISSED:
-        notes.append(measurement.capacity.note)
-    if target_rate and total >= target_rate:
-        notes.append(
-            f"Its {winner['gpus']} GPUs give {total:.3g} requests/s, which meets the target of {target_rate:g}."
-        )
-    elif target_rate:
-        needed = math.ceil(target_rate / winner[GOODPUT])
-        notes.append(
-            f"Its {winner['gpus']} GPUs give {total:.3g} requests/s; {target_rate:g} takes about {needed} GPUs."
-        )
-    return notes
+def _margin(split: _Standing, aggregated: _Standing) -> dict[str, float]:
+    """Two runs err independently. Two predictions share most of their errors, so those are compared draw by draw."""
+    ratio = split.value / aggregated.value
+    if split.run:
+        low = ratio * math.exp(-math.hypot(split.reach("low"), aggregated.reach("high")))
+        high = ratio * math.exp(math.hypot(split.reach("high"), aggregated.reach("low")))
+    else:
+        # A draw in which a layout misses the SLO altogether counts as a hundredth.
+        draws = [np.maximum(each.estimate.draws, each.value / 100) for each in (split, aggregated)]
+        low, high = np.percentile(draws[0] / draws[1], BAND).tolist()
+    return {"share": ratio - 1, "low": min(low, ratio) - 1, "high": max(high, ratio) - 1}
 
 
-def _name(entry: Entry) -> str:
-    limits = ", ".join(word.removeprefix("topology.") for word in entry["overrides"][1:])
-    return f"{entry['topology']} ({limits})" if limits else str(entry["topology"])
+def _notes(winner: _Standing, target_rate: float | None) -> Iterator[str]:
+    if winner.open_end:
+        yield f"{winner.name} may give more. {winner.open_end}"
+    if target_rate:
+        total = winner.value * winner.layout.gpus
+        gives = f"Its {winner.layout.gpus} GPUs give {total:.3g} requests/s ({winner.source})"
+        if total >= target_rate:
+            yield f"{gives}, which meets the target of {target_rate:g}."
+        else:
+            yield f"{gives}; {target_rate:g} takes about {math.ceil(target_rate / winner.value):,} GPUs."
