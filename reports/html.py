@@ -57,6 +57,7 @@ def _environment() -> jinja2.Environment:
     environment.globals |= {"tables": tables, "min_for_p99": MIN_REQUESTS_FOR_P99}
     environment.filters |= {
         "number": wording.number,
+        "exact": wording.exact,
         "percent": wording.percent,
         "listed": wording.listed,
         "counted": wording.counted,

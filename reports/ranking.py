@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from reports.series import Series
-from reports.wording import counted, listed, number, percent
+from reports.wording import counted, exact, listed, number, percent
 from sweeps.capacity import INVALID, MISSED, is_tie
 from sweeps.rungs import level_of
 from sweeps.sizing import Sizing
@@ -126,7 +126,7 @@ class Ranking:
         parts = []
         if copies:
             need = counted(gpus, "GPU") if gpus else f"{counted(copies, 'deployment')} like it"
-            parts.append(f"{self.sizing.rate:,g} requests/s need {need}")
+            parts.append(f"{exact(self.sizing.rate or 0)} requests/s need {need}")
         if cost:
             parts.append(f"a million output tokens cost {number(cost)}")
         return f"; {', and '.join(parts)}" if parts else ""

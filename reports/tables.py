@@ -95,7 +95,7 @@ def ranking_table(ranking: Ranking) -> Table:
     """Each run at its best level."""
     per_gpu = " per GPU" * ranking.per_gpu
     table = Table(["Run", f"Goodput{per_gpu}\nreq/s", "To the\nbaseline", "GPUs", "At load", f"Tokens/s\n{per_gpu}"])
-    table.headers.extend(["TTFT p90\nms", "TPOT p90\nms", f"GPUs for\n{ranking.sizing.rate or 0:,g} req/s"])
+    table.headers.extend(["TTFT p90\nms", "TPOT p90\nms", f"GPUs for\n{exact(ranking.sizing.rate or 0)} req/s"])
     table.headers.extend(["Cost per\n1M tokens", "Limited by"])
     leader, tied = ranking.leader, ranking.tied
     for series in ranking.ordered:
@@ -113,7 +113,7 @@ def ranking_table(ranking: Ranking) -> Table:
             *(amount(best[name] if best else None) for name in figures),
             amount(ranking.gpus_needed(series)),
             amount(ranking.cost(series)),
-            words(found.name if found and found.name != NONE else "-"),
+            words(found.name if found and found.name != NONE else "-", "whole"),
         ]
         table.rows.append(Row(cells, "best" if series is leader else "", series))
     return table.without_empty_columns()
@@ -121,21 +121,23 @@ def ranking_table(ranking: Ranking) -> Table:
 
 def points_table(series: Series) -> Table:
     columns = _LATENCIES | {"output_tok_s": "Tokens/s", "output_tok_s_per_gpu": "Tokens/s\nper GPU"}
-    columns |= {"output_tok_s_per_user": "Tokens/s\nper user", "goodput_req_s": "Goodput\nreq/s"}
+    columns["output_tok_s_per_user"] = "Tokens/s\nper user"
     first = "Rate\nreq/s" if series.open_loop else "Users"
-    table = Table([first, "Requests", "Errors", *columns.values(), "Within\nSLO", "Audit"])
+    # The verdict comes first, since a narrow screen shows only the first columns.
+    table = Table([first, "Goodput\nreq/s", "Within\nSLO", "Audit", "Requests", "Errors", *columns.values()])
     for row in series.rows:
         interval = interval_of(row, "slo_attainment")
         repeats = f"{len(row['points'])} repeats" if len(row["points"]) > 1 else ""
+        within = f"{percent(interval[0])} to {percent(interval[1])}" if interval else ""
         cells = [
             Cell(load_text(row), level_of(row).amount, note=repeats),
+            _figure(series, row, "goodput_req_s"),
+            Cell(percent(row["slo_attainment"]), row["slo_attainment"], within),
+            Cell("valid" if row["valid"] else "INVALID", style="text", note=row["flags"].replace(";", " ")),
             amount(row["requests"]),
             amount(row["errors"]),
+            *(_figure(series, row, name) for name in columns),
         ]
-        cells += [_figure(series, row, name) for name in columns]
-        within = f"{percent(interval[0])} to {percent(interval[1])}" if interval else ""
-        cells.append(Cell(percent(row["slo_attainment"]), row["slo_attainment"], within))
-        cells.append(Cell("valid" if row["valid"] else "INVALID", style="text", note=row["flags"].replace(";", " ")))
         table.rows.append(Row(cells, _style(series, row)))
     return table.without_empty_columns()
 
