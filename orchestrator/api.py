@@ -150,10 +150,11 @@ def run(*arguments: str | os.PathLike[str], quiet: bool = False) -> Results:
     if words[:1] == ["serve"]:
         raise ValueError("serve never ends, so it has no results to return; start it with subprocess.Popen.")
     status, last_line, errors = _command(words, quiet)
-    path = Path(last_line)  # of the report, or of a dry run's plan or verdict
+    path = Path(last_line)  # of the report; after a dry run, of its plan, its verdict or its folder
+    folder = RunFolder(path.parent if path.name in ("report.html", "plan.json", "verdict.json") else path)
     results = None
-    if path.name in ("report.html", "plan.json", "verdict.json") and path.is_file():
-        results = Results(load_comparison(RunFolder(path.parent)), path.parent, status)
+    if path.is_absolute() and os.path.isfile(folder.info_file):  # noqa: PTH113  (any text may be too long a name)
+        results = Results(load_comparison(folder), folder.path, status)
     if results and status in (DONE, INVALID, REGRESSED):
         return results
     raise RunError(errors or f"pdrun ended with status {status} and left no results.", status, results)
