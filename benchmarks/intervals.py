@@ -26,9 +26,7 @@ def main(first_seed: int = 5000, runs: int = 200, *chosen: int) -> None:
         trial = Coverage(line, load)
         points = [trial.figures(seed) for seed in range(first_seed, first_seed + runs)]
         shares = trial.shares(points)
-        cells = [
-            f"{shares[name]:.1%} ({statistics.median(width(point, name) for point in points):.2f})" for name in SHOWN
-        ]
+        cells = [f"{shares[name]:.1%} ({width(points, name)})" for name in SHOWN]
         worst = min(shares, key=shares.get)
         words = f"{load:.0%} of saturation" if load < 1 else f"{load} users"
         row(f"`{line}`", words, points[0]["requests"], *cells, f"{shares[worst]:.1%} ({worst})")
@@ -37,8 +35,9 @@ def main(first_seed: int = 5000, runs: int = 200, *chosen: int) -> None:
     verdict(min(lowest) >= TARGET, f"every figure is covered in {TARGET:.0%} of runs", f"at worst {min(lowest):.1%}")
 
 
-def width(point: dict, name: str) -> float:
-    return point[f"{name}_high"] / max(point[f"{name}_low"], 1e-9)
+def width(points: list[dict], name: str) -> str:
+    ratio = statistics.median(point[f"{name}_high"] / max(point[f"{name}_low"], 1e-9) for point in points)
+    return f"{ratio:.2f}" if ratio < 1e6 else "from 0"
 
 
 if __name__ == "__main__":
