@@ -194,6 +194,9 @@ def load_run(folder: RunFolder) -> Run:
     if folder.points_file.exists() or (info["status"] == "done" and info.get("workload")):
         with _reading(folder.points_file):
             run.points.extend(_points(read_json(folder.points_file)))
+    if any(point.counters for point in run.points):  # the bottleneck rules read them beside these settings
+        with _reading(folder.info_file):
+            _require(info["config"], ("topology", "engine", "hardware", "model"), {})
     if run.points and not info.get("summary_only"):
         check_requests(folder.requests_file, POOLED_COLUMNS, run.rows())
     return run
