@@ -13,6 +13,8 @@ from engines.sim.cost_constants import Constants
 from sweeps.calibration.gpu_runs import REQUESTS_PER_USER, GpuRun
 
 Vector = NDArray[np.float64]
+IN_STEP, MOST_IN_STEP = 8, 0.45
+"""Read off the simulator, with lengths that vary by LENGTH_SPREAD."""
 
 
 def stacked(models: Sequence[CostModel], which: NDArray[np.intp]) -> Any:
@@ -65,7 +67,12 @@ class ClosedLoops:
         stall = (batch - self._mixes * decode) / together
         tpot = decode + stall * (running - 1) / osl * (1 - 0.5 / REQUESTS_PER_USER)
         busy = 1 - decode / tpot
+        # Where prompts go first, users who end within the admission delay fall into step, and wait for each other's
+        # prompts before their first token and not after it.
+        in_step = (1 - self._mixes) * np.minimum(MOST_IN_STEP, IN_STEP * (cost.admission_steps / osl) ** 2)
+        tpot -= in_step * running * stall / osl
         queue = (self._users / self._running - 1) * osl * tpot
+        queue += in_step * running * stall
         steady = cost.request_s(isl, running - 1) + batch + decode / 2 + np.minimum(busy, 0.9) * batch + queue
 
         at_once = np.minimum(running, np.maximum(1, budget / isl))

@@ -37,7 +37,7 @@ STEP_ENGINE = "splitwise"
 # As logarithms of factors: how far the engines' mean may be from a round guess, and an engine from that mean.
 GUESS_SPREAD, KERNEL_SPREAD, HOST_SPREAD = 0.5, 0.15, 0.6
 NOISE = np.array([0.3, 0.08])
-"""Of TTFT and TPOT. A larger miss counts in proportion and not by its square, so no row has to be dropped."""
+"""As shares of TTFT and TPOT. A larger miss counts in proportion and not by its square, so no row has to be dropped."""
 STEP_WEIGHT = 0.3
 DENSE_WEIGHT = 2**0.5
 """Dense models have half as many rows as MoE models, and count as much in all."""
@@ -79,7 +79,7 @@ def _constants(logs: Vector) -> Constants:
 
 
 def _robust(predicted: Vector, measured: Vector) -> Vector:
-    scaled = np.log(predicted / measured) / NOISE
+    scaled = (predicted / measured - 1) / NOISE
     return np.asarray(scaled / (1 + scaled**2) ** 0.25)
 
 
