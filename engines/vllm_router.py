@@ -27,7 +27,7 @@ def router_process(serving: Serving, python: str, servers: Sequence[Process], ne
         "port": port,
         "prometheus-host": network.http_host(network.lead),
         "prometheus-port": metrics_port,
-        "policy": POLICIES[serving.engine.routing],
+        "policy": POLICIES[serving.engine.routing if len(leaders) > 1 else "round_robin"],  # power_of_two needs two
         "worker-startup-check-interval": 1,
         # A retry would hide a failure inside a measured request, and an open breaker would shrink the topology.
         "disable-retries": True,

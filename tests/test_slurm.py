@@ -106,12 +106,14 @@ def test_a_detached_server_is_queued_then_looked_after_from_another_host(slurm, 
 
     wait_until(lambda: f"Slurm job {job} is queued: Resources" in pdrun_on_node3("status"))
     slurm.cluster.run("scancel", other)
-    url = wait_until(lambda: re.search(r"http://10.77.0.1:\d+/v1", pdrun_on_node3("status")))[0]
+    # It gets whichever nodes the other job leaves first.
+    url = wait_until(lambda: re.search(r"http://10.77.0.\d:\d+/v1", pdrun_on_node3("status")))[0]
     fetch = "import httpx, sys; print(httpx.get(sys.argv[1], headers={'authorization': sys.argv[2]}).status_code)"
     for header, status in (("none", "401"), ("Bearer marker-key", "200")):
         assert slurm.cluster.run(sys.executable, "-c", fetch, f"{url}/models", header) == status
     given = started_with(run, "decode-0")
-    assert (given["node"], given["env"]["HF_TOKEN"], given["env"]["LOADED"]) == ("node2", "marker-token", "yes")
+    assert given["node"] == run.json("run.json")["hosts"][1]
+    assert (given["env"]["HF_TOKEN"], given["env"]["LOADED"]) == ("marker-token", "yes")
     assert "PDRUN_JOB_KEY" not in given["env"]
     assert given["env"]["TRITON_CACHE_DIR"].startswith("/tmp/pdrun-cache-")
     ours = [path for path in run.folder.rglob("*") if path.is_file() and path.stem not in ("prefill-0", "decode-0")]
