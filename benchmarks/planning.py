@@ -7,6 +7,7 @@ Usage: python benchmarks/planning.py [FIRST LAST]     (seeds; default 0 19)
 import math
 import sys
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 import numpy as np
 from tables import row, table, verdict
@@ -22,19 +23,24 @@ from orchestrator.preflight import preflight
 from sweeps.calibration.refit import TERMS
 from sweeps.capacity import capacity
 from sweeps.course import next_level
-from sweeps.metrics import slo_scales
+from sweeps.phases import measured_phase
 from sweeps.planning.belief import Measurement
 from sweeps.planning.curves import Question
 from sweeps.planning.layouts import Layout
 from sweeps.planning.planner import STARTUP_MINUTES, Planner, Trial
 from sweeps.planning.settings import Planning
-from sweeps.prediction.cluster import Blueprint
+from sweeps.prediction.client import Client
+from sweeps.prediction.cluster import Blueprint, Cluster
 from sweeps.prediction.point import predict_point
-from sweeps.settings import Level
+from sweeps.prediction.request import Request
+from sweeps.prediction.traffic import traffic_for
+from sweeps.settings import Level, Slo
 
 MOST_SCALE_ERROR = 1.3
 RUN_TO_RUN_NOISE = 0.015
 TRUTH_SEEDS = (101, 102, 103)
+"""The truth is judged on other requests than those that the planner measured."""
+GRID, LEAST_STEPS = 1.015, 260
 MOST_REGRET, LEAST_FOUND_SHARE, MOST_TIME_SHARE = 0.03, 0.9, 0.1
 
 
@@ -56,9 +62,26 @@ class TrueCosts:
         return getattr(self.model, name)
 
 
+class Judge(Client):
+    """Ends a point as soon as too many requests have missed the SLO, which is most of an exhaustive search's points."""
+
+    def goodput(self, slo: Slo) -> float:
+        self._slo, self._misses, self._allowed = slo, 0, (1 - slo.attainment) * self._phase.sessions + 1e-9
+        requests = self.run()
+        return 0.0 if self._misses > self._allowed else (len(requests) - self._misses) / self._clock.now
+
+    def _on_end(self, request: Request) -> None:
+        super()._on_end(request)
+        gaps = max(1, request.ask.output_tokens - 1)
+        ttft_s, tpot_s = request.first - request.start, (request.end - request.first) / gaps
+        self._misses += not (ttft_s <= self._slo.ttft_ms / 1000 and tpot_s <= self._slo.tpot_ms / 1000)
+        if self._misses > self._allowed:
+            self._clock.stop()
+
+
 class Problem:
     def __init__(self, seed: int) -> None:
-        self.random = random = np.random.default_rng(seed)
+        self.seed, random = seed, np.random.default_rng(seed)
         model, hardware = (
             random.choice(["llama70b", "llama70b_fp8", "qwen32b"]),
             random.choice(["h100", "h200", "a100"]),
@@ -106,7 +129,8 @@ class Problem:
     def measure(self, trial: Trial) -> Measurement:
         """The search that a real run makes."""
         question, rows, minutes = self.question, [], STARTUP_MINUTES
-        blueprint = self.blueprint(trial.layout, math.exp(self.random.normal(0, RUN_TO_RUN_NOISE)))
+        random = np.random.default_rng([self.seed, *describe(trial.layout).encode()])
+        blueprint = self.blueprint(trial.layout, math.exp(random.normal(0, RUN_TO_RUN_NOISE)))
         while level := next_level(trial.load, question.slo, rows):
             point = predict_point(blueprint, question.material, trial.load, level, question.slo, index=len(rows))
             rows.append(point.figures)
@@ -115,38 +139,42 @@ class Problem:
         found = capacity(rows, question.slo, trial.layout.gpus)
         return Measurement(trial.layout, found, rows, minutes * trial.layout.gpus)
 
-    def goodput_at(self, layout: Layout, rate_per_gpu: float, seed: int) -> float:
-        """For each GPU; 0 where the SLO is missed."""
-        question, level = self.question, Level(rate=rate_per_gpu * layout.gpus)
-        load, slo = replace(question.load, warmup_per_user=0), question.slo
-        requests = predict_point(self.blueprint(layout), question.material, load, level, seed=seed).measured
-        good = (slo_scales(requests, slo) <= 1).sum()
-        duration_s = (requests.start_s + requests.duration_s).max()
-        return good / duration_s / layout.gpus if good >= slo.attainment * len(requests) else 0.0
+    def goodput_at(self, layout: Layout, step: int, seed: int) -> float:
+        """For each GPU, at GRID**step requests/s for each; 0 where the SLO is missed."""
+        question, level = self.question, Level(rate=GRID**step * layout.gpus)
+        material = replace(question.material, workload=replace(question.material.workload, seed=seed))
+        phase, traffic = measured_phase(question.load, level, None, 1, seed), traffic_for(material, 0)
+        judge = Judge(phase, Cluster(self.blueprint(layout)), partial(traffic.session, 1))
+        return judge.goodput(question.slo) / layout.gpus
 
-    def true_goodput(self, layout: Layout, rate: float, stride: float, seed: int) -> tuple[float, float]:
-        """And its rate, by bisection to 1.5% from that guess."""
-        low, high, best, least = 0.0, math.inf, 0.0, rate / 50
-        while high > 1.015 * low and rate > least:
-            if goodput := self.goodput_at(layout, rate, seed):
-                low, best = rate, max(best, goodput)
+    def true_goodput(self, layout: Layout, step: int, stride: int, seed: int) -> tuple[float, int]:
+        """And its step, by bisection from that guess."""
+        low, high, best, least = -math.inf, math.inf, 0.0, step - LEAST_STEPS
+        while high - low > 1 and step > least:
+            if goodput := self.goodput_at(layout, step, seed):
+                low, best = step, max(best, goodput)
             else:
-                high = rate
-            rate = low * stride if high == math.inf else (low * high) ** 0.5 if low else high / stride
-        return best, low
+                high = step
+            step = low + stride if high == math.inf else (low + high) // 2 if best else high - stride
+            stride *= 2
+        return best, step
 
     def exhaustive(self, order: list[Layout], guess: float) -> dict[Layout, float]:
-        """The mean over seeds, for every layout that could be the best. Goodput is never above the rate."""
+        """The mean over seeds, for every layout that could be the best. Goodput is well below the rate at the limit."""
         values: dict[Layout, float] = {}
         for layout in order:
             best = max(values.values(), default=0)
-            if best and not self.goodput_at(layout, 0.97 * best, TRUTH_SEEDS[0]):
+            if best and not self.goodput_at(layout, step_of(best), TRUTH_SEEDS[0]):
                 continue
-            first, rate = self.true_goodput(layout, 1.1 * (best or guess), 1.12, TRUTH_SEEDS[0])
+            first, step = self.true_goodput(layout, step_of(best or guess) + 8, 8, TRUTH_SEEDS[0])
             if first >= 0.95 * best:
-                others = [self.true_goodput(layout, rate or guess, 1.03, seed)[0] for seed in TRUTH_SEEDS[1:]]
+                others = [self.true_goodput(layout, step, 2, seed)[0] for seed in TRUTH_SEEDS[1:]]
                 values[layout] = float(np.mean([first, *others]))
         return values
+
+
+def step_of(rate: float) -> int:
+    return math.floor(math.log(rate, GRID))
 
 
 def describe(layout: Layout) -> str:
@@ -168,7 +196,7 @@ def main() -> None:
         order = dict.fromkeys([pick.layout, *(estimate.layout for estimate in planner.rank(measurements))])
         values = problem.exhaustive(list(order), guess)
         best = max(values, key=values.get)
-        unaided = values.get(believed) or problem.true_goodput(believed, guess, 1.12, TRUTH_SEEDS[0])[0]
+        unaided = values.get(believed) or problem.exhaustive([believed], guess)[believed]
         losses = [1 - value / values[best] if values[best] else 0.0 for value in (values[pick.layout], unaided)]
         # Measuring every layout is taken to be as quick, for each GPU, as the planner's well-aimed searches.
         shares.append(sum(each.layout.gpus for each in measurements) / sum(each.gpus for each in planner.layouts))

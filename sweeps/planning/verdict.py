@@ -56,10 +56,6 @@ class _Standing:
     def value(self) -> float:
         return self.figures[GOODPUT]
 
-    def reach(self, side: str) -> float:
-        """From the value to that end of its interval, as a logarithm."""
-        return abs(math.log(max(self.figures[side] / self.value, 0.01)))
-
     @property
     def miss(self) -> float:
         """The factor on both limits at which its best point would have met them."""
@@ -172,11 +168,11 @@ def _answer(judged: list[_Standing], planner: Planner) -> dict[str, Any]:
 
 
 def _margin(split: _Standing, aggregated: _Standing) -> dict[str, float]:
-    """Two runs err independently. Two predictions share most of their errors, so those are compared draw by draw."""
+    """Two runs tie where their intervals overlap, as in the report. Two predictions share most of their errors."""
     ratio = split.value / aggregated.value
     if split.run:
-        low = ratio * math.exp(-math.hypot(split.reach("low"), aggregated.reach("high")))
-        high = ratio * math.exp(math.hypot(split.reach("high"), aggregated.reach("low")))
+        low = split.figures["low"] / aggregated.figures["high"]
+        high = split.figures["high"] / max(aggregated.figures["low"], aggregated.value / 100)
     else:
         # A draw in which a layout misses the SLO altogether counts as a hundredth.
         draws = [np.maximum(each.estimate.draws, each.value / 100) for each in (split, aggregated)]
