@@ -1,5 +1,6 @@
 """The pdrun command. Imports wait until a command needs them, so that --help and a dry run stay quick."""
 
+import gc
 import os
 import pkgutil
 import sys
@@ -24,6 +25,7 @@ COMMANDS = {
 
 def main() -> None:
     interrupts = Interrupts()
+    gc.set_threshold(100_000)  # imports and drawing make many objects and little garbage
     try:
         status = _dispatch(sys.argv[1:], interrupts)
     except BaseException:
@@ -32,6 +34,7 @@ def main() -> None:
         print("Interrupted.", file=sys.stderr, flush=True)
         os._exit(128 + interrupts.received)  # without waiting for a download's threads
     interrupts.ignore()
+    gc.freeze()  # or the interpreter searches them all again as it exits
     sys.exit(128 + interrupts.received if interrupts.received else status)
 
 
