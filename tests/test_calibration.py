@@ -195,7 +195,10 @@ def test_a_calibration_on_real_vllm_predicts_another_workload(pdrun, vllm_python
     assert pdrun.start("calibrate", "first", *deployment).finish().status == 0
     calibrated = [word.replace("hardware=cpu", "hardware=cpu-vllm") for word in deployment]
     predicted = pdrun.start("predict", *calibrated, *other, "out=predicted").finish().summary()
-    for guess, real in zip(predicted, measured, strict=True):
-        for column in ("ttft_ms_mean", "tpot_ms_mean"):
-            print(f"{real['concurrency']} users, {column}: measured {real[column]}, predicted {guess[column]}")
-            assert float(guess[column]) == pytest.approx(float(real[column]), rel=0.2)
+    errors = {
+        (real["concurrency"], column): round(float(guess[column]) / float(real[column]) - 1, 3)
+        for guess, real in zip(predicted, measured, strict=True)
+        for column in ("ttft_ms_mean", "tpot_ms_mean")
+    }
+    print(errors)
+    assert max(map(abs, errors.values())) <= 0.2

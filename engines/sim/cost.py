@@ -55,6 +55,8 @@ class CostModel:
     transfer_bytes_per_s: float
     transfer_s: float
     first_transfer_s: float
+    host_sharpness: float = SHARPNESS
+    """1 on a CPU, where one thread both launches the kernels and runs them, so that the two times add."""
 
     def step_s(self, work: Iterable[tuple[int, int]]) -> float:
         """One forward pass. Each sequence is (tokens already in its KV, new tokens)."""
@@ -78,7 +80,7 @@ class CostModel:
         )
         host = self.floor_s + (tokens > sequences) * self.prefill_floor_s + sequences * self.host_sequence_s
         return (
-            _slower(kernels, host)
+            _slower(kernels, host, self.host_sharpness)
             + sequences * self.sequence_s
             + context * self.kv_read_s_per_token
             + (pairs - context) * self.attention_s_per_pair
@@ -98,9 +100,9 @@ class CostModel:
         return tokens * self.kv_bytes_per_token / self.transfer_bytes_per_s
 
 
-def _slower(one_s: float, other_s: float) -> float:
+def _slower(one_s: float, other_s: float, sharpness: float = SHARPNESS) -> float:
     """The longer of two times that overlap, with the corner rounded as on a measured roofline."""
-    time_s: float = (one_s**SHARPNESS + other_s**SHARPNESS) ** (1 / SHARPNESS)
+    time_s: float = (one_s**sharpness + other_s**sharpness) ** (1 / sharpness)
     return time_s
 
 
@@ -165,6 +167,7 @@ def cost_model_from(
         transfer_bytes_per_s=(network if crosses_nodes else link) * constants.transfer_efficiency * min(tp, peer_tp),
         transfer_s=constants.transfer_s,
         first_transfer_s=constants.first_transfer_s,
+        host_sharpness=1 if hardware.is_cpu else SHARPNESS,
     )
 
 
