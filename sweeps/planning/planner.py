@@ -26,7 +26,7 @@ MOST_FAILURES = 3
 SEARCH_TOLERANCE = 0.02
 STARTUP_MINUTES, POINTS_PER_RUN = 5, 6
 
-CLEAR, SPENT, FAILING = "the leader is clear", "the limit on measuring was reached", "runs kept failing"
+CLEAR, SPENT, FAILING = "no other layout promises more", "the limit on measuring was reached", "runs kept failing"
 HOPELESS = "no other layout is likely to meet the SLO"
 
 
