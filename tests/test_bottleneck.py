@@ -99,6 +99,11 @@ def test_a_client_that_failed_its_audit_is_the_limit_only_without_a_queue():
         assert bottleneck(run, replace(point, audits=paused)).name == name
 
 
+def test_a_batch_that_holds_every_user_is_not_at_its_limit():
+    line = "workload.isl=2000 workload.osl=500 load.concurrency=64 slo.tpot_ms=8"
+    assert bottleneck(*foresee(f"engine=sglang {SHORT} {line}")).name == "decode compute"
+
+
 def test_a_light_load_has_none():
     assert bottleneck(*foresee(f"engine=vllm {SHORT} load.concurrency=2")).name == NONE
 

@@ -132,6 +132,8 @@ def _decode_pool(seen: Pressure) -> Bottleneck | None:
 def _decode_queue(seen: Pressure) -> Bottleneck | None:
     if seen.generator != "decode" or not _waits_to_generate(seen) or seen.generator_wait_ms < seen.prefill_wait_ms:
         return None
+    if seen.batches_hold_all_users("decode"):
+        return None
     evidence = f"No sample tells whether the batch or the KV pool was full, but {_wait(seen)}."
     return Bottleneck("decode queue", evidence, _more_workers(seen, "decode"))
 

@@ -14,6 +14,7 @@ from sweeps.telemetry.store import SCHEMA, load_telemetry
 FULL_POOL = 0.95
 MIN_UNSET_BATCH_LIMIT = 32
 """No engine's default is smaller, so a batch that levels off below this does so for another reason."""
+NEARLY_ALL_USERS = 0.9
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,14 @@ class Pressure:
             limit = round(queued.running.max() / lanes)
             if limit < MIN_UNSET_BATCH_LIMIT or (queued.kv_usage >= FULL_POOL).mean() > 0.5:
                 return None
+            if self.batches_hold_all_users(role):
+                return None
         return limit, float((queued.running >= lanes * (limit - limit // 32)).mean())
+
+    def batches_hold_all_users(self, role: str) -> bool:
+        """They then level off for want of users, and a request waits only for steps to end."""
+        users, queued = self.point.figures.get("concurrency"), self._queued(role)
+        return bool(users and queued.running.max() * self.workers(role) >= NEARLY_ALL_USERS * users)
 
     def full_pool_share(self, role: str) -> float:
         """Of the samples with a queue, those in which one more request of the usual size would not have fitted."""
