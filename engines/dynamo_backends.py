@@ -83,7 +83,13 @@ class VllmBackend(Backend):
     gauges = vllm_metrics.GAUGES
     kv_usage = vllm_metrics.KV_USAGE
     symptoms = vllm.SYMPTOMS
-    parser = f"{vllm.ANY_PLATFORM}\nfrom dynamo.vllm.args import parse_args as parse_worker\n"
+    parser = f"""{vllm.ANY_PLATFORM}
+import os
+from dynamo.vllm.args import parse_args as parse_worker
+
+# Every worker is given one. Without it, the parser fails on a host that has no route out.
+os.environ.setdefault("VLLM_NIXL_SIDE_CHANNEL_HOST", "127.0.0.1")
+"""
 
     def __init__(self, serving: Serving) -> None:
         super().__init__(serving)
