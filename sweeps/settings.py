@@ -216,11 +216,6 @@ class Load:
         return self.level_at(min(max(listed[len(listed) // 2], least), most)).amount
 
     @property
-    def planned_points(self) -> int | None:
-        """None for a search. An early stop may leave some out."""
-        return None if self.search else self.max_points
-
-    @property
     def max_points(self) -> int:
         return (self.search_points if self.search else len(self.levels)) * self.repeats
 

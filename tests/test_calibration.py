@@ -196,9 +196,9 @@ def test_a_calibration_on_real_vllm_predicts_another_workload(pdrun, vllm_python
     calibrated = [word.replace("hardware=cpu", "hardware=cpu-vllm") for word in deployment]
     predicted = pdrun.start("predict", *calibrated, *other, "out=predicted").finish().summary()
     errors = {
-        (real["concurrency"], column): round(float(guess[column]) / float(real[column]) - 1, 3)
+        (real["concurrency"], column): float(guess[column]) / float(real[column]) - 1
         for guess, real in zip(predicted, measured, strict=True)
         for column in ("ttft_ms_mean", "tpot_ms_mean")
     }
     print(errors)
-    assert max(map(abs, errors.values())) <= 0.2
+    assert all(abs(error) <= 0.2 for error in errors.values())
