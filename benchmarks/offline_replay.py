@@ -1,6 +1,6 @@
 """The virtual-time simulator beside Dynamo's offline replay, given the same step costs, limits and requests.
 
-Usage: python benchmarks/offline_replay.py TRACE...     (after tests/rigs/install-dynamo; any format that pdrun reads)
+Usage: python benchmarks/offline_replay.py TRACE...     (after tests/rigs/install/dynamo; any format that pdrun reads)
 """
 
 import itertools

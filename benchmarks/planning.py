@@ -16,24 +16,24 @@ from engines.hardware import Calibration
 from engines.sim.cost import CostModel
 from engines.sim.cost_constants import constants_for
 from engines.topology import Topology
-from orchestrator.config.auto import settle
 from orchestrator.config.compose import Composer
-from orchestrator.fit import fit_problems
-from orchestrator.preflight import preflight
+from orchestrator.preflight.auto import settle
+from orchestrator.preflight.checks import preflight
+from orchestrator.preflight.fit import fit_problems
 from sweeps.calibration.refit import TERMS
-from sweeps.capacity import capacity
-from sweeps.course import next_level
 from sweeps.phases import measured_phase
-from sweeps.planning.belief import Measurement
-from sweeps.planning.curves import Question
-from sweeps.planning.layouts import Layout
-from sweeps.planning.planner import STARTUP_MINUTES, Planner, Trial
-from sweeps.planning.settings import Planning
+from sweeps.planner.belief import Measurement
+from sweeps.planner.curves import Question
+from sweeps.planner.layouts import Layout
+from sweeps.planner.planner import STARTUP_MINUTES, Planner, Trial
+from sweeps.planner.settings import Planning
 from sweeps.prediction.client import Client
 from sweeps.prediction.cluster import Blueprint, Cluster
 from sweeps.prediction.point import predict_point
 from sweeps.prediction.request import Request
 from sweeps.prediction.traffic import traffic_for
+from sweeps.search.capacity import capacity
+from sweeps.search.next_level import next_level
 from sweeps.settings import Level, Slo
 
 MOST_SCALE_ERROR = 1.3

@@ -16,10 +16,10 @@ from tables import row, table
 
 from engines.problems import BadInput
 from engines.sim.cost import cost_model
-from orchestrator.config.auto import settle
 from orchestrator.config.compose import Composer
 from orchestrator.facts.gpus import detect_gpus
-from orchestrator.preflight import preflight
+from orchestrator.preflight.auto import settle
+from orchestrator.preflight.checks import preflight
 
 # Each is (sequences, tokens already in the KV of each, new tokens of each).
 GPU_STEPS = [

@@ -18,11 +18,11 @@ from engines.settings import limit_problems
 from orchestrator.exit_status import DONE, INVALID, REGRESSED
 from reports.comparison import Comparison, load_comparison, sizing_of
 from reports.series import Series
-from sweeps.results import SUMMARY_COLUMNS
-from sweeps.run_folder import RunFolder
-from sweeps.rungs import level_of
+from sweeps.search.levels import level_of
 from sweeps.settings import Slo
-from sweeps.telemetry.store import load_telemetry
+from sweeps.store.results import SUMMARY_COLUMNS
+from sweeps.store.run_folder import RunFolder
+from sweeps.store.telemetry_file import load_telemetry
 
 __all__ = ["BadInput", "Results", "RunError", "load", "run"]
 _CAPACITY = ("goodput_req_s", "goodput_req_s_low", "goodput_req_s_high")

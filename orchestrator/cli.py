@@ -9,16 +9,16 @@ from orchestrator.exit_status import BAD_INPUT, DONE, FAILED
 from orchestrator.interrupts import Interrupts
 
 COMMANDS = {
-    "serve": "orchestrator.run_command:serve",
-    "report": "orchestrator.report_command:report",
-    "resume": "orchestrator.resume_command:resume",
-    "status": "orchestrator.care_commands:status",
-    "logs": "orchestrator.care_commands:logs",
-    "stop": "orchestrator.care_commands:stop",
-    "doctor": "orchestrator.doctor.command:doctor",
-    "predict": "orchestrator.predict_command:predict",
-    "plan": "orchestrator.plan_command:plan",
-    "calibrate": "orchestrator.calibrate_command:calibrate",
+    "serve": "orchestrator.commands.run:serve",
+    "report": "orchestrator.commands.report:report",
+    "resume": "orchestrator.commands.resume:resume",
+    "status": "orchestrator.commands.status:status",
+    "logs": "orchestrator.commands.status:logs",
+    "stop": "orchestrator.commands.status:stop",
+    "doctor": "orchestrator.commands.doctor.command:doctor",
+    "predict": "orchestrator.commands.predict:predict",
+    "plan": "orchestrator.commands.plan:plan",
+    "calibrate": "orchestrator.commands.calibrate:calibrate",
 }
 """Each takes its arguments and the Interrupts, and returns the exit status."""
 
@@ -62,5 +62,5 @@ def _command(argv: list[str], interrupts: Interrupts) -> int:
         print(f"pdrun {version('pdrun')}")
         return DONE
     name = argv[0] if argv and argv[0] in COMMANDS else None
-    command = pkgutil.resolve_name(COMMANDS[name] if name else "orchestrator.run_command:run")
+    command = pkgutil.resolve_name(COMMANDS[name] if name else "orchestrator.commands.run:run")
     return int(command(argv[1:] if name else argv, interrupts))

@@ -10,9 +10,9 @@ from rich.console import Console
 
 from engines.memory import memory_budget
 from engines.process import Process
-from orchestrator.job import Job
-from orchestrator.launch.batch import Batch, Run
-from orchestrator.plan import Plan
+from orchestrator.job.batch import Batch, Run
+from orchestrator.job.job import Job
+from orchestrator.job.plan import Plan
 from sweeps.settings import Load
 
 PIPE_WIDTH = 160

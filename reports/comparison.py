@@ -7,14 +7,14 @@ from typing import Any
 from engines.problems import BadInput, Problem, refuse_if_any
 from engines.settings import limit_problems
 from reports.differences import labels
-from reports.plan import load_verdict
 from reports.ranking import Ranking
 from reports.regression import Gate, Verdict, judge
 from reports.series import Series
+from reports.verdict import load_verdict
 from reports.wording import listed
-from sweeps.results import NOT_STARTED, UNREADABLE, Run, load_runs
-from sweeps.run_folder import RunFolder
 from sweeps.sizing import Sizing
+from sweeps.store.results import NOT_STARTED, UNREADABLE, Run, load_runs
+from sweeps.store.run_folder import RunFolder
 
 _NOT_MEASURED = {
     "simulated": "come from a simulator, not from GPUs",

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from engines.topology import ROLES
-from sweeps.results import UNREADABLE, Run
+from sweeps.store.results import UNREADABLE, Run
 
 MAX_KEYS_IN_LABEL, MAX_NAME_IN_LABEL = 2, 28
 _NO_SETTING = ("out", "dry_run", "topology.name", "engine._target_", "launcher.port", "slo.", "sizing.")

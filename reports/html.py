@@ -16,8 +16,8 @@ from reports.figures.inline import inline_svg
 from reports.figures.legend import Legend
 from reports.records import causes
 from reports.series import Series
-from sweeps.metrics import MIN_REQUESTS_FOR_P99
-from sweeps.run_folder import replacing
+from sweeps.stats.metrics import MIN_REQUESTS_FOR_P99
+from sweeps.store.run_folder import replacing
 
 FIGURES_FOLDER = "figures"
 

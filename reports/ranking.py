@@ -5,8 +5,8 @@ from functools import cached_property
 
 from reports.series import Series
 from reports.wording import counted, exact, listed, number, percent
-from sweeps.capacity import INVALID, MISSED, is_tie
-from sweeps.rungs import level_of
+from sweeps.search.capacity import INVALID, MISSED, is_tie
+from sweeps.search.levels import level_of
 from sweeps.sizing import Sizing
 from sweeps.telemetry.bottleneck import NONE, Bottleneck
 

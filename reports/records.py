@@ -9,8 +9,8 @@ import pandas as pd
 
 from reports.series import Series
 from reports.wording import load_with_unit
-from sweeps.request_file import read_requests
 from sweeps.settings import Figures
+from sweeps.store.request_file import read_requests
 
 SHARES = np.array([*np.arange(0, 0.9, 0.025), 0.9, 0.92, 0.94, 0.95, 0.96, 0.97, 0.98, 0.99, 0.995, 0.999, 1])
 MAX_CAUSES = 8

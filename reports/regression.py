@@ -7,7 +7,7 @@ from pathlib import Path
 from engines.problems import BadInput, Problem
 from reports.series import Series
 from reports.wording import counted, interval_of, listed, number
-from sweeps.rungs import failed_audits, level_of
+from sweeps.search.levels import failed_audits, level_of
 from sweeps.settings import Figures
 
 DEFAULT_TOLERANCE = 0.05

@@ -8,14 +8,14 @@ from typing import Any
 from engines.problems import BadInput, Problem
 from reports.wording import listed
 from sweeps.audits.evidence import FAILED, WARNING
-from sweeps.capacity import INVALID, Capacity
-from sweeps.metrics import MIN_REQUESTS_FOR_P99
-from sweeps.peers.result import same_lengths
-from sweeps.results import NOT_STARTED, UNREADABLE, Point, Run
-from sweeps.rungs import level_of
+from sweeps.importers.result import same_lengths
+from sweeps.search.capacity import INVALID, Capacity
+from sweeps.search.levels import level_of
 from sweeps.settings import Figures
+from sweeps.stats.metrics import MIN_REQUESTS_FOR_P99
+from sweeps.store.results import NOT_STARTED, UNREADABLE, Point, Run
+from sweeps.store.telemetry_file import load_telemetry
 from sweeps.telemetry.bottleneck import Bottleneck, bottleneck
-from sweeps.telemetry.store import load_telemetry
 
 
 @dataclass(frozen=True, eq=False)

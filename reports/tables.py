@@ -10,9 +10,9 @@ from reports.regression import SAME, WORSE, Verdict
 from reports.series import Series
 from reports.wording import exact, interval_of, load_text, load_with_unit, number, percent
 from sweeps.audits.evidence import FAILED, PASSED, UNKNOWN, WARNING
-from sweeps.metrics import PERCENTILES
-from sweeps.rungs import level_of
+from sweeps.search.levels import level_of
 from sweeps.settings import Figures
+from sweeps.stats.metrics import PERCENTILES
 from sweeps.telemetry.bottleneck import NONE
 from sweeps.telemetry.breakdown import TERMS, ttft_breakdown
 

@@ -9,8 +9,8 @@ from reports.ranking import Ranking
 from reports.series import Series
 from reports.tables import ranking_table
 from reports.wording import load_text, number, percent
-from sweeps.metrics import MIN_REQUESTS_FOR_P99
 from sweeps.settings import Figures
+from sweeps.stats.metrics import MIN_REQUESTS_FOR_P99
 
 MAX_RUNS_IN_FULL, MAX_LINES_OF_A_KIND = 8, 10
 _LEFT_TO_THE_PAGE = ("At load", "Tokens/s", "TTFT", "TPOT")

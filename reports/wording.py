@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from sweeps.rungs import level_of
+from sweeps.search.levels import level_of
 from sweeps.settings import Figures
 
 

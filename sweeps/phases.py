@@ -5,11 +5,11 @@ import math
 import numpy as np
 import pandas as pd
 
-from sweeps.bounds import bounds
 from sweeps.client.phase import Phase
 from sweeps.datasets.types import Trace
-from sweeps.metrics import score, served_share, steady_window, summarise, summarise_steady
 from sweeps.settings import Figures, Level, Load, Slo
+from sweeps.stats.metrics import score, served_share, steady_window, summarise, summarise_steady
+from sweeps.stats.point_intervals import bounds
 from sweeps.traffic.draws import arrivals
 
 MAX_OPEN_LOOP_WARMUP_USERS = 32

@@ -18,10 +18,10 @@ from sweeps.client.pool import call
 from sweeps.client.records import Recording
 from sweeps.client.stream import Reply
 from sweeps.client.target import Target
-from sweeps.metrics import PERCENTILES
 from sweeps.phases import asked_rate, measured_phase, natural_ramp_s, point_figures, warmup_phase
-from sweeps.results import Point, request_table
 from sweeps.settings import Level, Load, Slo
+from sweeps.stats.metrics import PERCENTILES
+from sweeps.store.results import Point, request_table
 from sweeps.traffic.material import Material
 from sweeps.traffic.sources import Salt, traffic_for
 

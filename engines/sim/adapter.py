@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from engines import sglang_metrics, sglang_router
 from engines.adapter import Engine, EngineSettings, Needs, Serving
 from engines.problems import Problem, suggest
 from engines.process import Network, Process, Worker, base_url, own_program, own_python
 from engines.proxy.launch import pinned_routes, proxy_problems, proxy_process
+from engines.sglang import metrics as sglang_metrics
+from engines.sglang import router as sglang_router
 from engines.sim.cost import RATES
 from engines.sim.spec import WorkerSpec, worker_spec
 from engines.topology import Role
-from engines.vllm_metrics import COUNTERS, FLUSH_PATH, GAUGES, KV_USAGE
+from engines.vllm.metrics import COUNTERS, FLUSH_PATH, GAUGES, KV_USAGE
 
 MAX_WORKERS = 128
 PROTOCOLS = ("vllm", "sglang")

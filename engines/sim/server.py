@@ -18,7 +18,7 @@ from engines.sim.realtime import Lane, Listener
 from engines.sim.scheduler import Sequence
 from engines.sim.side_channel import SideChannel
 from engines.sim.spec import WorkerSpec
-from engines.vllm_metrics import FLUSH_PATH
+from engines.vllm.metrics import FLUSH_PATH
 
 EVENT_STREAM = "text/event-stream; charset=utf-8"
 

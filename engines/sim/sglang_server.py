@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from engines.http.server import HttpError, Request, Response, Routes
-from engines.sglang_metrics import FLUSH_PATH, SELF_REPORT_PATH
+from engines.sglang.metrics import FLUSH_PATH, SELF_REPORT_PATH
 from engines.sim.openai import Exchange, event
 from engines.sim.realtime import Listener
 from engines.sim.rooms import Rooms, Ticket, Visitor, reached, settle

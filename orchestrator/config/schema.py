@@ -7,9 +7,9 @@ from engines.hardware import Hardware
 from engines.model import Model
 from engines.settings import setting
 from engines.topology import Topology
+from orchestrator.config.doctor import Doctor
 from orchestrator.config.launcher import Launcher
-from orchestrator.doctor.settings import Doctor
-from sweeps.planning.settings import Planning
+from sweeps.planner.settings import Planning
 from sweeps.settings import Load, Slo, Workload
 from sweeps.sizing import Sizing
 from sweeps.telemetry.settings import Profile, Telemetry

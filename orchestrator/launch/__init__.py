@@ -1,1 +1,1 @@
-"""Both ends of a launch: the terminal that submits and follows a job, and the node agents inside it."""
+"""The terminal's side of a job: submitting it, following it, and recording how it ended."""

@@ -10,12 +10,12 @@ from collections.abc import Iterator
 
 import submitit
 
+from orchestrator.agent.rpc import KEY_ENV
 from orchestrator.interrupts import SIGNALS
-from orchestrator.launch.batch import AGENT_PYTHON, Batch
-from orchestrator.launch.family import identity
-from orchestrator.launch.handle import Handle, Submission
-from orchestrator.launch.link import KEY_ENV
-from orchestrator.slurm.submission import executor_for, script_path
+from orchestrator.job.batch import AGENT_PYTHON, Batch
+from orchestrator.launch.submission import Handle, Submission
+from orchestrator.node.process_tree import identity
+from orchestrator.slurm.sbatch import executor_for, script_path
 
 NO_TIME_LIMIT_MIN = 10**7  # the agent keeps launcher.time_min
 
@@ -51,7 +51,7 @@ def submit(batch: Batch, submission: Submission, after: str | None) -> None:
 
 
 def _agent(batch: Batch) -> None:
-    from orchestrator.launch.agent import run_agent  # its imports are of no use to the terminal
+    from orchestrator.agent.main import run_agent  # its imports are of no use to the terminal
 
     run_agent(batch)
 

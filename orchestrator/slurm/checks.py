@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from engines.problems import Problem, suggest
-from orchestrator.job import Job
-from orchestrator.launch.batch import Batch, Run
-from orchestrator.launch.channel import Channel
+from orchestrator.job.batch import Batch, Run
+from orchestrator.job.channel import Channel
+from orchestrator.job.job import Job
 from orchestrator.slurm.commands import SlurmError, ask
 from orchestrator.slurm.nodes import Surroundings, survey
 from orchestrator.slurm.request import Allocation
-from sweeps.run_folder import RunFolder
+from sweeps.store.run_folder import RunFolder
 
 # A word of sbatch's refusal, the key that it is about, and the fix.
 _REFUSALS = (
@@ -82,7 +82,7 @@ def _size_problems(job: Job, wanted: Allocation, found: Surroundings) -> Iterato
 
 
 def _refusal(job: Job) -> Iterator[Problem]:
-    from orchestrator.slurm.submission import executor_for
+    from orchestrator.slurm.sbatch import executor_for
 
     here = RunFolder(Path.cwd())
     executor = executor_for(Batch(here, [Run(job, here)], Channel(here.path)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from engines.memory import memory_budget
 from orchestrator.config.schema import Config
-from orchestrator.placement import Layout
+from orchestrator.job.placement import Layout
 from orchestrator.slurm.nodes import NodeKind
 from sweeps.traffic.material import Material
 

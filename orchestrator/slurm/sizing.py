@@ -4,7 +4,7 @@ import math
 
 from engines.problems import BadInput, Problem
 from orchestrator.config.schema import Config
-from orchestrator.placement import Layout, lay_out
+from orchestrator.job.placement import Layout, lay_out
 from orchestrator.slurm.commands import SlurmError
 from orchestrator.slurm.nodes import Held, NodeKind, held_allocation, survey
 from orchestrator.slurm.request import CLIENT_CPUS, RUNTIME_MB, Allocation, allocation_for

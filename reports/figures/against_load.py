@@ -8,8 +8,8 @@ from reports.figures.charts import DASHES, Axis, Entry, Line, LineChart, Look, M
 from reports.figures.legend import Legend, source_of
 from reports.series import Series
 from reports.wording import exact, interval_of, load_text, load_with_unit, percent
-from sweeps.metrics import PERCENTILES
 from sweeps.settings import Figures
+from sweeps.stats.metrics import PERCENTILES
 
 LATENCIES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT"}
 _SPEED = "output_tok_s_per_user"

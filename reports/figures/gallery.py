@@ -11,9 +11,9 @@ from reports.figures.drawing import Drawing, draw
 from reports.figures.legend import Legend
 from reports.figures.timelines import timeline_charts
 from reports.figures.within_points import breakdown_chart, distribution_charts
-from sweeps.metrics import PERCENTILES
-from sweeps.run_folder import replacing
-from sweeps.telemetry.store import load_telemetry
+from sweeps.stats.metrics import PERCENTILES
+from sweeps.store.run_folder import replacing
+from sweeps.store.telemetry_file import load_telemetry
 
 
 @dataclass

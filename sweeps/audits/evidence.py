@@ -7,8 +7,8 @@ import pandas as pd
 from sweeps.client.phase import Phase
 from sweeps.client.records import Recording
 from sweeps.client.target import Target
-from sweeps.metrics import Figures
 from sweeps.settings import Workload
+from sweeps.stats.metrics import Figures
 
 PASSED, FAILED, WARNING, UNKNOWN = "passed", "failed", "warning", "unknown"
 """Only FAILED makes a point invalid. WARNING marks a true measurement of a deployment that may not be as meant."""

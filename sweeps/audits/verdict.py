@@ -2,7 +2,7 @@
 
 from sweeps.audits import engine, requests
 from sweeps.audits.evidence import FAILED, PASSED, Audit, Evidence, Finding
-from sweeps.metrics import Figures
+from sweeps.stats.metrics import Figures
 
 CHECKS = (
     *(requests.errors, requests.lengths, requests.load),

@@ -11,7 +11,7 @@ from engines.problems import BadInput
 from sweeps.calibration.fit import FITTED, fit_constants
 from sweeps.calibration.gpu_runs import read_runs, read_steps
 from sweeps.calibration.validation import FOLDS, error_table, held_out, summary
-from sweeps.run_folder import write_json
+from sweeps.store.run_folder import write_json
 
 CREDIT = [
     "Fitted to measurements by NVIDIA Corporation & Affiliates (ai-dynamo/aiconfigurator, Apache-2.0)",

@@ -8,12 +8,12 @@ import numpy as np
 from engines.adapter import Serving
 from engines.hardware import Hardware
 from engines.sim.cost import cost_engine
-from sweeps.calibration.bands import layouts
 from sweeps.calibration.refit import Vector, refit
+from sweeps.prediction.bands import layouts
 from sweeps.prediction.point import predict_point
-from sweeps.results import Run
-from sweeps.rungs import level_of
+from sweeps.search.levels import level_of
 from sweeps.settings import Figures, Level, Load
+from sweeps.store.results import Run
 from sweeps.traffic.material import Material
 
 MOST_REQUESTS = 5000

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from engines.hardware import Calibration, Hardware
 from engines.sim.cost_constants import constants_for
-from sweeps.calibration.bands import COVERAGE
+from sweeps.prediction.bands import COVERAGE
 
 Vector = NDArray[np.float64]
 

@@ -10,10 +10,10 @@ import pandas as pd
 from engines.adapter import EngineSettings, Serving
 from engines.hardware import Calibration
 from engines.sim.cost_constants import Constants
-from sweeps.calibration.bands import COVERAGE
 from sweeps.calibration.closed_loop import ClosedLoops
 from sweeps.calibration.fit import fit_constants
 from sweeps.calibration.gpu_runs import LENGTH_SPREAD, REQUESTS_PER_USER, GpuRun, TimedSteps
+from sweeps.prediction.bands import COVERAGE
 from sweeps.prediction.point import predict_point
 from sweeps.settings import Level, Load, Workload
 from sweeps.traffic.material import Material
@@ -75,7 +75,7 @@ def error_table(records: pd.DataFrame, by: list[str], of: str = "predicted", aga
 
 
 def summary(runs: Sequence[GpuRun], records: pd.DataFrame) -> dict[str, Any]:
-    """What sweeps.calibration.bands needs, and the errors that the docs give."""
+    """What sweeps.prediction.bands needs, and the errors that the docs give."""
     fitted = [run for run in runs if not run.topology.disaggregated]
 
     def band(rows: pd.DataFrame, metric: str) -> float:

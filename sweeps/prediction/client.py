@@ -126,7 +126,7 @@ class Client:
 
 
 def request_table(requests: list[Request], point: int, warmup: bool) -> pd.DataFrame:
-    """The columns of sweeps.results.request_table, in order of start."""
+    """The columns of sweeps.store.results.request_table, in order of start."""
     requests = sorted(requests, key=lambda request: request.start)
     rows = [
         (

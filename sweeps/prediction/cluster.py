@@ -172,7 +172,7 @@ class Cluster:
             self._send_to_decode(request)
 
     def counters(self) -> Counters:
-        """Under the names of engines.vllm_metrics.COUNTERS, since the last call."""
+        """Under the names of engines.vllm.metrics.COUNTERS, since the last call."""
         counters: Counters = {role: {} for role in self.teams}
         for role, team in self.teams.items():
             for index, tally in enumerate(team.tallies):

@@ -12,14 +12,14 @@ import pandas as pd
 from engines.adapter import Serving
 from sweeps.audits.evidence import Counters
 from sweeps.client.phase import Phase
-from sweeps.metrics import PERCENTILES
 from sweeps.phases import measured_phase, natural_ramp_s, point_figures, warmup_phase
 from sweeps.prediction.client import Client, request_table
 from sweeps.prediction.cluster import Blueprint, Cluster
 from sweeps.prediction.request import Request
 from sweeps.prediction.traffic import traffic_for
 from sweeps.settings import Figures, Level, Load, Slo
-from sweeps.telemetry.store import Reading
+from sweeps.stats.metrics import PERCENTILES
+from sweeps.store.telemetry_file import Reading
 from sweeps.traffic.material import Material
 
 MAX_SAMPLES = 500

@@ -8,17 +8,17 @@ from engines.stack import Stack
 from sweeps.audits import requests
 from sweeps.audits.evidence import Audit, Evidence, Subject
 from sweeps.audits.verdict import verdict
-from sweeps.calibration.bands import Band, error_band
 from sweeps.client.records import Recording
 from sweeps.client.target import Target
-from sweeps.course import next_level
-from sweeps.error_bands import widened
+from sweeps.prediction.bands import Band, error_band
 from sweeps.prediction.cluster import Blueprint
 from sweeps.prediction.point import Prediction, predict_point
-from sweeps.results import Point, ResultWriter
-from sweeps.run_folder import RunFolder
+from sweeps.search.next_level import next_level
 from sweeps.settings import Level, Load, Slo
-from sweeps.telemetry.store import save_telemetry
+from sweeps.stats.error_bands import widened
+from sweeps.store.results import Point, ResultWriter
+from sweeps.store.run_folder import RunFolder
+from sweeps.store.telemetry_file import save_telemetry
 from sweeps.traffic.material import Material
 
 AUDITS = (requests.errors, requests.load)

@@ -6,7 +6,7 @@ A full stage backs requests up into the stages before it, so the rules go from t
 from dataclasses import dataclass
 
 from sweeps.audits.evidence import FAILED
-from sweeps.results import Point, Run
+from sweeps.store.results import Point, Run
 from sweeps.telemetry.pressure import Pressure
 
 NONE = "none"

@@ -6,7 +6,7 @@ No term is derived from the client's TTFT, so their sum can be checked against i
 from dataclasses import dataclass
 
 from sweeps.audits.evidence import Counters
-from sweeps.results import Point
+from sweeps.store.results import Point
 
 TERMS = (
     *("client", "router"),

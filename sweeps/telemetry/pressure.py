@@ -7,9 +7,9 @@ from typing import Any
 import pandas as pd
 
 from engines.problems import BadInput
-from sweeps.results import Point, Run
+from sweeps.store.results import Point, Run
+from sweeps.store.telemetry_file import SCHEMA, load_telemetry
 from sweeps.telemetry.breakdown import Breakdown, mean_ms, total, ttft_breakdown
-from sweeps.telemetry.store import SCHEMA, load_telemetry
 
 FULL_POOL = 0.95
 MIN_UNSET_BATCH_LIMIT = 32

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 
-from sweeps.telemetry.store import Reading
+from sweeps.store.telemetry_file import Reading
 
 Moment = tuple[float, Mapping[str, float]]
 """A time, and values by name."""

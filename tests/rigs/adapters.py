@@ -14,9 +14,9 @@ from engines.problems import BadInput
 from engines.process import Front
 from engines.topology import Role, Topology, parse_name
 from orchestrator.facts.checkpoint import resolve_model
-from orchestrator.fit import fit_problems
-from orchestrator.placement import lay_out, place
-from orchestrator.plan import make_plan, placeholder_bindings
+from orchestrator.job.placement import lay_out, place
+from orchestrator.job.plan import make_plan, placeholder_bindings
+from orchestrator.preflight.fit import fit_problems
 from tests.rigs.command import ROOT
 
 LONGEST_REQUEST = 1000

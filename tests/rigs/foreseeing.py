@@ -3,11 +3,11 @@
 import tempfile
 from pathlib import Path
 
-from orchestrator.provenance import describe_run
+from orchestrator.job.provenance import describe_run
 from sweeps.prediction.point import predict_point
-from sweeps.results import Point, Run
-from sweeps.run_folder import RunFolder
-from sweeps.telemetry.store import save_telemetry
+from sweeps.store.results import Point, Run
+from sweeps.store.run_folder import RunFolder
+from sweeps.store.telemetry_file import save_telemetry
 from tests.rigs.planning import job_for
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from engines.process import Front
 from orchestrator.facts.parser import complaints
-from orchestrator.placement import lay_out, place
-from orchestrator.plan import make_plan, placeholder_bindings
+from orchestrator.job.placement import lay_out, place
+from orchestrator.job.plan import make_plan, placeholder_bindings
 from tests.rigs.planning import job_for
 
 ROOMY = "hardware=h100 dry_run=true hardware.memory_gib=800 hardware.gpus_per_node=128"

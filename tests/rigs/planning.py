@@ -3,10 +3,10 @@
 import pytest
 
 from engines.problems import BadInput
-from orchestrator.config.auto import settle
 from orchestrator.config.compose import Composer
 from orchestrator.facts.gpus import detect_gpus
-from orchestrator.preflight import preflight
+from orchestrator.preflight.auto import settle
+from orchestrator.preflight.checks import preflight
 
 VLLM_DRY_RUN = "engine=vllm hardware=h100 dry_run=true"
 SPLIT = "topology=2p-tp2_1d-tp4 topology.decode.gpu_memory_utilization=0.5 model.kv_dtype=fp8"

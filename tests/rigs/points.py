@@ -8,9 +8,9 @@ import pandas as pd
 from sweeps.client.phase import Phase
 from sweeps.client.records import NUMBERS
 from sweeps.phases import point_figures
-from sweeps.results import Point, ResultWriter
-from sweeps.run_folder import RunFolder
 from sweeps.settings import Slo
+from sweeps.store.results import Point, ResultWriter
+from sweeps.store.run_folder import RunFolder
 
 SLO = Slo(ttft_ms=100, tpot_ms=10, attainment=0.9)
 OUTPUT_TOKENS = 11

@@ -6,7 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 from orchestrator import display
-from orchestrator.report_command import report
+from orchestrator.commands.report import report
 
 
 @dataclass

@@ -12,11 +12,11 @@ EXPERTS = "model=deepseek_r1 hardware.memory_gib=400"
 
 
 def sglang_python():
-    return _interpreter("PDRUN_TEST_SGLANG_PYTHON", ".venv-sglang", "install-sglang-cpu")
+    return _interpreter("PDRUN_TEST_SGLANG_PYTHON", ".venv-sglang", "install/sglang-cpu")
 
 
 def router_python():
-    return _interpreter("PDRUN_TEST_SGLANG_ROUTER_PYTHON", ".venv-sglang-router", "install-sglang-router")
+    return _interpreter("PDRUN_TEST_SGLANG_ROUTER_PYTHON", ".venv-sglang-router", "install/sglang-router")
 
 
 def _interpreter(variable, folder, script):

@@ -10,10 +10,10 @@ from sweeps.audits.evidence import Audit
 from sweeps.audits.verdict import verdict
 from sweeps.client.phase import Phase
 from sweeps.phases import point_figures
-from sweeps.results import Point, ResultWriter
-from sweeps.run_folder import RunFolder
 from sweeps.settings import Level
-from sweeps.telemetry.store import Reading, save_telemetry
+from sweeps.store.results import Point, ResultWriter
+from sweeps.store.run_folder import RunFolder
+from sweeps.store.telemetry_file import Reading, save_telemetry
 from tests.rigs.command import ROOT
 from tests.rigs.points import SLO, requests_with
 

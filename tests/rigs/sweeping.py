@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from sweeps.audits.evidence import Subject
 from sweeps.client.target import Target
-from sweeps.course import next_level
+from sweeps.search.next_level import next_level
 from sweeps.settings import Load, Slo, Workload
 from sweeps.sweep import Snapshot, Sweep
 from sweeps.traffic.material import load_material

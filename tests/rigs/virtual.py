@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from sweeps.course import next_level
-from sweeps.metrics import BOUNDED, latency_figures, slo_scale
 from sweeps.prediction.point import predict_point
+from sweeps.search.next_level import next_level
 from sweeps.settings import Level
+from sweeps.stats.metrics import BOUNDED, latency_figures, slo_scale
 from sweeps.traffic.sources import DRAWS
 from tests.rigs.planning import job_for
 

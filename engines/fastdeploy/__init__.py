@@ -1,0 +1,5 @@
+"""The adapter for FastDeploy."""
+
+from engines.fastdeploy.adapter import FastDeploy
+
+__all__ = ["FastDeploy"]

@@ -1,0 +1,123 @@
+"""SGLang: prefill and decode that meet through a bootstrap port, or aggregated, behind either router."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Literal
+
+from engines.adapter import PORT_TAKEN_FIX, Engine, EngineSettings, Needs, Serving, Symptom
+from engines.flags import spell_flags
+from engines.problems import Problem
+from engines.process import Network, Process, Worker, base_url
+from engines.proxy.launch import pinned_routes
+from engines.sglang import router
+from engines.sglang.metrics import COUNTERS, FLUSH_PATH, GAUGES, KV_USAGE, SELF_REPORT_PATH
+from engines.sglang.rules import TRANSFERS, WATCHED_ENV, transfer_problems, worker_problems, worker_warnings
+from engines.sglang.worker import SHM_PATTERNS, launches
+
+SYMPTOMS = (
+    Symptom("The memory capacity is unbalanced", "free that GPU, or choose others with launcher.visible_devices."),
+    Symptom(
+        "Not enough memory. Please try to increase|Loaded weights leave no GPU memory",
+        "raise the role's tp or gpu_memory_utilization.",
+    ),
+    Symptom(
+        "CUDA out of memory|Capture cuda graph failed",
+        "lower the role's gpu_memory_utilization or max_num_batched_tokens, or set its eager=true.",
+    ),
+    Symptom("is greater than the derived context_length", "lower model.max_len."),
+    Symptom("Server error: .*ddress already in use", PORT_TAKEN_FIX, hangs=True),  # the bootstrap thread dies alone
+    Symptom("Port is already in use|is used by a process already|ddress already in use|EADDRINUSE", PORT_TAKEN_FIX),
+    Symptom("Please install mooncake", "install mooncake-transfer-engine in the engine's environment."),
+    Symptom("Please install NIXL", "install nixl in the engine's environment."),
+    Symptom(
+        "Mooncake Transfer Engine initialization failed",
+        "name the RDMA devices in the roles' args.disaggregation-ib-device, or use engine.transfer=mooncake_tcp.",
+    ),
+    Symptom("pin_memory=True requires a CUDA", "this version's prefill needs CUDA to send KV; use topology=agg."),
+    Symptom("Page size mismatch", "give both roles the same block_size and attention back end."),
+    Symptom("KV (cache dtype|layout) mismatch", "set model.kv_dtype, and give both roles the same attention back end."),
+    Symptom("Decode pp size", "set topology.decode.pp to 1, or to that of prefill."),
+    Symptom(
+        "Prefill (bootstrap|transfer) failed|Decode (handshake|transfer) failed|Lost connection with prefill instance",
+        "check that the nodes reach each other and that engine.transfer suits the network; see the other role's log.",
+    ),
+    Symptom("atchdog timeout", "a step hung; if it was compiling kernels, raise the role's args.watchdog-timeout."),
+    Symptom(
+        "error: (unrecognized arguments|ambiguous option|argument )",
+        "correct the role's args or engine.router_args; `sglang serve --help` lists the workers' flags.",
+    ),
+)
+# An attention back end may override the page size, and a model the KV dtype.
+_MUST_AGREE = {
+    "page_size": "block_size",
+    "kv_cache_dtype": "model.kv_dtype",
+    "dtype": "model.dtype",
+    "context_length": "model.max_len",
+    "served_model_name": "model.path",
+    "version": "engine.python",
+}
+
+
+def agreed_settings(server_info: str) -> dict[str, str]:
+    reported = json.loads(server_info)
+    return {key: str(reported[name]) for name, key in _MUST_AGREE.items() if name in reported}
+
+
+class Sglang(Engine):
+    counters = COUNTERS
+    gauges = GAUGES
+    kv_usage = KV_USAGE
+    flush_path = FLUSH_PATH
+    profile_paths = ("/start_profile", "/stop_profile")
+    self_report_path = SELF_REPORT_PATH
+    symptoms = SYMPTOMS
+    parser = router.PARSER
+
+    def __init__(self, serving: Serving) -> None:
+        super().__init__(serving)
+        self.probe_entry = router.probe_entry(serving.engine)
+        self.threaded_router = serving.engine.router == "native"
+
+    @classmethod
+    def needs(cls, settings: EngineSettings) -> Needs:
+        transfers = dict.fromkeys(module for module, _ in TRANSFERS.values())
+        return Needs(("sglang", router.PACKAGE, *transfers, "torch"), command="sglang", watched_env=WATCHED_ENV)
+
+    def problems(self) -> Iterator[Problem]:
+        yield from self.unused_settings("router_args")
+        yield from worker_problems(self.serving)
+        yield from router.router_problems(self.serving)
+
+    def role_problems(self) -> Iterator[Problem]:
+        return transfer_problems(self.serving)
+
+    def warnings(self) -> Iterator[str]:
+        return worker_warnings(self.serving)
+
+    def processes(self, workers: Sequence[Worker], network: Network) -> list[Process]:
+        servers, bootstrap_ports = [], {}
+        program = (self.serving.python, "-m", "sglang.launch_server")
+        for worker in workers:
+            for rank, launch in enumerate(launches(self.serving, worker, network)):
+                # Without the first of these, each event of /generate repeats all the output before it.
+                flags = {"incremental-streaming-output": True, "log-level-http": "warning"} | launch.flags
+                url = "" if rank else base_url(launch.host, launch.ports[0])  # the other ranks always say 200
+                argv = (*program, *spell_flags(flags))
+                servers.append(worker.process(url, launch.ports, argv, launch.env, rank, shm_patterns=SHM_PATTERNS))
+                if worker.role == "prefill":
+                    bootstrap_ports[worker.name] = launch.flags["disaggregation-bootstrap-port"]
+        return [*servers, *router.router_processes(self.serving, servers, bootstrap_ports, network)]
+
+    def is_ready(self, process: Process, health_reply: str) -> bool:
+        return router.router_is_ready(self.serving, process, health_reply)
+
+    def probe_routes(self, workers: Sequence[Worker]) -> Iterable[dict[str, str]]:
+        return pinned_routes(workers)
+
+    def must_agree(self, self_report: str) -> dict[str, str]:
+        return agreed_settings(self_report)
+
+    def profiled(self, process: Process, tool: Literal["torch", "nsys"], folder: str) -> Process | None:
+        """For nsys, SGLang wants a body in the POST that starts it."""
+        return replace(process, env=process.env | {"SGLANG_TORCH_PROFILER_DIR": folder}) if tool == "torch" else None

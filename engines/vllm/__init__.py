@@ -1,0 +1,5 @@
+"""The adapter for vLLM."""
+
+from engines.vllm.adapter import Vllm
+
+__all__ = ["Vllm"]

@@ -1,0 +1,75 @@
+"""vllm-router, vLLM's own router, in front of the workers."""
+
+import json
+from collections.abc import Iterator, Sequence
+
+from engines.adapter import Serving
+from engines.flags import TELEMETRY_OFF, Flags, managed_flag_problems, passed_flags, spell_flags
+from engines.problems import Problem
+from engines.process import Network, Process, base_url
+from engines.vllm.worker import BOOTSTRAP_PORT_ENV
+
+PACKAGE = "vllm_router"
+POLICIES = {"round_robin": "round_robin", "least_loaded": "power_of_two", "kv_aware": "cache_aware", "random": "random"}
+MANAGED_FLAGS = {
+    **dict.fromkeys(("host", "port", "prometheus-host", "prometheus-port"), "launcher.port"),
+    **dict.fromkeys(("worker-urls", "prefill", "decode", "vllm-pd-disaggregation"), "topology"),
+    "kv-connector": "engine.transfer",
+}
+
+
+def router_process(serving: Serving, python: str, servers: Sequence[Process], network: Network) -> Process:
+    host, port = network.front.host, network.take_front_port()
+    (metrics_port,) = network.take(network.lead, 1)
+    leaders = [server for server in servers if server.url]
+    flags: Flags = {
+        "host": host,
+        "port": port,
+        "prometheus-host": network.http_host(network.lead),
+        "prometheus-port": metrics_port,
+        "policy": POLICIES[serving.engine.routing if len(leaders) > 1 else "round_robin"],  # power_of_two needs two
+        "worker-startup-check-interval": 1,
+        # A retry would hide a failure inside a measured request, and an open breaker would shrink the topology.
+        "disable-retries": True,
+        "disable-circuit-breaker": True,
+        "log-level": "warning",  # it logs several lines for each request
+    }
+    workers: list[str] = []
+    if serving.topology.disaggregated:
+        flags |= {"vllm-pd-disaggregation": True, "kv-connector": serving.engine.transfer}
+        for server in leaders:
+            workers += filter(None, (f"--{server.role}", server.url, server.env.get(BOOTSTRAP_PORT_ENV)))
+    else:
+        flags["worker-urls"] = [server.url for server in leaders]
+    flags |= passed_flags(serving.engine.router_args)
+    return Process(
+        name="router",
+        role="router",
+        node=network.lead,
+        argv=(python, "-m", f"{PACKAGE}.launch_router", *spell_flags(flags), *workers),
+        url=base_url(host, port),
+        ports=(port, metrics_port),
+        env=TELEMETRY_OFF | {"OPENAI_API_KEY": ""},  # it would send the user's to the workers
+        health_path="/readiness",
+        # It starts with one worker of each role, reads their DP sizes once, and looks at the rest a minute later.
+        waits_for=tuple(server.name for server in leaders),
+    )
+
+
+def counts_every_worker(serving: Serving, readiness: str) -> bool:
+    """It lists a worker once, or once for each DP rank."""
+    try:
+        reply = json.loads(readiness)
+        counts = {"agg": {"healthy": reply.get("healthy_workers"), "total": reply.get("total_workers")}} | reply
+        roles = serving.topology.roles.items()
+        return all(counts[name]["healthy"] == counts[name]["total"] >= role.workers for name, role in roles)
+    except (ValueError, AttributeError, KeyError, TypeError):
+        return False
+
+
+def router_problems(serving: Serving) -> Iterator[Problem]:
+    install = serving.install
+    if install and PACKAGE not in install.versions:
+        fix = f"{install.python} -m pip install vllm-router, or use engine.router=builtin."
+        yield Problem("engine.router", f"vllm-router is not installed for {install.python}.", fix)
+    yield from managed_flag_problems("engine.router_args", passed_flags(serving.engine.router_args), MANAGED_FLAGS)

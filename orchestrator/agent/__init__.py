@@ -1,0 +1,1 @@
+"""What runs inside a job: the node agents, which deploy a plan and sweep it."""

@@ -1,0 +1,105 @@
+"""From a job's placeholders to a plan for the real nodes: their GPUs, addresses and ports."""
+
+import time
+from dataclasses import replace
+from typing import Any
+
+from engines.process import Device
+from orchestrator.agent.cluster import Cluster
+from orchestrator.agent.watch import Failed, Watch
+from orchestrator.job.channel import STARTING, WAITING
+from orchestrator.job.job import Job
+from orchestrator.job.plan import Plan
+from orchestrator.node.addresses import loopback, routable_address
+from orchestrator.node.gpu_claims import GPU_POLL_S, Busy
+from orchestrator.node.node import Claim, Node
+from orchestrator.node.process_tree import identity
+from sweeps.store.run_folder import RunFolder
+
+ENOUGH_LOCKED_MEMORY = 2**30
+
+
+def provision(
+    job: Job, folder: RunFolder, cluster: Cluster, watch: Watch, terminal_host: str
+) -> tuple[Job, Plan, dict[str, Node]]:
+    """Leaves a keeper ready on each node that the job needs. Returns the job as it is really placed."""
+    launcher, nodes = job.config.launcher, cluster.nodes[: len(job.devices)]
+    claims = [_claim(job, node, fractions, watch) for node, fractions in zip(nodes, job.memory_fractions, strict=True)]
+    watch.enter(STARTING)
+    job = replace(job, devices={node.facts.name: tuple(c.devices) for node, c in zip(nodes, claims, strict=True)})
+    folder.update(**_findings(job, folder.info(), nodes, claims))
+
+    front_host = loopback(6 if ":" in nodes[0].facts.address.host else 4).host
+    if job.serve and launcher.on_slurm:  # the user's clients are on other hosts
+        front_host = routable_address(
+            nodes[0].facts.name, [terminal_host], launcher.interface, launcher.ip_version
+        ).host
+    counts = job.plan().ports_taken
+    reserved = watch.map(lambda node: node.reserve(counts[node.facts.name], launcher.port), nodes)
+    if len(nodes) == 1:  # though the allocation may be larger, for another run of the batch
+        reserved = [replace(reserved[0], **vars(loopback(6 if ":" in reserved[0].host else 4)))]
+    bindings = dict(zip(job.devices, reserved, strict=True))
+    assert job.engine
+    plan = job.plan(bindings, front_host, folder)
+    own_names = [binding.named_address for binding in reserved if binding.named_address]
+    settings = (
+        [binding.host for binding in reserved],
+        own_names,
+        launcher.on_slurm,
+        job.engine.api_key_env,
+        launcher.stall_timeout_s,
+    )
+    own_keeper = nodes[0].open(reserved[0], *settings)
+    watch.progress.processes[1:] = [identity(own_keeper)]
+    watch.publish()
+    watch.map(lambda node: node.open(bindings[node.facts.name], *settings), nodes[1:])
+    return job, plan, dict(zip(job.devices, nodes, strict=True))
+
+
+def _claim(job: Job, node: Node, fractions: list[float], watch: Watch) -> Claim:
+    launcher, name = job.config.launcher, node.facts.name
+    pool: tuple[Device, ...] | None = (node.facts.granted or None) if launcher.on_slurm else job.pool
+    if pool is not None and len(pool) < len(fractions) and not job.config.hardware.is_cpu:
+        raise Failed(
+            f"Slurm gave the job {len(pool)} GPUs on {name}, and the plan needs {len(fractions)}.\n"
+            "  Fix: ask for more, or set hardware.gpus_per_node to what each node has."
+        )
+    if job.config.hardware.is_cpu:
+        return Claim([])
+    if job.simulated:
+        return Claim(list(pool or range(len(fractions)))[: len(fractions)])
+    deadline = time.monotonic() + launcher.gpu_wait_s
+    as_indices = bool(job.engine and job.engine.needs(job.config.engine).gpu_indices)
+    while True:
+        try:
+            return watch.call(lambda: node.claim_gpus(pool, fractions, as_indices))
+        except Busy as busy:
+            if not str(busy):
+                fix = "see launcher.gpu_request, and the partition's nodes."
+                raise Failed(f"{name} has too few GPUs for the {len(fractions)} of the plan.\n  Fix: {fix}") from None
+            if time.monotonic() > deadline:
+                fix = "end what holds them, choose other GPUs, or raise launcher.gpu_wait_s."
+                raise Failed(f"Too few GPUs are free on {name}: {busy}.\n  Fix: {fix}") from None
+            watch.enter(WAITING, f"Waiting up to {launcher.gpu_wait_s:g} s for GPUs on {name}: {busy}")
+            watch.sleep(GPU_POLL_S)
+
+
+def _findings(job: Job, info: dict[str, Any], nodes: list[Node], claims: list[Claim]) -> dict[str, Any]:
+    """For run.json."""
+    warnings = [f"{obstacle}, so it is not used." for claim in claims for obstacle in claim.passed_over]
+    limits = {node.facts.name: node.facts.locked_memory for node in nodes}
+    low = {name: limit for name, limit in limits.items() if limit is not None and limit < ENOUGH_LOCKED_MEMORY}
+    if low and len(nodes) > 1 and not job.simulated and not job.config.hardware.is_cpu:
+        name, limit = min(low.items(), key=lambda item: item[1])
+        warnings.append(
+            f"The memlock limit on {name} is {limit // 1024:,} KiB, too low for RDMA. Have it raised in slurmd."
+        )
+    findings: dict[str, Any] = {"memlock_bytes": limits}
+    if job.config.launcher.on_slurm:
+        findings["hosts"] = list(limits)
+    # A measurement is never labelled with a GPU that it did not run on.
+    hardware, found = job.config.hardware, sorted({claim.gpu_name for claim in claims if claim.gpu_name})
+    if any((hardware.matches or hardware.name) not in name for name in found):
+        findings["hardware"] = " and ".join(found)
+        warnings.append(f"The plan was checked for hardware={hardware.name}, and the GPUs are {findings['hardware']}.")
+    return findings | {"warnings": list(dict.fromkeys([*info["warnings"], *warnings]))}

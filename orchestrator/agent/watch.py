@@ -1,0 +1,128 @@
+"""Everything that can end an agent's work early, behind one check that its loops call."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import replace
+from typing import TypeVar
+
+from orchestrator.job.channel import Channel, Progress
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+CHECK_S = 0.05
+PUBLISH_S = 0.3
+THREADS = 16
+# submitit would ignore SIGTERM and requeue on SIGUSR2.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)
+
+
+class Stopped(Exception):
+    """The user, or the system, asked for the run to end. The message, if there is one, says which."""
+
+
+class Failed(Exception):
+    """The run cannot go on. The message is for the user."""
+
+
+class Signals:
+    def __init__(self) -> None:
+        self.stop: int | None = None
+        self.time_notice = False
+        """Slurm's warning that the time limit is near."""
+        for number in (*STOP_SIGNALS, signal.SIGURG):
+            signal.signal(number, self._on_signal)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])  # they were blocked for submitit's controller
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if number == signal.SIGURG:
+            self.time_notice = True
+        else:
+            self.stop = self.stop or number
+
+
+class Watch:
+    def __init__(self, channel: Channel, signals: Signals) -> None:
+        self.progress = Progress()
+        self.checks: list[Callable[[], None]] = []
+        self.channel, self.signals = channel, signals
+        self._checked_at = self._published_at = 0.0
+        # The load generator's loop calls check(), and must not wait for a shared file system.
+        self._disk = ThreadPoolExecutor(1)
+        self._visit = self._disk.submit(channel.stop_requested)
+
+    @property
+    def stop_wanted(self) -> bool:
+        return bool(self.signals.stop) or self.channel.stop_requested()
+
+    def check(self) -> None:
+        """Raises Stopped or Failed. Cheap enough to call in any loop."""
+        now = time.monotonic()
+        if now - self._checked_at < CHECK_S:
+            return
+        self._checked_at = now
+        visited = self._visit.done()
+        if self.signals.stop or (visited and self._visit.result()):
+            raise Stopped
+        for check in self.checks:
+            check()
+        if visited:
+            self._begin_visit(publish=now - self._published_at >= PUBLISH_S)
+
+    def publish(self) -> None:
+        self._begin_visit(publish=True)
+        self._visit.result()
+
+    def _begin_visit(self, publish: bool) -> None:
+        """To the channel. Its result is whether a stop was requested there."""
+        if publish:
+            self._published_at, self.progress.at = time.monotonic(), time.time()
+        progress = replace(self.progress)
+
+        def visit() -> bool:
+            if publish:
+                self.channel.publish(progress)
+            return self.channel.stop_requested()
+
+        self._visit = self._disk.submit(visit)
+
+    def enter(self, stage: str, note: str = "") -> None:
+        self.progress.stage, self.progress.note = stage, note
+        self.publish()
+
+    def sleep(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while (left := end - time.monotonic()) > 0:
+            time.sleep(min(left, CHECK_S))
+            self.check()
+
+    def call(self, blocking: Callable[[], T]) -> T:
+        """Runs it in a thread that is abandoned if the run ends first."""
+        return self.map(lambda _: blocking(), [None])[0]
+
+    def map(self, blocking: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
+        """Likewise, several at a time."""
+        tasks: list[tuple[Item, Future[T]]] = [(item, Future()) for item in items]
+        waiting = iter(tasks)
+
+        def work() -> None:
+            for item, future in waiting:
+                if future.set_running_or_notify_cancel():
+                    try:
+                        future.set_result(blocking(item))
+                    except Exception as error:
+                        future.set_exception(error)
+
+        for _ in tasks[:THREADS]:
+            threading.Thread(target=work, daemon=True).start()
+        try:
+            for _, future in tasks:
+                while not wait([future], timeout=CHECK_S).done:
+                    self.check()
+                future.result()
+        finally:
+            for _, future in tasks:
+                future.cancel()
+        return [future.result() for _, future in tasks]

@@ -1,0 +1,109 @@
+"""A measurement as a file of the hardware group."""
+
+import json
+import re
+import time
+from collections.abc import Iterator
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from engines.problems import Problem
+from orchestrator.commands.doctor.findings import FAILED, NOTE, OK, Finding
+from orchestrator.commands.doctor.measurement import Measurement, rounded
+from orchestrator.config.compose import OUR_FOLDER, Composer
+from orchestrator.config.doctor import Doctor
+from sweeps.store.run_folder import replacing
+
+FOLDER = Path("conf/hardware")
+SHARE_OF_PEAK = 0.85
+"""What a large copy reaches of a link's data sheet."""
+ASSUMED_NETWORK_GB_S = 12.5  # 100 Gb/s
+_NAME = re.compile(r"(?!(true|false|null|inf|nan|yes|no|on|off|auto)$)[a-z][a-z0-9_-]{0,99}", re.I | re.A)
+
+Entry = tuple[Any, str]
+"""A value, and a remark on where it came from."""
+
+
+def name_problems(name: str | None) -> Iterator[Problem]:
+    if name is None:
+        return
+    if not _NAME.fullmatch(name):
+        yield Problem(
+            "doctor.name", f"'{name}' cannot follow hardware=.", "use a letter, then letters, digits, - or _."
+        )
+    elif (preset := OUR_FOLDER / "hardware" / f"{name}.yaml").is_file() and "rates: measured" not in preset.read_text():
+        yield Problem("doctor.name", f"it would hide pdrun's own hardware={name}.", f"use {name}-measured.")
+
+
+def save_profile(measurement: Measurement, settings: Doctor, composer: Composer) -> Finding:
+    preset = _data_sheet(composer, measurement.name)
+    words = re.findall(r"[a-z0-9]+", (measurement.name or "cpu").lower())
+    name = settings.name or f"{preset.get('name') or '-'.join(words)}-measured"
+    file = FOLDER / f"{name}.yaml"
+    if not settings.overwrite and (name in composer.options("hardware") or file.exists()):
+        fix = "replace it with doctor.overwrite=true, or give these figures another doctor.name."
+        return Finding(NOTE, f"hardware={name} exists already, and was kept as it is.", fix)
+    entries = {"name": (name, ""), **(_gpu(measurement, preset) if measurement.name else _cpu(measurement))}
+    lines = [
+        f"# Measured by pdrun doctor on {time.strftime('%Y-%m-%d')}: {measurement.subject}, torch {measurement.torch}."
+    ]
+    lines += [f"{key}: {_spelled(value)}{remark and f'  # {remark}'}" for key, (value, remark) in entries.items()]
+    try:
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        with replacing(file) as scratch:
+            scratch.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    except OSError as error:
+        fix = "run pdrun doctor in a folder that you can write to."
+        return Finding(FAILED, f"{file} could not be written: {error.strerror}.", fix)
+    also = ", and so does hardware=auto on this GPU" if measurement.name else ""
+    return Finding(OK, f"Wrote {file}. From this folder, hardware={name} uses it{also}.")
+
+
+def _data_sheet(composer: Composer, gpu: str | None) -> dict[str, Any]:
+    presets = [{str(k): v for k, v in composer.preset("hardware", n).items()} for n in composer.options("hardware")]
+    matching = [p for p in presets if p.get("rates") != "measured" and str(p.get("matches") or "\0") in (gpu or "")]
+    return max(matching, key=lambda preset: len(str(preset["matches"])), default={})
+
+
+def _cpu(measurement: Measurement) -> dict[str, Entry]:
+    rates = measurement.rates
+    return {
+        "kind": ("cpu", ""),
+        "rates": ("measured", ""),
+        "bf16_tflops": (rates["matmul_tflops"], f"in {measurement.dtype}, which a CPU serves in"),
+        "memory_gb_s": (rates["memory_gb_s"], ""),
+        "link_gb_s": (rates["copy_gb_s"], "a copy in memory"),
+        "network_gb_s": (min(rates["copy_gb_s"], ASSUMED_NETWORK_GB_S), "not measured: set it to your network's"),
+    }
+
+
+def _gpu(measurement: Measurement, preset: dict[str, Any]) -> dict[str, Entry]:
+    rates, sheet = measurement.rates, f"not measured: the data sheet of {preset.get('name')}"
+    part = f"not measured: {SHARE_OF_PEAK:.0%} of the data sheet of {preset.get('name')}"
+    entries: dict[str, Entry] = {
+        "matches": (measurement.name, ""),
+        "memory_gib": (Decimal(int(10 * (measurement.memory_gib or 0))) / 10, ""),
+        "rates": ("measured", ""),
+        "bf16_tflops": (rates["matmul_tflops"], "" if measurement.dtype == "bfloat16" else f"in {measurement.dtype}"),
+    }
+    for key in ("fp8_tflops", "fp4_tflops"):
+        if key in rates:
+            entries[key] = (rates[key], "")
+        elif preset.get(key) and preset.get("bf16_tflops"):
+            entries[key] = (preset[key] * rates["matmul_tflops"] / preset["bf16_tflops"], f"{sheet}, scaled as bf16")
+    entries["memory_gb_s"] = (rates["memory_gb_s"], "")
+    if "peer_copy_gb_s" in rates:
+        entries["link_gb_s"] = (rates["peer_copy_gb_s"], "")
+    elif preset.get("link_gb_s"):
+        entries["link_gb_s"] = (SHARE_OF_PEAK * preset["link_gb_s"], part)
+    elif "host_copy_gb_s" in rates:
+        entries["link_gb_s"] = (rates["host_copy_gb_s"], "not measured: the rate to the host stands in")
+    assumed = (ASSUMED_NETWORK_GB_S, "not measured: set it to your network's")
+    return entries | {"network_gb_s": (preset["network_gb_s"], sheet) if preset.get("network_gb_s") else assumed}
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, str):
+        return value if _NAME.fullmatch(value) else json.dumps(value)
+    return str(value) if isinstance(value, Decimal) else f"{rounded(value):g}"

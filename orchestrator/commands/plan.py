@@ -1,0 +1,181 @@
+"""`pdrun plan`: from a budget of GPUs, or a target rate, to a measured verdict."""
+
+import shlex
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from engines.problems import BadInput, Problem, refuse_if_any
+from engines.settings import limit_problems
+from orchestrator import display
+from orchestrator.commands.plan_runs import CHOSEN_LOADS, Campaign, Sequel, planner_for, typed_keys
+from orchestrator.config.compose import Composer
+from orchestrator.config.schema import Config
+from orchestrator.exit_status import DONE, FAILED
+from orchestrator.facts.gpus import detect_gpus
+from orchestrator.interrupts import Interrupts
+from orchestrator.job.batch import Run
+from orchestrator.job.job import Job
+from orchestrator.job.provenance import command_line, now
+from orchestrator.launch.follow import conclude, leave, see_through, with_weights
+from orchestrator.preflight.auto import settle
+from orchestrator.preflight.prediction import settle_imagined
+from reports.verdict import load_verdict, verdict_tables
+from sweeps.planner.budget import MOST_GPUS
+from sweeps.planner.verdict import make_verdict, verdict_file
+from sweeps.store.multirun import close_multirun
+from sweeps.store.run_folder import RunFolder, out_problems
+
+
+def plan(argv: list[str], interrupts: Interrupts) -> int:
+    composer = Composer(argv)
+    if composer.show_hydra_output():
+        return DONE
+    multirun, [(overrides, composed), *_] = composer.jobs()
+    if multirun:
+        raise BadInput(Problem("--multirun", "a plan chooses its own runs.", "remove -m, and give one value per key."))
+    if composed.dry_run:
+        request = settle_imagined(composer, overrides, composed)
+    else:
+        request = settle(composer, overrides, composed, detect_gpus())
+    if composer.args.cfg:
+        composer.print_config(composed)
+        return DONE
+    config = request.config
+    refuse_if_any(_problems(config))
+    planner = planner_for(config, request.arguments, list(out_problems(config.out)))
+    config = replace(config, load=planner.question.load)
+    campaign = Campaign(config, request.arguments, planner)
+    largest = None if config.dry_run else campaign.largest  # a budget that this machine lacks is refused now
+    _announce(campaign, request.notes, simulated=bool(largest and largest.simulated))
+    weights = with_weights(largest) if largest else None
+    info = {"status": "dry_run" if config.dry_run else "running", "command": command_line(["plan", *argv])}
+    info |= {"started": now(), "working_directory": str(Path.cwd())}
+    record = {"arguments": request.arguments, "config": asdict(replace(config, gpus=planner.gpus))}
+    root = RunFolder.create(config.out, f"plan_{config.model.name}", info | {"runs": [], "plan": record})
+    if weights is None:
+        with display.console().status("Predicting other lengths"):
+            verdict = campaign.write_verdict(root, "it is a dry run")
+        _show(verdict)
+        _show_cost(campaign)
+        display.say("Dry run: nothing was started, and every figure is predicted.")
+        display.say(str(verdict_file(root)))
+        return DONE
+    _show_tables(make_verdict(planner, [], lambda layout: "", None, with_map=False))
+    _show_cost(campaign)
+    with interrupts.deferred():
+        return _carry_on(campaign, root, _next_runs(campaign, root, weights), interrupts)
+
+
+def _carry_on(campaign: Campaign, root: RunFolder, runs: list[Run], interrupts: Interrupts) -> int:
+    """These runs, and then those that the plan chooses. Signals must be deferred."""
+    if runs and not see_through(root, runs, interrupts, Sequel(campaign, root)):
+        return leave(root)
+    if not runs:
+        from orchestrator.commands.report import write_views
+
+        close_multirun(root)
+        write_views(root)
+    return conclude_plan(root)
+
+
+def conclude_plan(root: RunFolder) -> int:
+    """Shows the runs and then the verdict, and returns the exit status."""
+    verdict, info = load_verdict(root.path), root.info()
+    status = conclude(root)
+    if verdict:
+        _show(verdict)
+        display.say(str(root.report_file))
+        return status
+    if info["status"] == "done":  # its runs are, but it stopped between two of them
+        root.update(status="interrupted")
+        display.failure(info.get("error") or "The plan stopped before its verdict.")
+        display.say(f"To finish: pdrun resume {shlex.quote(str(root.path))}")
+    return FAILED
+
+
+def resume_plan(root: RunFolder, config: Config, reopened: Callable[[], list[Run]], interrupts: Interrupts) -> int:
+    """reopened gives the runs that were cut short or failed."""
+    arguments = root.info()["plan"]["arguments"]
+    campaign = Campaign(config, arguments, planner_for(config, arguments, []))
+    weights = with_weights(campaign.largest)
+    with interrupts.deferred():
+        verdict_file(root).unlink(missing_ok=True)
+        root.update(error=None)
+        return _carry_on(campaign, root, reopened() or _next_runs(campaign, root, weights), interrupts)
+
+
+def _next_runs(campaign: Campaign, root: RunFolder, with_files: Job) -> list[Run]:
+    assert with_files.engine
+    run = campaign.next_run(root)
+    return [replace(run, job=run.job.loading_from(with_files.engine.serving.weights))] if run else []
+
+
+def _problems(config: Config) -> Iterator[Problem]:
+    yield from limit_problems(config)
+    if config.endpoint is not None:
+        yield Problem("endpoint", "a plan launches the layouts that it measures.", "remove it.")
+    elif config.gpus is None and config.sizing.rate is None:
+        yield Problem("gpus", "a plan needs a budget or a target.", "give gpus=N, or sizing.rate=REQUESTS_PER_S.")
+    if (config.gpus or 0) > MOST_GPUS:
+        yield Problem(
+            "gpus", f"{config.gpus:,} are too many to plan.", f"plan for at most {MOST_GPUS:,}, and repeat it."
+        )
+    for key in ("parallel_jobs", "nodes"):
+        if getattr(config.launcher, key):
+            yield Problem(f"launcher.{key}", "a plan sizes one job for all its runs.", "remove it.")
+
+
+def _announce(campaign: Campaign, notes: list[str], simulated: bool) -> None:
+    config, planner = campaign.config, campaign.planner
+    if simulated:
+        display.say("SIMULATED: the runs of this plan are the simulator's, and no figure is measured.", "bold yellow")
+    if config.workload.trace:
+        notes = [*notes, f"The trace gives the requests; a plan searches by rate, with {config.load.arrival} arrivals."]
+    if unused := sorted(typed_keys(campaign.arguments).intersection(CHOSEN_LOADS)):
+        notes = [*notes, f"A plan chooses its own loads, and ignores {', '.join(unused)}."]
+    for note in notes:
+        display.say(f"Note: {note}", "yellow")
+    hardware = planner.question.serving.hardware
+    budget = f"{planner.gpus} workers on the CPU" if hardware.is_cpu else f"{planner.gpus} x {hardware.name}"
+    display.say(f"A plan for {config.model.name} with {config.engine.name} on {budget}", "bold")
+    display.say(f"{planner.question.material.description}; {config.slo.summary}")
+    with display.console().status(f"Predicting {len(planner.layouts):,} layouts"):
+        campaign.first_trials  # noqa: B018  (it takes a while, and is kept)
+
+
+def _show_cost(campaign: Campaign) -> None:
+    first, price = sum(trial.gpu_minutes for trial in campaign.first_trials), campaign.config.sizing.gpu_hour_price
+    most = campaign.most_gpu_minutes
+    money = f", or {most / 60 * price:,.2f} at {price:g} a GPU-hour" if price else ""
+    display.say(
+        f"Expected cost: {first:,.0f} GPU-minutes for the best layout of each kind, and up to {most:,.0f} in all"
+        f"{money}. plan.gpu_minutes and plan.max_runs limit it."
+    )
+
+
+def _show_tables(verdict: dict[str, Any]) -> None:
+    for caption, headings, rows in verdict_tables(verdict):
+        display.heading(caption)
+        table = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False)
+        for column in table.columns:
+            column.overflow = "fold"
+        for row in rows:
+            table.add_row(*row)
+        display.console().print(table)
+    display.say("")
+
+
+def _show(verdict: dict[str, Any]) -> None:
+    _show_tables(verdict)
+    display.say(verdict["summary"], "bold")
+    for note in verdict["notes"]:
+        display.say(note, "yellow")
+    if verdict["gpu_minutes"]:
+        display.say(f"It ended after {verdict['gpu_minutes']:,.1f} GPU-minutes, because {verdict['ended_because']}.")
+    if verdict["serve"]:
+        display.say(f"To deploy it: {verdict['serve']}")

@@ -1,0 +1,112 @@
+"""`pdrun report`, and the report that ends every run."""
+
+import os
+import shutil
+import tempfile
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from engines.problems import BadInput, Problem
+from orchestrator import display
+from orchestrator.commands.report_inputs import Inputs, is_run_folder
+from orchestrator.commands.report_options import USAGE, Options, parse
+from orchestrator.exit_status import DONE, REGRESSED
+from orchestrator.interrupts import Interrupts
+from orchestrator.job.provenance import command_line, now
+from reports.comparison import Comparison, load_comparison, sizing_of
+from reports.regression import Gate, judge
+from reports.terminal import print_results
+from sweeps.settings import Slo
+from sweeps.store.results import UNREADABLE, Run, unreadable, write_summary
+from sweeps.store.run_folder import RunFolder
+
+IMPORTED = "imported"
+
+
+def write_views(folder: RunFolder) -> Comparison:
+    """summary.csv, report.html and then the figures' files, from the folder alone."""
+    comparison = load_comparison(folder)
+    write_summary(folder.summary_file, comparison.runs)
+
+    from reports.html import write_report
+
+    write_report(comparison, folder.report_file)
+    return comparison
+
+
+def print_saved(folder: RunFolder) -> list[Run]:
+    """Prints the results, with the report's path last. It writes nothing."""
+    return _print(load_comparison(folder), folder)
+
+
+def publish(folder: RunFolder) -> list[Run]:
+    """write_views, then print_saved."""
+    return _print(write_views(folder), folder)
+
+
+def _print(comparison: Comparison, folder: RunFolder) -> list[Run]:
+    print_results(display.console(), comparison)
+    display.say(str(folder.report_file))
+    return comparison.runs
+
+
+def report(argv: list[str], interrupts: Interrupts) -> int:
+    if {"-h", "--help"} & set(argv):
+        print(USAGE)
+        return DONE
+    options = parse(argv)
+    if len(options.paths) == 1 and options.only_paths and is_run_folder(options.paths[0]):
+        folder = RunFolder(options.paths[0].absolute())
+    else:
+        folder = _compare(options, command_line(["report", *argv]))
+    comparison = write_views(folder)
+    _print(comparison, folder)
+    return REGRESSED if comparison.verdict and comparison.verdict.regressions else DONE
+
+
+def _compare(options: Options, command: str) -> RunFolder:
+    """Makes a comparison's folder, once nothing is left that could refuse it."""
+    sides = Inputs.at(options.paths), Inputs.at([options.baseline] if options.baseline else [])
+    _check(options, sides)
+    slo = replace(next((run.slo for side in sides for run in side.runs if run.points), Slo()), **options.slo)
+    with tempfile.TemporaryDirectory() as scratch:
+        staged = Path(scratch).resolve()
+        new, old = (
+            [_scored(run, slo) for run in side.runs] + side.imported(staged, slo, options.gpus) for side in sides
+        )
+        runs = list({run.folder.path: run for run in (*new, *old)}.values())
+        gate = Gate([run.folder.path for run in old], options.tolerance) if options.baseline else None
+        if gate:
+            judge(Comparison(runs, gate=gate).series, gate)
+        sizing = replace(sizing_of(runs), **options.sizing)
+        info: dict[str, Any] = {"status": "done", "command": command, "started": now(), "runs": []}
+        folder = RunFolder.create(options.out, "comparison", info | {"slo": asdict(slo), "sizing": asdict(sizing)})
+        if any(staged.iterdir()):
+            shutil.copytree(staged, folder.path / IMPORTED)
+
+    def member(run: Run) -> str:
+        path = run.folder.path
+        return f"{IMPORTED}/{path.name}" if path.parent == staged else os.path.relpath(path, folder.path.resolve())
+
+    gated = {"baseline": list(map(member, old)), "tolerance": gate.tolerance} if gate else {}
+    folder.update(runs=list(map(member, runs)), **gated)
+    return folder
+
+
+def _check(options: Options, sides: tuple[Inputs, Inputs]) -> None:
+    imports = any(side.results for side in sides)
+    if options.gpus and not imports:
+        raise BadInput(Problem("gpus", "it describes another tool's results; a run knows its own.", "remove it."))
+    if imports and options.out and os.path.lexists(Path(options.out, IMPORTED)):
+        raise BadInput(Problem("out", f"{options.out} already has a folder named {IMPORTED}.", "choose another."))
+    if not sides[0].results and all(run.info["status"] == UNREADABLE for run in sides[0].runs):
+        causes = " ".join(run.info["error"].partition("\n")[0] for run in sides[0].runs)
+        raise BadInput(Problem("report", f"there is no run that can be read. {causes}".strip(), "give one."))
+
+
+def _scored(run: Run, slo: Slo) -> Run:
+    try:
+        return run.scored_under(slo)
+    except BadInput as error:
+        return unreadable(run.folder, error)

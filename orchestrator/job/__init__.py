@@ -1,0 +1,1 @@
+"""What is to run, as data: the job, its placement and its plan."""

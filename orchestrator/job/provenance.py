@@ -1,0 +1,58 @@
+"""What run.json says of a run before it starts: what it is, where it runs, and how to repeat it."""
+
+import platform
+import shlex
+import time
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.schema import Config
+from orchestrator.job.job import Job
+
+LIBRARIES = ("pdrun", "hydra-core", "submitit", "httptools", "uvloop", "pandas", "pyarrow", "matplotlib")
+
+
+def command_line(words: list[str]) -> str:
+    """Without out, since a run's folder cannot be used twice."""
+    return shlex.join(["pdrun", *(word for word in words if not word.lstrip("+").startswith("out="))])
+
+
+def now() -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S%z")
+
+
+def describe_run(config: Config, job: Job | None, command: str, varied: list[str]) -> dict[str, Any]:
+    """job is None for a multirun's member that preflight refused. varied holds the overrides that set it apart."""
+    endpoint = job.endpoint if job else None
+    install = job.engine.serving.install if job and job.engine else None
+    simulated = job.simulated if job else config.endpoint is None and config.engine.name == "sim"
+    return {
+        "status": "dry_run" if config.dry_run else "pending",
+        "error": None,
+        "topology": "endpoint" if config.endpoint else config.topology.label,
+        "engine": "endpoint" if config.endpoint else config.engine.name,
+        "model": endpoint.model if endpoint else config.model.name or config.model.path,
+        "hardware": None if config.endpoint else config.hardware.name,
+        "source": "simulated" if simulated else "measured",
+        "gpus": job.gpus if job else None,
+        "workload": job.material.description if job and job.material else None,
+        "first_token_from": job.engine.first_token_from
+        if job and job.engine and config.topology.disaggregated
+        else None,
+        "varied": varied,
+        "command": command,
+        "working_directory": str(Path.cwd()),
+        "serve": bool(job and job.serve),
+        "warnings": job.warnings if job else [],
+        "started": now(),
+        "hosts": [platform.node()],
+        "versions": {
+            **{name: metadata.version(name) for name in LIBRARIES},
+            "python": platform.python_version(),
+            "system": f"{platform.system()} {platform.release()} {platform.machine()}",
+            **(install.versions if install else {}),
+        },
+        "config": asdict(config),
+    }

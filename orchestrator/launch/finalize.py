@@ -1,0 +1,122 @@
+"""Once a batch's agents are gone: waits for their files, and records what they had no chance to."""
+
+import contextlib
+import os
+import shutil
+import time
+from pathlib import Path
+
+from engines.problems import BadInput
+from orchestrator.job.channel import ONLY_BATCH, jobs_folder, refresh
+from orchestrator.job.provenance import now
+from orchestrator.launch.submission import UNFINISHED, Submission
+from orchestrator.node.logs import diagnose, tail
+from orchestrator.slurm.inside import describe_end
+from sweeps.store.multirun import ON_REQUEST, UNDER_WAY, close_multirun, has_report, info_if_readable
+from sweeps.store.run_folder import RunFolder
+
+LATE_FILES_S = 90  # NFS may cache a file's attributes for 60 s
+AFTER_KILL_S = 5
+OTHER_SHELL_S = 60
+POLL_S = 0.1
+
+
+def settle(submission: Submission) -> None:
+    """Any shell may call it, and several at once."""
+    channel, root = submission.channel, submission.root
+    concluded = _await_files(submission)
+    submission.progress = channel.progress() or submission.progress
+    try:
+        (channel.path / "settling").mkdir()
+    except (FileExistsError, FileNotFoundError):
+        deadline = time.monotonic() + OTHER_SHELL_S
+        while (
+            channel.path.exists() and _age_s(channel.path / "settling") < OTHER_SHELL_S and time.monotonic() < deadline
+        ):
+            time.sleep(POLL_S)
+        if not channel.path.exists():
+            return
+    except OSError:  # a full disk
+        pass
+    (channel.path / "reserve").unlink(missing_ok=True)
+    cut_short = [folder for folder in submission.folders if info_if_readable(folder)["status"] in UNDER_WAY]
+    for folder in cut_short:
+        folder.update(ended=now(), **_fate(submission))
+    last = [path for path in jobs_folder(root).iterdir() if path != channel.path] == []
+    stale = cut_short if concluded else cut_short or [submission.folders[submission.progress.run]]
+    if last and submission.folders != [root]:
+        close_multirun(root)
+        if stale or channel.path.name != ONLY_BATCH:  # jobs side by side may each have missed the other's last points
+            stale = [*stale, root]
+    try:
+        for folder in stale:
+            _write_views(folder)
+    finally:  # or a report that cannot be written would break every later status and resume
+        shutil.rmtree(jobs_folder(root) if last else channel.path, ignore_errors=True)
+
+
+def _await_files(submission: Submission) -> bool:
+    """Whether the lead agent got to its end."""
+    job, channel = submission.slurm, submission.channel
+    by_itself = bool(job and (job.state == "COMPLETED" or (job.state, job.exit_status) == ("FAILED", UNFINISHED)))
+    never_began = not submission.progress.at and not submission.folders[0].log_file("slurm").exists()
+    began, on_this_node = time.monotonic(), not submission.handle.slurm_job
+    while channel.path.exists():
+        sizes = channel.read("ended")
+        if sizes is not None and all(_size(submission.root.path / name) == size for name, size in sizes.items()):
+            return True
+        limit_s = 0 if on_this_node else LATE_FILES_S if by_itself or sizes else 0 if never_began else AFTER_KILL_S
+        if time.monotonic() - began >= limit_s or _has_changed_since_end(submission):
+            break
+        time.sleep(POLL_S)
+    return False
+
+
+def _has_changed_since_end(submission: Submission) -> bool:
+    """Files that differ long after the end are not late: someone has rebuilt the report."""
+    return (
+        submission.channel.read("ended") is not None and _age_s(submission.channel.path / "ended.json") > LATE_FILES_S
+    )
+
+
+def _fate(submission: Submission) -> dict[str, str]:
+    job, job_id, first = submission.slurm, submission.handle.slurm_job, submission.folders[0]
+    if submission.channel.stop_requested():
+        return {"status": "interrupted", "stopped_by": ON_REQUEST}
+    if job and (cause := describe_end(job_id or "", job)):
+        return {"status": "interrupted", "stopped_by": cause}
+    what = "died" if submission.progress.at else "never started"
+    how = (
+        f" (Slurm job {job_id}{f' is {job.state}' if job else ' has left the queue'})"
+        if submission.handle.script
+        else ""
+    )
+    log = first.log_file("slurm" if job_id else "agent")
+    lines = [line for path in (*submission.channel.path.glob("*_log.err"), log) for line in tail(path)]
+    error = diagnose(f"The node agent {what}{how}.", lines, log)
+    if job_id and not log.exists():
+        error += "\n  Fix: the job wrote nothing there; set out to a folder that the compute nodes share."
+    return {"status": "failed", "error": error}
+
+
+def _write_views(folder: RunFolder) -> None:
+    with contextlib.suppress(BadInput):  # whoever reads the folder next is told
+        if has_report(folder):
+            from orchestrator.commands.report import write_views
+
+            write_views(folder)
+
+
+def _size(file: Path) -> int | None:
+    with contextlib.suppress(OSError):
+        refresh(file.parent)
+        with file.open("rb") as opened:  # unlike stat, opening asks the server
+            return opened.seek(0, os.SEEK_END)
+    return None
+
+
+def _age_s(path: Path) -> float:
+    try:
+        return time.time() - path.stat().st_mtime
+    except OSError:
+        return 0

@@ -1,0 +1,153 @@
+"""Carries out runs that have passed preflight and have their folders: submits them, follows them, and concludes."""
+
+import os
+import shlex
+import signal
+import time
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from engines.problems import BadInput, Problem
+from orchestrator import display
+from orchestrator.exit_status import DONE, FAILED, INVALID
+from orchestrator.facts import hub
+from orchestrator.interrupts import Interrupts
+from orchestrator.job.batch import Batch, Run, Sequel
+from orchestrator.job.channel import ONLY_BATCH, SWEEPING, Channel, jobs_folder
+from orchestrator.job.job import Job
+from orchestrator.launch.sharing import split_into_jobs
+from sweeps.store.multirun import PENDING, UNDER_WAY, info_if_readable, members
+from sweeps.store.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from orchestrator.launch.submission import Submission
+
+FOLLOW_S = 0.05
+SWEEP_FOLLOW_S = 0.25  # the client may be sharing this core
+
+
+def with_weights(job: Job) -> Job:
+    """Downloads them once, so that every role is given the same folder, and compute nodes need no network."""
+    model, files = job.config.model, _model_files(job)
+    if files == "none" or job.config.dry_run or hub.needs_no_files(model):
+        return job
+    return job.loading_from(hub.fetch(replace(model, dummy_weights=True) if files == "tokenizer" else model))
+
+
+def batches_of(root: RunFolder, runs: list[Run], sequel: Sequel | None = None) -> list[Batch]:
+    jobs = [runs] if sequel else split_into_jobs(runs)
+    names = [f"{index:04}" for index in range(len(jobs))] if len(jobs) > 1 else [ONLY_BATCH]
+    return [
+        Batch(root, own, Channel(jobs_folder(root) / name), sequel=sequel)
+        for name, own in zip(names, jobs, strict=True)
+    ]
+
+
+def carry_out(root: RunFolder, runs: list[Run], interrupts: Interrupts) -> int:
+    """Returns the exit status. Signals must be deferred."""
+    return conclude(root) if see_through(root, runs, interrupts) else leave(root)
+
+
+def see_through(root: RunFolder, runs: list[Run], interrupts: Interrupts, sequel: Sequel | None = None) -> bool:
+    """False if the work goes on without this terminal."""
+    submissions = _submit(batches_of(root, runs, sequel), interrupts)
+    if runs[0].job.config.launcher.detach and not interrupts.received:
+        return False
+    return _follow(submissions, interrupts)
+
+
+def conclude(root: RunFolder) -> int:
+    infos = [info_if_readable(member) for member in members(root)]
+    if infos[0].get("serve"):
+        display.say(f"Stopped. The logs are in {root.log_file('agent').parent}")
+        return FAILED if infos[0]["status"] == "failed" else DONE
+    from orchestrator.commands.report import print_saved, publish
+
+    if waiting := sum(info["status"] == PENDING for info in infos):
+        display.say(f"{waiting} of the {len(infos)} runs were not started.")
+    if any(info["status"] in (PENDING, "interrupted") for info in infos):
+        display.say(f"To finish: pdrun resume {shlex.quote(str(root.path))}")
+    # Where the job could not write the report, this either does or shows why not.
+    runs = print_saved(root) if root.report_file.exists() else publish(root)
+    if any(run.info["status"] != "done" for run in runs):
+        return FAILED
+    return DONE if all(point.figures["valid"] for run in runs for point in run.points) else INVALID
+
+
+def _submit(batches: list[Batch], interrupts: Interrupts) -> dict["Submission", Batch]:
+    from orchestrator.launch.submit import announce, submit
+    from orchestrator.node.process_tree import identity
+    from orchestrator.slurm.checks import explain_refusal
+    from orchestrator.slurm.commands import SlurmError
+
+    root, launcher = batches[0].root, batches[0].launcher
+    try:
+        jobs_folder(root).mkdir()
+    except FileExistsError:
+        raise BadInput(Problem(str(root.path), "another pdrun is at work on it.", "see `pdrun status`.")) from None
+    terminal = None if launcher.detach or launcher.on_slurm else identity(os.getpid())
+    batches = [replace(batch, terminal=terminal) for batch in batches]
+    submissions = {announce(batch): batch for batch in batches}
+    job_ids: list[str | None] = [None] * (launcher.parallel_jobs or 1)  # each waits for the one that many before it
+    for index, (submission, batch) in enumerate(submissions.items()):
+        try:
+            if interrupts.received:
+                submission.channel.request_stop()
+            else:
+                submit(_with_dummy_models(batch), submission, after=job_ids[index])
+        except (SlurmError, OSError) as error:
+            cause = explain_refusal(error) if isinstance(error, SlurmError) else f"It could not be submitted: {error}"
+            for run in batch.runs:
+                run.folder.update(status="failed", error=str(cause))
+        if submission.handle.process == identity(os.getpid()):
+            submission.handle.process = None
+        job_ids.append(submission.handle.slurm_job or job_ids[index])
+        display.submitted(batch, submission.handle.slurm_job)
+    return submissions
+
+
+def _follow(submissions: dict["Submission", Batch], interrupts: Interrupts) -> bool:
+    """False if the terminal was lost and the jobs go on without it."""
+    from orchestrator.launch.finalize import settle
+    from orchestrator.launch.live import following
+
+    with following(submissions) as view:
+        while submissions:
+            for submission, batch in list(submissions.items()):
+                if not submission.is_alive():
+                    settle(submission)
+                    view.finish(submission)
+                    del submissions[submission]
+                elif interrupts.received == signal.SIGHUP and batch.launcher.on_slurm:
+                    return False
+                elif interrupts.received:
+                    submission.stop()
+            view.show()
+            busy = any(submission.progress.stage == SWEEPING for submission in submissions)
+            time.sleep(SWEEP_FOLLOW_S if busy else FOLLOW_S * bool(submissions))
+    return True
+
+
+def leave(root: RunFolder) -> int:
+    infos = [member.info() for member in members(root)]
+    failures = [info["error"] for info in infos if info["status"] == "failed" and info["error"]]
+    for failure in dict.fromkeys(failures):
+        display.failure(f"Error: {failure}")
+    if not failures or any(info["status"] in (PENDING, *UNDER_WAY) for info in infos):
+        display.say("The run goes on without this terminal. `pdrun status`, `logs` and `stop` take its folder:")
+    display.say(str(root.path))
+    return FAILED if failures else DONE
+
+
+def _model_files(job: Job) -> str:
+    return job.engine.needs(job.config.engine).model_files if job.engine else "none"
+
+
+def _with_dummy_models(batch: Batch) -> Batch:
+    def ready(run: Run) -> Run:
+        model, folder = run.job.config.model, batch.channel.path / f"model-{run.deployment}"
+        if _model_files(run.job) == "none" or not hub.needs_no_files(model):
+            return run
+        return replace(run, job=run.job.loading_from(hub.write_dummy_model(model, folder)))
+
+    return replace(batch, runs=list(map(ready, batch.runs)))

@@ -1,0 +1,1 @@
+"""One node's processes, ports and GPUs."""

@@ -1,0 +1,30 @@
+"""What a node's processes leave behind them, outside the process table."""
+
+import contextlib
+import shutil
+import subprocess
+from collections.abc import Sequence
+
+from orchestrator.node.shared_memory import Leftovers
+
+CLEANUP_TIMEOUT_S = 10
+
+
+class Remains:
+    """The keeper and the agent each have one, since either may be killed."""
+
+    def __init__(self, scratch: str) -> None:
+        self._scratch, self._leftovers = scratch, Leftovers()
+        self._commands: list[Sequence[str]] = []
+
+    def note(self, ipc_keys: Sequence[int], shm_patterns: Sequence[str], cleanup: Sequence[str]) -> None:
+        self._leftovers.note(ipc_keys, shm_patterns)
+        if cleanup:
+            self._commands.append(cleanup)
+
+    def remove(self) -> None:
+        for command in self._commands:
+            with contextlib.suppress(OSError, subprocess.SubprocessError):
+                subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=CLEANUP_TIMEOUT_S)
+        self._leftovers.remove()
+        shutil.rmtree(self._scratch, ignore_errors=True)

@@ -1,0 +1,153 @@
+"""One node's part in a deployment. The lead agent calls these methods on its own node, and on others over a link."""
+
+import contextlib
+import itertools
+import os
+import socket
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from engines.process import Device, NodeBinding, Process
+from orchestrator.facts.gpus import detect_gpus, find_gpu, indices_of
+from orchestrator.masking import mask_file
+from orchestrator.node import environment, gpu_claims, logs, ports
+from orchestrator.node.addresses import Address, named_address
+from orchestrator.node.supervisor import Keeper, Report
+
+REACH_TIMEOUT_S = 5
+
+
+@dataclass(frozen=True)
+class NodeFacts:
+    name: str
+    address: Address
+    granted: tuple[Device, ...]
+    """The GPUs that Slurm gave the job here."""
+    locked_memory: int | None
+
+
+@dataclass(frozen=True)
+class Claim:
+    devices: list[Device]
+    gpu_name: str | None = None
+    passed_over: Sequence[str] = ()
+
+
+class Node:
+    def __init__(self, name: str, address: Address) -> None:
+        words = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace("NoDevFiles", "").split(",")
+        granted = tuple(int(word) if word.isdigit() else word for word in words if word)
+        self.facts = NodeFacts(name, address, granted, environment.locked_memory_limit())
+        self._held = contextlib.ExitStack()
+        self._keeper: Keeper | None = None
+        self._logs: list[Path] = []
+
+    def listen(self) -> int:
+        """For the others to prove that they reach this node, until close()."""
+        return int(self._held.enter_context(ports.listen(self.facts.address.host)).getsockname()[1])
+
+    def first_unreachable(self, peers: Mapping[str, tuple[str, int]]) -> tuple[str, str] | None:
+        for name, address in peers.items():
+            try:
+                socket.create_connection(address, REACH_TIMEOUT_S).close()
+            except OSError as error:
+                return name, error.strerror or str(error)
+        return None
+
+    def claim_gpus(self, pool: Sequence[Device] | None, fractions: Sequence[float], as_indices: bool) -> Claim:
+        """From the pool, or else from all that there are. Raises Busy."""
+        gpus = detect_gpus(even_if_hidden=True)
+        pool = [gpu.index for gpu in gpus] if pool is None else pool
+        devices, passed_over = gpu_claims.claim(pool, fractions, gpus, self._held)
+        first = find_gpu(devices[0], gpus)
+        if as_indices:
+            devices = indices_of(devices, gpus)
+        return Claim(devices, first.name if first else None, passed_over)
+
+    def reserve(self, port_count: int, avoid: int | None) -> NodeBinding:
+        address = self.facts.address
+        first = self._held.enter_context(ports.reserve(address.host, port_count, ports.ephemeral_range(), avoid))
+        scratch = tempfile.TemporaryDirectory(prefix="pdrun-", dir=environment.LOCAL_DISK, ignore_cleanup_errors=True)
+        return NodeBinding(address.host, first, self._held.enter_context(scratch), address.interface, named_address())
+
+    def open(
+        self,
+        binding: NodeBinding,
+        hosts: list[str],
+        aliases: list[str],
+        on_slurm: bool,
+        api_key_env: str | None,
+        stall_timeout_s: float,
+    ) -> int:
+        """Returns the keeper's pid."""
+        env = environment.inherited(os.environ, binding, hosts, aliases, on_slurm, api_key_env)
+        self._keeper = Keeper(binding.scratch, env, stall_timeout_s)
+        return self._keeper.pid
+
+    def start(self, process: Process, log: Path) -> int | None:
+        """Returns a port of its that is already taken, if any: that listener's health would pass for its own."""
+        assert self._keeper
+        everywhere = ports.everywhere(self.facts.address.host)
+        if taken := next((port for port in process.ports if not ports.is_free(everywhere, port)), None):
+            return taken
+        log.parent.mkdir(exist_ok=True)
+        _set_aside(log)
+        if str(own_logs := log.with_suffix("")) in process.env.values():
+            _set_aside(own_logs)
+            own_logs.mkdir()
+        self._logs.append(log)
+        self._keeper.start(process, log)
+        return None
+
+    def watch_health(self, process: Process) -> None:
+        assert self._keeper
+        self._keeper.watch_health(process)
+
+    def report(self) -> Report:
+        return self._keeper.report() if self._keeper else Report()
+
+    # A log is read where it is written: a shared file system may show it late.
+    def tail(self, log: Path, size: int) -> list[str]:
+        return logs.tail(log, size)
+
+    def count_in_log(self, log: Path, patterns: Mapping[str, str]) -> dict[str, float]:
+        return logs.count_in_log(log, patterns)
+
+    def cpu_s(self, pids: Mapping[str, int]) -> dict[str, float]:
+        seconds = {}
+        for name, pid in pids.items():
+            with contextlib.suppress(psutil.Error):
+                seconds[name] = sum(psutil.Process(pid).cpu_times()[:2])
+        return seconds
+
+    def gpu_samples(self, devices: Mapping[str, Sequence[Device]]) -> dict[str, list[dict[str, Any]]]:
+        from orchestrator.facts import nvml
+
+        return {name: nvml.sample(own) for name, own in devices.items()}
+
+    def begin_close(self) -> None:
+        if self._keeper:
+            self._keeper.begin_close()
+
+    def close(self) -> None:
+        """Ends every process, and gives up the ports and GPUs."""
+        keeper, self._keeper = self._keeper, None
+        if keeper:
+            keeper.close()
+        while self._logs:
+            for file in logs.log_files(self._logs.pop()):
+                mask_file(file)
+        self._held.close()
+
+
+def _set_aside(log: Path) -> None:
+    """An earlier attempt's lines must not be taken for this one's."""
+    if log.exists():
+        suffix = "" if log.is_dir() else ".log"
+        names = (f"{log.name.removesuffix(suffix)}.attempt{number}{suffix}" for number in itertools.count(1))
+        log.rename(next(path for path in map(log.with_name, names) if not path.exists()))

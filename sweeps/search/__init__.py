@@ -1,0 +1,1 @@
+"""Which load comes next, and the capacity that the points show."""

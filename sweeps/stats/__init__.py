@@ -1,0 +1,1 @@
+"""From requests to a point's figures and their intervals."""

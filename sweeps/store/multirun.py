@@ -1,0 +1,45 @@
+"""A run's or a multirun's folder, as its status moves on."""
+
+from typing import Any
+
+from engines.problems import BadInput
+from sweeps.store.run_folder import RunFolder
+
+PENDING = "pending"
+UNDER_WAY = ("queued", "starting", "running")
+ON_REQUEST = "It was stopped on request."
+
+
+def create_members(root: RunFolder) -> None:
+    """The multirun's run.json holds them all until each has its folder, so that a kill in between loses none."""
+    info = root.info()
+    if "planned" in info:
+        planned = info.pop("planned")
+        for name, member in planned.items():
+            if not RunFolder(root.path / name).info_file.exists():
+                RunFolder.create(root.path / name, name, member)
+        root.replace(info | {"runs": list(planned)})
+
+
+def members(root: RunFolder) -> list[RunFolder]:
+    """A single run is its own only member."""
+    info = root.info()
+    return [RunFolder(root.path / name) for name in info["runs"]] if "runs" in info else [root]
+
+
+def info_if_readable(folder: RunFolder) -> dict[str, Any]:
+    try:
+        return folder.info()
+    except BadInput as error:
+        return {"status": "unreadable", "error": error.problems[0].cause}
+
+
+def close_multirun(root: RunFolder) -> None:
+    """It is done once every run has had its turn, whether or not each went well."""
+    statuses = {info_if_readable(member)["status"] for member in members(root)}
+    unfinished = statuses & {PENDING, "interrupted"}
+    root.update(status="running" if statuses & set(UNDER_WAY) else "interrupted" if unfinished else "done")
+
+
+def has_report(folder: RunFolder) -> bool:
+    return not folder.info().get("serve")

@@ -1,0 +1,278 @@
+"""A run's measurements in its folder. points.json and requests.parquet are the record; summary.csv is a view."""
+
+import contextlib
+import csv
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from engines.problems import BadInput, Problem
+from engines.settings import limit_problems
+from sweeps.audits.evidence import Audit, Counters
+from sweeps.phases import scored
+from sweeps.search.capacity import Capacity, capacity
+from sweeps.search.levels import by_level, tells
+from sweeps.settings import Slo
+from sweeps.stats.error_bands import ERRORS
+from sweeps.stats.metrics import BOUNDED, STATISTICS, Figures
+from sweeps.stats.pooling import POOLED_COLUMNS, pool
+from sweeps.store.request_file import REQUEST_SCHEMA as REQUEST_SCHEMA
+from sweeps.store.request_file import check_requests, last_point, read_requests, write_requests
+from sweeps.store.request_file import request_table as request_table
+from sweeps.store.run_folder import RunFolder, read_json, replacing, write_json
+
+UNREADABLE = "unreadable"
+NOT_STARTED = ("pending", "queued")
+_FORMULA = re.compile(r"^(?=[\t\r])|(^|[;\t\r\n])(?=\s*[=+@-])")
+IDENTITY = ("topology", "engine", "model", "source", "gpus")
+CONTRACT_FIGURES = (
+    *("concurrency", "rate", "requests", "errors"),
+    *(f"{latency}_ms_{statistic}" for latency in ("ttft", "tpot", "itl", "e2e") for statistic in STATISTICS),
+    *("output_tok_s", "output_tok_s_per_gpu", "goodput_req_s", "valid", "flags"),
+)
+SUMMARY_COLUMNS = (
+    *IDENTITY,
+    *CONTRACT_FIGURES,
+    *("goodput_req_s_per_gpu", "slo_attainment", "req_s", "output_tok_s_per_user"),
+    *(f"{latency}_ms_{statistic}" for latency in ("first_gap", "send_delay") for statistic in STATISTICS),
+    *("steady_requests", "steady_duration_s", "steady_req_s", "steady_output_tok_s", "steady_goodput_req_s"),
+    *(f"steady_{latency}_ms_{statistic}" for latency in ("ttft", "tpot") for statistic in STATISTICS),
+    *("input_tokens_mean", "output_tokens_mean", "tokens_per_chunk", "peak_concurrency"),
+    *("speed", "ramp_s", "clients", "duration_s", "point", "run"),
+)
+LATER_COLUMNS = (
+    *("repeat", "p99_reliable", "served_share", "slo_scale", "slo_scale_typical", *ERRORS),
+    *(f"{name}_{side}" for name in BOUNDED for side in ("low", "high")),
+)
+"""Left out when every point was written before they existed, so that an old summary is rebuilt as it was."""
+_INFO_KINDS: dict[str, Any] = {"topology": str, "status": str, "gpus": int | None, "versions": dict}
+_INFO_KINDS |= dict.fromkeys(("hosts", "warnings", "varied"), list)
+_PROCESS_KINDS = {"gpus": list, "argv": list, "env": dict}
+_FIGURE_KINDS = {"flags": str, "point": int, "requests": int, "errors": int}
+
+
+@dataclass(frozen=True)
+class Point:
+    figures: Figures
+    audits: list[Audit]
+    counters: Counters
+    """How far the engine's counters moved during the measured requests."""
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: RunFolder
+    info: dict[str, Any]
+    slo: Slo
+    points: list[Point] = field(default_factory=list)
+    processes: list[dict[str, Any]] = field(default_factory=list)
+
+    def rows(self) -> list[Figures]:
+        identity = {key: self.info[key] for key in IDENTITY}
+        return [identity | point.figures | {"run": self.folder.path.name} for point in self.points]
+
+    def level_rows(self) -> list[Figures]:
+        """A row per load level, in order of load, with its repeats pooled. `points` lists those that it stands for."""
+        return [dict(row) for row in self._level_rows]
+
+    @cached_property
+    def _level_rows(self) -> list[Figures]:
+        rows = []
+        for tries in by_level(self.rows()).values():
+            # A point that did not measure the server must not spoil a repeat that did.
+            tries = [row for row in tries if tells(row, self.slo)] or tries
+            repeats = [(row, self.measured(row["point"], POOLED_COLUMNS)) for row in tries] if len(tries) > 1 else []
+            pooled = pool(repeats, self.info["gpus"], self.slo) if repeats else tries[0]
+            rows.append(pooled | {"points": [row["point"] for row in tries]})
+        return rows
+
+    def capacity(self) -> Capacity:
+        return capacity(self.level_rows(), self.slo, self.info["gpus"])
+
+    def requests(self, columns: list[str] | None = None, point: int | None = None) -> pd.DataFrame:
+        """Of one finished point, or of all. `error` is categorical: a million messages would outweigh all the rest."""
+        if not self.points or self.info.get("summary_only"):
+            return REQUEST_SCHEMA.empty_table().select(columns or REQUEST_SCHEMA.names).to_pandas()
+        wanted = [figures["point"] for figures in self.rows()] if point is None else [point]
+        return read_requests(self.folder.requests_file, columns, wanted)
+
+    def measured(self, point: int, columns: list[str] | None = None) -> pd.DataFrame:
+        """A point's requests without its warm-up, in order of start."""
+        return read_requests(self.folder.requests_file, columns, [point], warmup=False)
+
+    def scored_under(self, slo: Slo) -> "Run":
+        if slo == self.slo:
+            return self
+        if self.info.get("summary_only"):  # another tool's, with no requests to score
+            return replace(self, slo=slo)
+        points = [
+            replace(point, figures=scored(point.figures, measured, self.info["gpus"], slo))
+            for point in self.points
+            for measured in [self.measured(point.figures["point"], POOLED_COLUMNS)]
+        ]
+        return replace(self, slo=slo, points=points)
+
+
+class ResultWriter:
+    """Adds points to a run folder, after any that it already has."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._run = run = load_run(folder)
+        self.elapsed_s = 0.0
+        """When the last request of the earlier points ended."""
+        if not run.points:
+            folder.requests_file.unlink(missing_ok=True)
+            return
+        # A kill can fall between any two of the writes in add.
+        last = run.requests(["start_s", "duration_s"], point=len(run.points) - 1)
+        self.elapsed_s = float((last.start_s + last.duration_s).to_numpy().max(initial=0))
+        if last_point(folder.requests_file) >= len(run.points):
+            write_requests(folder.requests_file, len(run.points), [])
+        write_summary(folder.summary_file, [run])
+
+    @property
+    def figures(self) -> list[Figures]:
+        return [point.figures for point in self._run.points]
+
+    def add(self, point: Point, requests: Sequence[pd.DataFrame]) -> None:
+        """Requests go first: a point exists once points.json lists it."""
+        folder = self._run.folder
+        write_requests(folder.requests_file, len(self._run.points), requests)
+        self._run.points.append(point)
+        write_json(folder.points_file, [asdict(point) for point in self._run.points])
+        write_summary(folder.summary_file, [self._run])
+
+
+def load_runs(path: Path, tolerant: bool = False) -> Iterator[Run]:
+    """The run in this folder, or those of a multirun or a comparison.
+
+    A damaged member comes as a run with no points, the status UNREADABLE and an error that names the file. If
+    tolerant, so does this folder itself.
+    """
+    folder = RunFolder(path.resolve())
+    try:
+        info = folder.info()
+        if "runs" not in info:
+            yield load_run(folder)
+            return
+        with _reading(folder.info_file):
+            if not isinstance(info["runs"], list):
+                raise TypeError("its runs are not a list")
+            members = [RunFolder((folder.path / member).resolve()) for member in info["runs"]]
+            slo = _slo(info["slo"]) if "slo" in info else None
+    except BadInput as error:
+        if not tolerant:
+            raise
+        yield unreadable(folder, error)
+        return
+    for member in members:
+        try:
+            run = load_run(member)
+            yield run.scored_under(slo) if slo else run
+        except BadInput as error:
+            yield replace(unreadable(member, error), slo=slo) if slo else unreadable(member, error)
+
+
+def load_run(folder: RunFolder) -> Run:
+    info = folder.info()
+    with _reading(folder.info_file):
+        if info["status"] in NOT_STARTED:
+            info = _blank_info(folder) | info
+        _require(info, (*IDENTITY, "status", "error", "command", "started", "hosts", "versions"), _INFO_KINDS)
+        run = Run(folder, info, _slo(info["config"]["slo"]))
+    if folder.plan_file.exists():
+        with _reading(folder.plan_file):
+            for process in read_json(folder.plan_file)["processes"]:
+                _require(process, ("name", "role", "node", "gpus", "argv", "env"), _PROCESS_KINDS)
+                run.processes.append(process)
+    # A finished sweep's summary must not be rebuilt from nothing.
+    if folder.points_file.exists() or (info["status"] == "done" and info.get("workload")):
+        with _reading(folder.points_file):
+            run.points.extend(_points(read_json(folder.points_file)))
+    if any(point.counters for point in run.points):  # the bottleneck rules read them beside these settings
+        with _reading(folder.info_file):
+            _require(info["config"], ("topology", "engine", "hardware", "model"), {})
+    if run.points and not info.get("summary_only"):
+        check_requests(folder.requests_file, POOLED_COLUMNS, run.rows())
+    return run
+
+
+def unreadable(folder: RunFolder, error: BadInput) -> Run:
+    """What stands for a damaged run among others. It keeps what run.json still tells."""
+    info, slo = _blank_info(folder), Slo()
+    with contextlib.suppress(BadInput), _reading(folder.info_file):
+        known = folder.info()
+        slo = _slo(known["config"]["slo"])
+        info |= {key: value for key, value in known.items() if _fits(info, key, value)}
+    return Run(folder, info | {"status": UNREADABLE, "error": str(error)}, slo)
+
+
+def _fits(blank: dict[str, Any], key: str, value: Any) -> bool:
+    return isinstance(value, _INFO_KINDS.get(key, object if blank.get(key) is None else type(blank[key])))
+
+
+def _blank_info(folder: RunFolder) -> dict[str, Any]:
+    texts = dict.fromkeys(("engine", "model", "source", "command", "started"), "")
+    empty: dict[str, Any] = {"gpus": None, "error": None, "hosts": [], "versions": {}}
+    return texts | empty | {"topology": folder.path.name, "config": {"slo": asdict(Slo())}}
+
+
+def _points(content: Any) -> Iterator[Point]:
+    if not isinstance(content, list):
+        raise TypeError("it is not a list of points")
+    for point in content:
+        _require(point, ("figures", "audits", "counters"), {"counters": dict})
+        figures = point["figures"]
+        _require(figures, (*CONTRACT_FIGURES, "point", "slo_attainment"), _FIGURE_KINDS)
+        if any(isinstance(value, str | list | dict) for key, value in figures.items() if key != "flags"):
+            raise TypeError("a figure is not a number")
+        yield Point(figures, [Audit(**audit) for audit in point["audits"]], point["counters"])
+
+
+def _slo(fields: dict[str, Any]) -> Slo:
+    slo = Slo(**{key: float(value) for key, value in fields.items()})
+    if any(limit_problems(slo)):
+        raise ValueError("its SLO is out of range")
+    return slo
+
+
+def _require(content: dict[str, Any], keys: Iterable[str], kinds: dict[str, Any]) -> None:
+    for key in keys:
+        if key not in content:
+            raise KeyError(key)
+    for key, kind in kinds.items():
+        if key in content and not isinstance(content[key], kind):
+            raise TypeError(f"'{key}' is of the wrong kind")
+
+
+@contextlib.contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+        raise BadInput(
+            Problem(str(file), f"not as pdrun wrote it: {cause}.", "restore it, or repeat the run.")
+        ) from None
+
+
+def write_summary(path: Path, runs: Iterable[Run]) -> None:
+    rows = [row for run in runs for row in run.rows()]
+    old = rows and not any(column in row for row in rows for column in LATER_COLUMNS)
+    columns = SUMMARY_COLUMNS if old else (*SUMMARY_COLUMNS, *LATER_COLUMNS)
+    with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(columns)
+        writer.writerows([csv_cell(row.get(column)) for column in columns] for row in rows)
+
+
+def csv_cell(value: Any) -> Any:
+    """Text that a spreadsheet would run as a formula gets a ' in front, also after a mark that may split a cell."""
+    if isinstance(value, float):
+        return round(value, 6)
+    return _FORMULA.sub(r"\g<0>'", value) if isinstance(value, str) else value

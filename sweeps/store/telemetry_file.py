@@ -1,0 +1,59 @@
+"""telemetry.parquet: a row per sampled value. docs/telemetry.md lists the metrics."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from engines.problems import BadInput, Problem
+from sweeps.store.run_folder import RunFolder, replacing
+
+_NAME = pa.dictionary(pa.int32(), pa.string())
+SCHEMA = pa.schema(
+    {"point": pa.int64(), "time_s": pa.float64()}
+    | dict.fromkeys(("worker", "role", "metric"), _NAME)
+    | {"value": pa.float64(), "gpu": _NAME}
+)
+
+
+class Reading(NamedTuple):
+    time_s: float
+    """From the start of the point's measured requests."""
+    worker: str
+    role: str
+    metric: str
+    value: float
+    gpu: str | None = None
+
+
+def telemetry_file(folder: RunFolder) -> Path:
+    return folder.path / "telemetry.parquet"
+
+
+def save_telemetry(folder: RunFolder, point: int, readings: Iterable[Reading]) -> None:
+    """Keeps the other points' rows, and replaces those of an earlier attempt at this one."""
+    if not (rows := [{"point": point, **reading._asdict()} for reading in readings]):
+        return
+    file = telemetry_file(folder)
+    try:
+        tables = [pq.read_table(file, schema=SCHEMA, filters=[("point", "!=", point)], use_threads=False)]
+    except (OSError, pa.ArrowException):  # there is none yet; and a damaged one must not end a sweep
+        tables = []
+    with replacing(file) as scratch:
+        pq.write_table(pa.concat_tables([*tables, pa.Table.from_pylist(rows, SCHEMA)]), scratch)
+
+
+def load_telemetry(folder: RunFolder, point: int | None = None) -> pd.DataFrame:
+    """Of one point, or of all. It has the columns and no rows if nothing was sampled."""
+    file = telemetry_file(folder)
+    if not file.exists():
+        return SCHEMA.empty_table().to_pandas()
+    try:
+        table = pq.read_table(file, columns=SCHEMA.names, filters=None if point is None else [("point", "=", point)])
+        return table.cast(SCHEMA).to_pandas()
+    except (OSError, pa.ArrowException):
+        cause = "cannot be read: it is damaged, or not pdrun's."
+        raise BadInput(Problem(str(file), cause, "restore it, or delete it to do without the timelines.")) from None

@@ -1,0 +1,146 @@
+"""Real Dynamo: its frontend, discovery and mockers, its parsers, and its workers over real vLLM on the CPU."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+
+from engines.topology import ROLES
+from orchestrator.facts import hub
+from tests.conftest import require
+from tests.rigs.command import ROOT
+from tests.rigs.grids import ROOMY, engine_commands, parsed
+from tests.rigs.isolation import isolated_pdrun
+from tests.rigs.planning import job_for
+
+pytestmark = pytest.mark.engine
+MOCKERS = ("engine=dynamo", "engine.backend=mocker", "model=llama8b", "model.dummy_weights=true")
+SWEEP = ("workload.isl=128", "workload.osl=8", "load.concurrency=[4]", "load.requests=24")
+UNCHECKED = "engine.check_arguments=false"
+TOPOLOGIES = ("agg", "2p-tp4_2d-tp4", "1p-tp8_1d-tp16", "1p-tp2-dp4_1d-dp16")
+
+
+@pytest.fixture(scope="module")
+def python():
+    found = shutil.which(os.environ.get("PDRUN_TEST_DYNAMO_PYTHON") or ROOT / ".venv-dynamo/bin/python")
+    return require(found, "needs real Dynamo: run tests/rigs/install/dynamo")
+
+
+@pytest.fixture
+def services(monkeypatch):
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
+    require(shutil.which("etcd") and shutil.which("nats-server"), "needs apt-get install etcd-server nats-server")
+
+
+@pytest.fixture
+def pdrun(tmp_path):
+    with isolated_pdrun(tmp_path) as command:  # Dynamo's event publishers listen on every address
+        yield command
+
+
+def outcomes(point):
+    return {audit["name"]: audit["outcome"] for audit in point["audits"]}
+
+
+def served(run):
+    """Each mocker's requests in the only point."""
+    (row,), (point,) = run.summary(), run.json("points.json")
+    assert (row["source"], row["errors"], row["output_tokens_mean"]) == ("simulated", "0", "8.0")
+    workers = (worker for role in ROLES for worker in point["counters"].get(role, {}).items())
+    return {name: counters["requests"] for name, counters in workers}
+
+
+def test_the_frontend_serves_a_sweep_from_mockers_that_it_finds_in_files(pdrun, python):
+    run = pdrun.run(*MOCKERS, f"engine.python={python}", "topology=2p2d", *SWEEP)
+    assert served(run) == dict.fromkeys(("prefill-0", "prefill-1", "decode-0", "decode-1"), 12)
+    assert outcomes(run.json("points.json")[0])["kv_transfer"] == "unknown"  # the mocker moves none
+    hops = re.findall(r"route request completed.* worker_id=(\d+)", (run.folder / "logs/router.log").read_text())
+    warmed = {frozenset(hops[start : start + 2]) for start in range(0, 8, 2)}
+    assert len(warmed) == 4  # round robin alone would keep to two of the pairs
+
+
+def test_the_baseline_of_a_model_in_a_folder_with_kv_aware_routing_over_etcd_and_nats(pdrun, python, services):
+    folder = hub.write_dummy_model(job_for(f"{ROOMY} model=tiny").config.model, Path.cwd() / "model")
+    chosen = ("engine.discovery=etcd", "engine.nats=true", "engine.routing=kv_aware", "workload.api=chat")
+    run = pdrun.run(
+        *MOCKERS, f"engine.python={python}", "topology=2agg", f"model.path={folder}", UNCHECKED, *chosen, *SWEEP
+    )
+    assert sum(served(run).values()) == 24
+    assert [run.planned(name)["role"] for name in ("etcd", "nats")] == ["service", "service"]
+
+
+@pytest.mark.slurm
+def test_mockers_on_three_slurm_nodes_meet_through_etcd(slurm, python, services):
+    cluster = ("launcher=slurm", "hardware.gpus_per_node=1", f"engine.python={python}", UNCHECKED)
+    run = slurm.run(*MOCKERS, *cluster, "topology=2p1d", *SWEEP, timeout_s=240)
+    assert served(run) == {"prefill-0": 12, "prefill-1": 12, "decode-0": 24}
+    assert len({run.planned(name)["node"] for name in ("prefill-0", "prefill-1", "decode-0")}) == 3
+    assert run.planned("decode-0")["env"]["ETCD_ENDPOINTS"].startswith("http://10.7")
+
+
+@pytest.mark.slow
+def test_workers_over_real_vllm_transfer_every_prompts_kv(pdrun, python, vllm_python):
+    files = ["*.json", "*.txt", "*.safetensors"]
+    model = huggingface_hub.snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
+    real = ("engine=dynamo", f"engine.python={python}", "hardware=cpu", "model=tiny", f"model.path={model}")
+    chosen = ("engine.routing=kv_aware", "engine.flush_cache=true", "load.concurrency=[2]")
+    run = pdrun.run(*real, "topology=1p1d", *chosen, timeout_s=900)
+    (row,), (point,) = run.summary(), run.json("points.json")
+    assert (row["source"], row["flags"], outcomes(point)["probe"]) == ("measured", "shared_device:warning", "passed")
+    decode = point["counters"]["decode"]["decode-0"]
+    assert (decode["tokens_transferred"], decode["tokens_computed"]) == (128 * int(row["requests"]), 0)
+
+
+def grid(backend, *more):
+    common = f"engine=dynamo engine.backend={backend} model=deepseek_r1"
+    lines = [f"topology={name} engine.routing={how}" for name in TOPOLOGIES for how in ("least_loaded", "kv_aware")]
+    settings = (
+        "topology=agg-tp8 topology.agg.kv_tokens=6400 topology.agg.block_size=64 topology.agg.max_num_seqs=48 "
+        "topology.agg.chunked_prefill=false topology.agg.prefix_caching=false model.kv_dtype=fp8 engine.routing=random"
+    )
+    return engine_commands(*(f"{common} {line}" for line in (*lines, *more, settings)))
+
+
+def read_by_dynamo(python, backend, commands, first=""):
+    """Its parsers must also refuse a mistyped flag, or their accepting would mean nothing."""
+    line = f"engine=dynamo engine.backend={backend} topology=agg topology.agg.args.sead=1 engine.router_args.sead=1"
+    parser = first + job_for(f"{ROOMY} {line}").engine.parser
+    *found, worker, router = parsed(parser, python, commands + engine_commands(line))
+    assert ("unrecognized arguments: --sead" in worker, "unrecognized arguments: --sead" in router) == (True, True)
+    assert [args for args in found if isinstance(args, str)] == []
+    for process, args in zip(commands, found, strict=True):
+        if process.role == "router":
+            assert (args["http_port"], args["conditional_disagg_enabled"]) == (process.ports[0], False)
+    return [(process, args) for process, args in zip(commands, found, strict=True) if process.role != "router"]
+
+
+def test_the_parsers_of_the_frontend_and_the_mocker(python):
+    workers = read_by_dynamo(python, "mocker", grid("mocker"))
+    assert all(args["is_prefill_worker"] == (process.role == "prefill") for process, args in workers)
+    meant = {"num_gpu_blocks": 100, "max_num_seqs": 48, "enable_prefix_caching": False, "enable_chunked_prefill": False}
+    assert workers[-1][1].items() >= meant.items()
+
+
+@pytest.mark.vllm
+def test_the_parser_of_dynamos_vllm_worker(python, vllm_python):
+    commands = grid("vllm", "topology=1p-tp8_1d-dp8-ep8 engine.transfer=mooncake")
+    for process, args in read_by_dynamo(python, "vllm", commands):
+        engine = args["engine_args"]
+        sizes = engine["tensor_parallel_size"] * engine["data_parallel_size"]
+        assert (sizes, args["headless"]) == (len(process.gpus) * engine["nnodes"], process.node_rank > 0)
+        assert args["component"] == ("prefill" if process.role == "prefill" else "backend")
+        assert bool(engine["kv_transfer_config"]) == (process.role != "agg")
+
+
+@pytest.mark.slow
+def test_the_parser_of_dynamos_sglang_worker(python):
+    """SGLang's environment comes first, and Dynamo's is added after it."""
+    sglang = require(shutil.which(ROOT / ".venv-sglang/bin/python"), "needs tests/rigs/install/sglang-cpu")
+    (packages,) = Path(python).parents[1].glob("lib/*/site-packages")
+    commands = grid("sglang", "topology=1p-tp8_1d-dp8-ep8 engine.transfer=mooncake engine.flush_cache=true")
+    for process, args in read_by_dynamo(sglang, "sglang", commands, f"import sys; sys.path.append('{packages}')"):
+        assert args["tp_size"] == len(process.gpus) * args["nnodes"]
+        assert args["disaggregation_mode"] == ("null" if process.role == "agg" else process.role)
