@@ -17,7 +17,7 @@ from tables import row, table, verdict
 
 from engines.sim.scheduler import Limits
 from engines.sim.spec import WorkerSpec
-from sweeps.prediction.cluster import Blueprint
+from sweeps.prediction.cluster import ClusterSpec
 from sweeps.prediction.point import predict_point
 from sweeps.settings import Level, Load, Workload
 from sweeps.traffic.material import Material, load_material
@@ -76,7 +76,7 @@ def ours(material: Material, workers: dict[str, int], speed: float, blocks: int)
     limits = Limits(blocks, BLOCK, SEQS, BATCH_TOKENS)
     specs = {role: WorkerSpec("", 2**20, 1, 1, 1, True, limits, LinearCosts(role)) for role in workers}
     load = Load([1], warmup_per_user=0, timeout_s=1e9, idle_timeout_s=1e9)
-    return predict_point(Blueprint(specs, workers, 0, "round_robin"), material, load, Level(speed=speed)).measured
+    return predict_point(ClusterSpec(specs, workers, 0, "round_robin"), material, load, Level(speed=speed)).measured
 
 
 def theirs(folder: Path, workers: dict[str, int], speed: float, blocks: int) -> pd.DataFrame:

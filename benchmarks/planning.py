@@ -17,18 +17,18 @@ from engines.sim.cost import CostModel
 from engines.sim.cost_constants import constants_for
 from engines.topology import Topology
 from orchestrator.config.compose import Composer
-from orchestrator.preflight.auto import settle
+from orchestrator.preflight.auto import resolve_auto
 from orchestrator.preflight.checks import preflight
 from orchestrator.preflight.fit import fit_problems
 from sweeps.calibration.refit import TERMS
 from sweeps.phases import measured_phase
 from sweeps.planner.belief import Measurement
-from sweeps.planner.curves import Question
-from sweeps.planner.layouts import Layout
+from sweeps.planner.curves import PlannerInput
+from sweeps.planner.layouts import Candidate
 from sweeps.planner.planner import STARTUP_MINUTES, Planner, Trial
 from sweeps.planner.settings import Planning
 from sweeps.prediction.client import Client
-from sweeps.prediction.cluster import Blueprint, Cluster
+from sweeps.prediction.cluster import Cluster, ClusterSpec
 from sweeps.prediction.point import predict_point
 from sweeps.prediction.request import Request
 from sweeps.prediction.traffic import traffic_for
@@ -99,9 +99,9 @@ class Problem:
                 *("load.min_requests=300", "load.seconds_per_rate=30"),
             ]
         )
-        job = preflight(settle(composer, *composer.jobs()[1][0], []).config, [], False, [])
+        job = preflight(resolve_auto(composer, *composer.jobs()[1][0], []).config, [], False, [])
         serving = replace(job.engine.serving, topology=Topology())
-        self.question = Question(serving, job.material, job.config.load, job.config.slo)
+        self.question = PlannerInput(serving, job.material, job.config.load, job.config.slo)
 
         constants = asdict(constants_for(serving.hardware, "vllm"))
         for names in TERMS.values():
@@ -114,40 +114,40 @@ class Problem:
         serving = self.question.serving
         return not any(fit_problems(serving.model, serving.hardware, topology, self.question.material))
 
-    def blueprint(self, layout: Layout, pace: float = 1.0) -> Blueprint:
-        blueprint = Blueprint.of(replace(self._true, topology=layout.topology(Topology())))
+    def cluster_spec(self, layout: Candidate, pace: float = 1.0) -> ClusterSpec:
+        cluster_spec = ClusterSpec.of(replace(self._true, topology=layout.topology(Topology())))
         specs = {
             role: replace(
                 spec,
                 cost=TrueCosts(spec.cost, self._crowding_s, pace),
                 limits=replace(spec.limits, prefill_first=self.prefill_first),
             )
-            for role, spec in blueprint.specs.items()
+            for role, spec in cluster_spec.specs.items()
         }
-        return replace(blueprint, specs=specs)
+        return replace(cluster_spec, specs=specs)
 
     def measure(self, trial: Trial) -> Measurement:
         """The search that a real run makes."""
         question, rows, minutes = self.question, [], STARTUP_MINUTES
         random = np.random.default_rng([self.seed, *describe(trial.layout).encode()])
-        blueprint = self.blueprint(trial.layout, math.exp(random.normal(0, RUN_TO_RUN_NOISE)))
+        cluster_spec = self.cluster_spec(trial.layout, math.exp(random.normal(0, RUN_TO_RUN_NOISE)))
         while level := next_level(trial.load, question.slo, rows):
-            point = predict_point(blueprint, question.material, trial.load, level, question.slo, index=len(rows))
+            point = predict_point(cluster_spec, question.material, trial.load, level, question.slo, index=len(rows))
             rows.append(point.figures)
             minutes += point.end_s / 60
         rows.sort(key=lambda figures: figures["rate"])
         found = capacity(rows, question.slo, trial.layout.gpus)
         return Measurement(trial.layout, found, rows, minutes * trial.layout.gpus)
 
-    def goodput_at(self, layout: Layout, step: int, seed: int) -> float:
+    def goodput_at(self, layout: Candidate, step: int, seed: int) -> float:
         """For each GPU, at GRID**step requests/s for each; 0 where the SLO is missed."""
         question, level = self.question, Level(rate=GRID**step * layout.gpus)
         material = replace(question.material, workload=replace(question.material.workload, seed=seed))
         phase, traffic = measured_phase(question.load, level, None, 1, seed), traffic_for(material, 0)
-        judge = Judge(phase, Cluster(self.blueprint(layout)), partial(traffic.session, 1))
+        judge = Judge(phase, Cluster(self.cluster_spec(layout)), partial(traffic.session, 1))
         return judge.goodput(question.slo) / layout.gpus
 
-    def true_goodput(self, layout: Layout, step: int, stride: int, seed: int) -> tuple[float, int]:
+    def true_goodput(self, layout: Candidate, step: int, stride: int, seed: int) -> tuple[float, int]:
         """And its step, by bisection from that guess."""
         low, high, best, least = -math.inf, math.inf, 0.0, step - LEAST_STEPS
         while high - low > 1 and step > least:
@@ -159,9 +159,9 @@ class Problem:
             stride *= 2
         return best, step
 
-    def exhaustive(self, order: list[Layout], guess: float) -> dict[Layout, float]:
+    def exhaustive(self, order: list[Candidate], guess: float) -> dict[Candidate, float]:
         """The mean over seeds, for every layout that could be the best. Goodput is well below the rate at the limit."""
-        values: dict[Layout, float] = {}
+        values: dict[Candidate, float] = {}
         for layout in order:
             best = max(values.values(), default=0)
             if best and not self.goodput_at(layout, step_of(best), TRUTH_SEEDS[0]):
@@ -177,7 +177,7 @@ def step_of(rate: float) -> int:
     return math.floor(math.log(rate, GRID))
 
 
-def describe(layout: Layout) -> str:
+def describe(layout: Candidate) -> str:
     return " ".join([layout.name, *(str(limit) for kind, _ in layout.teams for limit in kind.limits.values())])
 
 

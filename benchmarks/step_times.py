@@ -18,7 +18,7 @@ from engines.problems import BadInput
 from engines.sim.cost import cost_model
 from orchestrator.config.compose import Composer
 from orchestrator.facts.gpus import detect_gpus
-from orchestrator.preflight.auto import settle
+from orchestrator.preflight.auto import resolve_auto
 from orchestrator.preflight.checks import preflight
 
 # Each is (sequences, tokens already in the KV of each, new tokens of each).
@@ -37,7 +37,7 @@ def main() -> None:
     try:
         composer = Composer(["topology=agg", "engine=vllm", "dry_run=true", *options.overrides])
         _, [(overrides, composed)] = composer.jobs()
-        config = preflight(settle(composer, overrides, composed, detect_gpus()).config, [], False, []).config
+        config = preflight(resolve_auto(composer, overrides, composed, detect_gpus()).config, [], False, []).config
     except BadInput as error:
         sys.exit(f"Error: {error}")
     model, hardware = config.model, config.hardware

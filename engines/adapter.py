@@ -100,6 +100,11 @@ class Counter:
     """The series appears with its first increment, so a worker that has others but not this one counts 0."""
 
 
+def timer(name: str, histogram: str, **labels: str) -> dict[str, Counter]:
+    """The two counters of a duration, whose ratio is its mean. docs/telemetry.md lists the names."""
+    return {f"{name}_s": Counter(f"{histogram}_sum", labels), f"{name}_count": Counter(f"{histogram}_count", labels)}
+
+
 @dataclass(frozen=True)
 class Symptom:
     """A line in a log that explains a failure."""

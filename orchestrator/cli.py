@@ -62,5 +62,10 @@ def _command(argv: list[str], interrupts: Interrupts) -> int:
         print(f"pdrun {version('pdrun')}")
         return DONE
     name = argv[0] if argv and argv[0] in COMMANDS else None
+    if argv and not name and not argv[0].startswith(("-", "~")) and "=" not in argv[0]:
+        from engines.problems import BadInput, Problem, suggest
+
+        fix = f"write key=value. For a command, {suggest(argv[0], COMMANDS)}"
+        raise BadInput(Problem(argv[0], "this is neither a command nor an override.", fix))
     command = pkgutil.resolve_name(COMMANDS[name] if name else "orchestrator.commands.run:run")
     return int(command(argv[1:] if name else argv, interrupts))

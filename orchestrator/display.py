@@ -1,19 +1,24 @@
-"""What the terminal shows before a launch, and in place of one."""
+"""What the terminal shows before a launch, in place of one, and after it."""
 
 import itertools
 import os
 import shlex
 import sys
 from functools import cache
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 
 from engines.memory import memory_budget
 from engines.process import Process
-from orchestrator.job.batch import Batch, Run
+from orchestrator.job.batch import Batch, PendingRun
 from orchestrator.job.job import Job
 from orchestrator.job.plan import Plan
 from sweeps.settings import Load
+from sweeps.store.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from reports.comparison import Comparison
 
 PIPE_WIDTH = 160
 
@@ -76,7 +81,7 @@ def _levels(load: Load) -> list[str]:
     return [f"concurrency {', '.join(map(str, load.concurrency))}"]
 
 
-def overview(runs: list[Run], skipped: int) -> None:
+def overview(runs: list[PendingRun], skipped: int) -> None:
     deployments = len({run.deployment for run in runs if run.job.engine})
     on = f" on {_counted(deployments, 'deployment')}" if deployments else ""
     say(f"{_counted(len(runs), 'run')}{on}{f'; {skipped} skipped' if skipped else ''}.", "bold")
@@ -142,3 +147,11 @@ def _ranges(ports: tuple[int, ...]) -> str:
 def _verbatim(text: str) -> None:
     """Past rich, which takes a millisecond a line."""
     print(text, file=console().file, flush=True)
+
+
+def results(comparison: "Comparison", folder: RunFolder) -> None:
+    """The report's path comes last, for scripts."""
+    from reports.terminal import print_results
+
+    print_results(console(), comparison)
+    say(str(folder.report_file))

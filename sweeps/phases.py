@@ -1,4 +1,4 @@
-"""From a load level to the warm-up and the measured phase that the client runs, and back to a point's figures."""
+"""From a load level to the warm-up and the measured phase that the client runs."""
 
 import math
 
@@ -7,9 +7,8 @@ import pandas as pd
 
 from sweeps.client.phase import Phase
 from sweeps.datasets.types import Trace
-from sweeps.settings import Figures, Level, Load, Slo
-from sweeps.stats.metrics import score, served_share, steady_window, summarise, summarise_steady
-from sweeps.stats.point_intervals import bounds
+from sweeps.settings import Level, Load
+from sweeps.stats.figures import asked_rate
 from sweeps.traffic.draws import arrivals
 
 MAX_OPEN_LOOP_WARMUP_USERS = 32
@@ -37,13 +36,6 @@ def measured_phase(load: Load, level: Level, trace: Trace | None, mean_turns: fl
         idle_timeout_s=load.idle_timeout_s,
         request_timeout_s=load.request_timeout_s,
     )
-
-
-def asked_rate(level: Level, phase: Phase) -> float | None:
-    """A replay's is its mean."""
-    if level.speed and phase.sessions and phase.schedule_s:
-        return (phase.sessions - 1) / phase.schedule_s
-    return level.rate
 
 
 def warmup_phase(load: Load, level: Level, measured: Phase) -> Phase:
@@ -75,29 +67,3 @@ def natural_ramp_s(warmup: pd.DataFrame, phase: Phase) -> float:
     if first_tokens_ms.empty or (phase.sessions or math.inf) < 2 * users:
         return 0.0
     return float(min(np.ptp(first_tokens_ms) / 1000, (phase.duration_s or phase.timeout_s) / 4))
-
-
-def point_figures(
-    index: int,
-    level: Level,
-    phase: Phase,
-    measured: pd.DataFrame,
-    itl_ms: list[float] | None,
-    gpus: int | None,
-    slo: Slo,
-) -> Figures:
-    """All but those of the client and the audits. measured is in order of start, without the warm-up."""
-    figures: Figures = {"point": index, "repeat": level.repeat, "concurrency": level.concurrency}
-    figures |= {"rate": asked_rate(level, phase), "speed": level.speed}
-    figures["ramp_s"] = None if level.open_loop else phase.ramp_s
-    figures |= summarise(measured, itl_ms, gpus)
-    figures["served_share"] = served_share(measured) if level.open_loop else None
-    window = steady_window(measured, None if level.open_loop else phase.users, phase.ramp_s)
-    figures |= summarise_steady(measured, window)
-    return scored(figures, measured, gpus, slo)
-
-
-def scored(figures: Figures, measured: pd.DataFrame, gpus: int | None, slo: Slo) -> Figures:
-    """With those that depend on the SLO, and every interval, made anew."""
-    figures = figures | score(measured, figures, gpus, slo)
-    return figures | bounds(figures, [(figures, measured)], gpus, slo)

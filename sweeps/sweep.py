@@ -18,8 +18,9 @@ from sweeps.client.pool import call
 from sweeps.client.records import Recording
 from sweeps.client.stream import Reply
 from sweeps.client.target import Target
-from sweeps.phases import asked_rate, measured_phase, natural_ramp_s, point_figures, warmup_phase
+from sweeps.phases import measured_phase, natural_ramp_s, warmup_phase
 from sweeps.settings import Level, Load, Slo
+from sweeps.stats.figures import asked_rate, point_figures
 from sweeps.stats.metrics import PERCENTILES
 from sweeps.store.results import Point, request_table
 from sweeps.traffic.material import Material

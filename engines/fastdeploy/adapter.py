@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from engines.adapter import PORT_TAKEN_FIX, Counter, Engine, EngineSettings, Needs, Symptom
+from engines.adapter import PORT_TAKEN_FIX, Counter, Engine, EngineSettings, Needs, Symptom, timer
 from engines.fastdeploy.flags import PORT_FLAGS, worker_flags
 from engines.fastdeploy.rules import (
     DISTRIBUTION,
@@ -19,7 +19,6 @@ from engines.flags import TELEMETRY_OFF, Flags, gpu_env, json_map, passed_env, p
 from engines.problems import BadInput, Problem
 from engines.process import Device, Network, Process, Worker, base_url, host_port
 from engines.registration import named_address, random_probes, require_ipv4, router_hosts
-from engines.vllm.metrics import timer
 
 QUEUE_PORTS = 2 * NODE_GPUS
 KEY_BITS = 20

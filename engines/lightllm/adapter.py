@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from engines.adapter import PORT_TAKEN_FIX, Counter, Engine, EngineSettings, Needs, Serving, Symptom
+from engines.adapter import PORT_TAKEN_FIX, Counter, Engine, EngineSettings, Needs, Serving, Symptom, timer
 from engines.flags import TELEMETRY_OFF, Flags, gpu_env, passed_env, passed_flags, spell_flags
 from engines.lightllm.flags import is_old, passed_args, role_flags
 from engines.lightllm.rules import MPS_CONTROL, TRANSFER_PACKAGES, setting_problems, transfer_problems, version_warnings
@@ -15,7 +15,6 @@ from engines.process import LOOPBACK, Network, Process, Worker, base_url
 from engines.proxy.launch import proxy_process
 from engines.proxy.routing import PIN_HEADER
 from engines.registration import MAX_PROBES, named_address, random_probes, require_ipv4, router_hosts
-from engines.vllm.metrics import timer
 
 ACCEPTED_LOOPBACK = "127.0.0.2"
 """A prefill or decode worker kills itself, once loaded, if its host is spelt 127.0.0.1 or localhost."""

@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from engines.adapter import Counter
-from engines.vllm.metrics import timer
+from engines.adapter import Counter, timer
 
 # Every pipeline stage runs a scheduler, and each counts the same requests.
 _FIRST_STAGE = {"pp_rank": "0"}

@@ -29,7 +29,7 @@ class Listener:
     first_token: float = 0.0
 
 
-class Lane:
+class EngineCore:
     def __init__(self, spec: WorkerSpec, registry: Registry, index: int) -> None:
         self._spec, self._cost = spec, spec.cost
         self._scheduler, self._link = Scheduler(spec.limits), Link(spec)

@@ -14,7 +14,7 @@ from engines.http.server import HttpError, Request, Response, Routes, guarded, h
 from engines.sim.kv_pool import block_hashes
 from engines.sim.metrics import Registry
 from engines.sim.openai import DONE, Exchange, event
-from engines.sim.realtime import Lane, Listener
+from engines.sim.realtime import EngineCore, Listener
 from engines.sim.scheduler import Sequence
 from engines.sim.side_channel import SideChannel
 from engines.sim.spec import WorkerSpec
@@ -28,7 +28,7 @@ class Worker(ABC):
 
     def __init__(self, spec: WorkerSpec) -> None:
         self._spec, self._registry = spec, Registry(spec.model)
-        self._lanes = [Lane(spec, self._registry, index) for index in range(spec.lanes)]
+        self._lanes = [EngineCore(spec, self._registry, index) for index in range(spec.lanes)]
 
     def routes(self) -> Routes:
         return {
@@ -54,7 +54,7 @@ class Worker(ABC):
         emptied = [lane.flush_cache() for lane in self._lanes]
         return all(emptied)
 
-    def _idlest_lane(self) -> Lane:
+    def _idlest_lane(self) -> EngineCore:
         return min(self._lanes, key=lambda lane: lane.load)
 
     def _sequence(self, exchange: Exchange, **handoff: Any) -> Sequence:
@@ -63,7 +63,7 @@ class Worker(ABC):
         return Sequence(len(exchange.prompt), exchange.max_tokens, hashes, **handoff)
 
     @contextlib.contextmanager
-    def _admitted(self, sequence: Sequence, listener: Listener) -> Iterator[Lane]:
+    def _admitted(self, sequence: Sequence, listener: Listener) -> Iterator[EngineCore]:
         """Its blocks are freed when the block ends, in whatever state it is."""
         lane = self._idlest_lane()
         lane.add(sequence, listener)
@@ -125,7 +125,7 @@ class VllmWorker(Worker):
         lease = channel.lease(lane, sequence) if lane and channel and sequence.holds_kv else None
         self._conclude(exchange, response, lane is not None, lease)
 
-    async def _run(self, sequence: Sequence, exchange: Exchange, response: Response) -> Lane | None:
+    async def _run(self, sequence: Sequence, exchange: Exchange, response: Response) -> EngineCore | None:
         """Returns the lane that generated every token, or None if the KV could not be pulled."""
         on_token, finished = self._streamer(sequence, exchange, response)
         source = self._side_channel if sequence.pulls_kv else None

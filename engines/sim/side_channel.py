@@ -11,7 +11,7 @@ import orjson
 from engines.http.client import Buffer, Pool
 from engines.http.server import HttpError, Request, Response, Routes
 from engines.process import base_url
-from engines.sim.realtime import Lane
+from engines.sim.realtime import EngineCore
 from engines.sim.scheduler import Sequence
 
 LEASE_S = 30
@@ -19,7 +19,7 @@ LEASE_S = 30
 
 @dataclass(frozen=True)
 class _Lease:
-    lane: Lane
+    lane: EngineCore
     sequence: Sequence
     expiry: asyncio.TimerHandle
 
@@ -39,7 +39,7 @@ class SideChannel:
     def routes(self) -> Routes:
         return {("POST", "/claim"): self._on_claim, ("POST", "/free"): self._on_free}
 
-    def lease(self, lane: Lane, sequence: Sequence) -> dict[str, Any]:
+    def lease(self, lane: EngineCore, sequence: Sequence) -> dict[str, Any]:
         """Returns the kv_transfer_params with which a decode worker can pull this sequence's blocks."""
         key = uuid.uuid4().hex
         self._leases[key] = _Lease(lane, sequence, asyncio.get_running_loop().call_later(LEASE_S, self._expire, key))

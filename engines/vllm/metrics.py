@@ -1,14 +1,9 @@
 """The vLLM series that tell where a prompt's KV came from and its time went. The simulator exports the same ones."""
 
-from engines.adapter import Counter
+from engines.adapter import Counter, timer
 
 _BY_SOURCE = "vllm:prompt_tokens_by_source_total"
 _BY_STAGE = "vllm:num_requests_kv_fetch_by_stage"
-
-
-def timer(name: str, histogram: str, **labels: str) -> dict[str, Counter]:
-    """The two counters of a duration, whose ratio is its mean. docs/telemetry.md lists the names."""
-    return {f"{name}_s": Counter(f"{histogram}_sum", labels), f"{name}_count": Counter(f"{histogram}_count", labels)}
 
 
 # Not external_prefix_cache_hits_total, nor usage's cached_tokens: both also rise when a transfer fails.

@@ -11,12 +11,13 @@ from typing import cast
 from engines.process import host_port
 from orchestrator.agent.remote import NodeLost, RemoteNode
 from orchestrator.agent.rpc import Link
-from orchestrator.agent.watch import CHECK_S, Failed, Signals, Stopped, Watch
+from orchestrator.agent.watch import CHECK_S, Signals, Watch
 from orchestrator.job.batch import Batch
 from orchestrator.job.channel import JOINING
 from orchestrator.job.plan import LOCAL_NODE
 from orchestrator.node import ports
 from orchestrator.node.addresses import loopback, routable_address
+from orchestrator.node.errors import Failed, Stopped
 from orchestrator.node.node import Node
 from orchestrator.slurm import inside
 

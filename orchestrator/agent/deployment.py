@@ -15,10 +15,11 @@ import httpx
 from engines.process import Process
 from orchestrator.agent.cluster import Cluster
 from orchestrator.agent.provision import provision
-from orchestrator.agent.watch import Failed, Watch
+from orchestrator.agent.watch import Watch
 from orchestrator.job.channel import PROBING
 from orchestrator.job.job import Job
 from orchestrator.job.plan import Plan
+from orchestrator.node.errors import Failed
 from orchestrator.node.logs import PORT_TAKEN, TAIL_BYTES, describe_exit, diagnose, find_symptom
 from orchestrator.node.node import Node
 from sweeps.client.target import Target
@@ -230,8 +231,8 @@ class Deployment:
         if len(self.pids) > known:
             write_json(self._folder.plan_file, self.plan.to_json(self.pids))
         for node, report in reports.items():
-            if report.keeper_exit is not None:
-                raise Failed(f"The node agent's keeper on {node} {describe_exit(report.keeper_exit)}.")
+            if report.supervisor_exit is not None:
+                raise Failed(f"The node agent's supervisor on {node} {describe_exit(report.supervisor_exit)}.")
             for name, status in report.exits.items():
                 raise self._failure(name, describe_exit(status, self._tail(name, HANG_SCAN_BYTES)))
         # A router's health may follow a worker's, and workers come first in a plan.

@@ -17,15 +17,15 @@ from orchestrator.agent.deployment import LOG_GRACE_S, Deployment, deploy
 from orchestrator.agent.disk import Reserve, full_disk_message
 from orchestrator.agent.limits import TimeLimit, check_terminal
 from orchestrator.agent.remote import NodeLost
-from orchestrator.agent.watch import Failed, Stopped, Watch
+from orchestrator.agent.watch import Watch
 from orchestrator.facts.endpoint import request_headers
 from orchestrator.facts.gpus import INHERITED
-from orchestrator.job.batch import Batch, Run, Sequel
+from orchestrator.job.batch import Batch, PendingRun, RunSource, file_sizes
 from orchestrator.job.channel import NO_ROOM, SERVING, STARTING, STOPPING, Progress
 from orchestrator.job.job import Job
 from orchestrator.job.provenance import now
-from orchestrator.launch.submission import file_sizes
 from orchestrator.masking import masked
+from orchestrator.node.errors import Failed, Stopped
 from orchestrator.node.process_tree import identity
 from orchestrator.slurm import inside
 from sweeps.client.target import Target
@@ -47,15 +47,15 @@ class Lead:
         if batch.terminal:
             watch.checks.append(partial(check_terminal, batch.terminal))
 
-    def carry_out(self, key: bytes) -> bool:
+    def run_all(self, key: bytes) -> bool:
         """Whether every run was done."""
         batch, statuses = self._batch, []
         try:
             for index, run in enumerate(batch.runs):
                 statuses.append(self._attempt(index, run, key))
-                if batch.sequel and self._may_go_on and run is batch.runs[-1]:
+                if batch.source and self._may_go_on and run is batch.runs[-1]:
                     self._close_deployment()
-                    self._extend(batch.sequel)
+                    self._extend(batch.source)
                 last = not self._may_go_on or run is batch.runs[-1]
                 keep = not last and statuses[-1] == "done" and batch.runs[index + 1].deployment == run.deployment
                 if not keep:  # the report is written while the engines stop: Slurm may soon kill the job
@@ -75,11 +75,11 @@ class Lead:
             self._cluster.dismiss()
         return statuses == ["done"] * len(batch.runs)
 
-    def _extend(self, sequel: Sequel) -> None:
+    def _extend(self, source: RunSource) -> None:
         batch, first = self._batch, self._batch.runs[0].job
         try:
             with _gpus_as_in_the_terminal(batch):
-                run = sequel()
+                run = source()
         except Exception as error:
             self._saving(partial(print, masked("".join(traceback.format_exception(error)))))
             self._saving(partial(batch.root.update, error=masked(f"The next run could not be chosen: {error}")))
@@ -88,7 +88,7 @@ class Lead:
             batch.runs.append(replace(run, job=run.job.loading_from(first.engine.serving.weights)))
             self._watch.progress.added.append((os.path.relpath(run.folder.path, batch.root.path), run.title))
 
-    def _attempt(self, index: int, run: Run, key: bytes) -> str:
+    def _attempt(self, index: int, run: PendingRun, key: bytes) -> str:
         watch, before = self._watch, self._watch.progress
         watch.progress = Progress(STARTING, index, before.added, before.states, before.processes, before.step)
         try:
@@ -109,7 +109,7 @@ class Lead:
         self._saving(partial(print, outcome.get("error") or f"{run.folder.path.name} is {outcome['status']}."))
         return str(outcome["status"])
 
-    def _work(self, run: Run) -> None:
+    def _work(self, run: PendingRun) -> None:
         job, watch = run.job, self._watch
         if failure := self._failed_deployments.get(run.deployment):
             raise Failed(failure)
@@ -137,7 +137,7 @@ class Lead:
         self._sweeps += 1
         measure(job, target, run.folder, watch, self._deployment, salt=self._sweeps - 1)
 
-    def _outcome(self, error: Exception, run: Run) -> dict[str, Any]:
+    def _outcome(self, error: Exception, run: PendingRun) -> dict[str, Any]:
         """The first sign of trouble is often not its cause."""
         watch = self._watch
         if not isinstance(error, Stopped):
@@ -223,6 +223,6 @@ def _target(job: Job) -> Target:
 
 def _write_views(folder: RunFolder) -> None:
     if has_report(folder):
-        from orchestrator.commands.report import write_views
+        from reports.publish import write_views
 
         write_views(folder)

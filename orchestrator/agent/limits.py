@@ -3,8 +3,9 @@
 import math
 import time
 
-from orchestrator.agent.watch import Signals, Stopped
+from orchestrator.agent.watch import Signals
 from orchestrator.job.batch import Batch
+from orchestrator.node.errors import Stopped
 from orchestrator.node.process_tree import living
 from orchestrator.slurm import inside
 

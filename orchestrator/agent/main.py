@@ -10,10 +10,10 @@ from typing import NoReturn
 from orchestrator.agent.cluster import follower_log, join
 from orchestrator.agent.remote import follow
 from orchestrator.agent.rpc import KEY_ENV
-from orchestrator.agent.watch import Failed, Signals, Stopped, Watch
-from orchestrator.job.batch import Batch
-from orchestrator.launch.submission import UNFINISHED
+from orchestrator.agent.watch import Signals, Watch
+from orchestrator.job.batch import UNFINISHED, Batch
 from orchestrator.node.environment import raise_limits
+from orchestrator.node.errors import Failed, Stopped
 from orchestrator.slurm import inside
 
 TROUBLE_LINGER_S = 3
@@ -31,7 +31,7 @@ def run_agent(batch: Batch) -> NoReturn:
         from orchestrator.agent.lead import Lead
 
         _log_to(batch.agent_log)
-        status = 0 if Lead(batch, Watch(batch.channel, signals)).carry_out(key) else UNFINISHED
+        status = 0 if Lead(batch, Watch(batch.channel, signals)).run_all(key) else UNFINISHED
     os._exit(status)  # without waiting for abandoned threads; the run folder is the result, not submitit's pickle
 
 

@@ -6,9 +6,10 @@ from engines.memory import block_size
 from orchestrator.agent.deployment import LOG_GRACE_S, Deployment
 from orchestrator.agent.observer import LaunchObserver
 from orchestrator.agent.recorder import Recorder
-from orchestrator.agent.watch import Failed, Watch
+from orchestrator.agent.watch import Watch
 from orchestrator.job.channel import SWEEPING
 from orchestrator.job.job import Job
+from orchestrator.node.errors import Failed
 from sweeps.audits.evidence import Subject
 from sweeps.client.dialect import Unusable
 from sweeps.client.target import Target

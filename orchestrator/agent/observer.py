@@ -6,8 +6,8 @@ from functools import partial
 import httpx
 from prometheus_client.samples import Sample
 
+from engines.adapter import timer
 from engines.process import Process
-from engines.vllm.metrics import timer
 from orchestrator.agent.deployment import Deployment
 from orchestrator.agent.recorder import Recorder
 from orchestrator.agent.scrape import fetch_metrics, parse_metrics, read_counters, read_kv_usage

@@ -6,11 +6,12 @@ from typing import Any
 
 from engines.process import Device
 from orchestrator.agent.cluster import Cluster
-from orchestrator.agent.watch import Failed, Watch
+from orchestrator.agent.watch import Watch
 from orchestrator.job.channel import STARTING, WAITING
 from orchestrator.job.job import Job
 from orchestrator.job.plan import Plan
 from orchestrator.node.addresses import loopback, routable_address
+from orchestrator.node.errors import Failed
 from orchestrator.node.gpu_claims import GPU_POLL_S, Busy
 from orchestrator.node.node import Claim, Node
 from orchestrator.node.process_tree import identity
@@ -22,7 +23,7 @@ ENOUGH_LOCKED_MEMORY = 2**30
 def provision(
     job: Job, folder: RunFolder, cluster: Cluster, watch: Watch, terminal_host: str
 ) -> tuple[Job, Plan, dict[str, Node]]:
-    """Leaves a keeper ready on each node that the job needs. Returns the job as it is really placed."""
+    """Leaves a supervisor ready on each node that the job needs. Returns the job as it is really placed."""
     launcher, nodes = job.config.launcher, cluster.nodes[: len(job.devices)]
     claims = [_claim(job, node, fractions, watch) for node, fractions in zip(nodes, job.memory_fractions, strict=True)]
     watch.enter(STARTING)
@@ -49,8 +50,8 @@ def provision(
         job.engine.api_key_env,
         launcher.stall_timeout_s,
     )
-    own_keeper = nodes[0].open(reserved[0], *settings)
-    watch.progress.processes[1:] = [identity(own_keeper)]
+    own_supervisor = nodes[0].open(reserved[0], *settings)
+    watch.progress.processes[1:] = [identity(own_supervisor)]
     watch.publish()
     watch.map(lambda node: node.open(bindings[node.facts.name], *settings), nodes[1:])
     return job, plan, dict(zip(job.devices, nodes, strict=True))

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.agent.rpc import Link
-from orchestrator.agent.watch import CHECK_S, Failed, Signals
+from orchestrator.agent.watch import CHECK_S, Signals
+from orchestrator.node.errors import Failed
 from orchestrator.node.node import Node, NodeFacts
 from orchestrator.node.supervisor import Report
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from orchestrator.job.channel import Channel, Progress
+from orchestrator.node.errors import Stopped
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -17,14 +18,6 @@ PUBLISH_S = 0.3
 THREADS = 16
 # submitit would ignore SIGTERM and requeue on SIGUSR2.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)
-
-
-class Stopped(Exception):
-    """The user, or the system, asked for the run to end. The message, if there is one, says which."""
-
-
-class Failed(Exception):
-    """The run cannot go on. The message is for the user."""
 
 
 class Signals:

@@ -14,7 +14,7 @@ from engines.problems import BadInput, Problem, refuse_if_any
 from engines.settings import limit_problems
 from orchestrator.config.compose import Composer
 from orchestrator.config.schema import Config
-from orchestrator.preflight.auto import settle
+from orchestrator.preflight.auto import resolve_auto
 from orchestrator.preflight.checks import preflight
 from sweeps.calibration.points import MeasuredPoint
 from sweeps.store.results import UNREADABLE, Run
@@ -61,7 +61,7 @@ def _unusable(run: Run, overrides: list[str]) -> str | None:
 def _described(overrides: list[str]) -> Config:
     composer = Composer([*overrides, "dry_run=true"])
     _, [(typed, config)] = composer.jobs()
-    return preflight(settle(composer, typed, config, []).config, [], serve=True, found=[]).config
+    return preflight(resolve_auto(composer, typed, config, []).config, [], serve=True, found=[]).config
 
 
 def _config(run: Run) -> Config:

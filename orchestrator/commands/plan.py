@@ -12,18 +12,18 @@ from rich.table import Table
 from engines.problems import BadInput, Problem, refuse_if_any
 from engines.settings import limit_problems
 from orchestrator import display
-from orchestrator.commands.plan_runs import CHOSEN_LOADS, Campaign, Sequel, planner_for, typed_keys
+from orchestrator.commands.plan_runs import CHOSEN_LOADS, PlannerRuns, RunSource, planner_for, typed_keys
 from orchestrator.config.compose import Composer
 from orchestrator.config.schema import Config
 from orchestrator.exit_status import DONE, FAILED
 from orchestrator.facts.gpus import detect_gpus
 from orchestrator.interrupts import Interrupts
-from orchestrator.job.batch import Run
+from orchestrator.job.batch import PendingRun
 from orchestrator.job.job import Job
 from orchestrator.job.provenance import command_line, now
-from orchestrator.launch.follow import conclude, leave, see_through, with_weights
-from orchestrator.preflight.auto import settle
-from orchestrator.preflight.prediction import settle_imagined
+from orchestrator.launch.follow import conclude, detach, submit_and_follow, with_weights
+from orchestrator.preflight.auto import resolve_auto
+from orchestrator.preflight.prediction import resolve_for_prediction
 from reports.verdict import load_verdict, verdict_tables
 from sweeps.planner.budget import MOST_GPUS
 from sweeps.planner.verdict import make_verdict, verdict_file
@@ -39,9 +39,9 @@ def plan(argv: list[str], interrupts: Interrupts) -> int:
     if multirun:
         raise BadInput(Problem("--multirun", "a plan chooses its own runs.", "remove -m, and give one value per key."))
     if composed.dry_run:
-        request = settle_imagined(composer, overrides, composed)
+        request = resolve_for_prediction(composer, overrides, composed)
     else:
-        request = settle(composer, overrides, composed, detect_gpus())
+        request = resolve_auto(composer, overrides, composed, detect_gpus())
     if composer.args.cfg:
         composer.print_config(composed)
         return DONE
@@ -49,9 +49,9 @@ def plan(argv: list[str], interrupts: Interrupts) -> int:
     refuse_if_any(_problems(config))
     planner = planner_for(config, request.arguments, list(out_problems(config.out)))
     config = replace(config, load=planner.question.load)
-    campaign = Campaign(config, request.arguments, planner)
-    largest = None if config.dry_run else campaign.largest  # a budget that this machine lacks is refused now
-    _announce(campaign, request.notes, simulated=bool(largest and largest.simulated))
+    planner_runs = PlannerRuns(config, request.arguments, planner)
+    largest = None if config.dry_run else planner_runs.largest  # a budget that this machine lacks is refused now
+    _announce(planner_runs, request.notes, simulated=bool(largest and largest.simulated))
     weights = with_weights(largest) if largest else None
     info = {"status": "dry_run" if config.dry_run else "running", "command": command_line(["plan", *argv])}
     info |= {"started": now(), "working_directory": str(Path.cwd())}
@@ -59,24 +59,24 @@ def plan(argv: list[str], interrupts: Interrupts) -> int:
     root = RunFolder.create(config.out, f"plan_{config.model.name}", info | {"runs": [], "plan": record})
     if weights is None:
         with display.console().status("Predicting other lengths"):
-            verdict = campaign.write_verdict(root, "it is a dry run")
+            verdict = planner_runs.write_verdict(root, "it is a dry run")
         _show(verdict)
-        _show_cost(campaign)
+        _show_cost(planner_runs)
         display.say("Dry run: nothing was started, and every figure is predicted.")
         display.say(str(verdict_file(root)))
         return DONE
     _show_tables(make_verdict(planner, [], lambda layout: "", None, with_map=False))
-    _show_cost(campaign)
+    _show_cost(planner_runs)
     with interrupts.deferred():
-        return _carry_on(campaign, root, _next_runs(campaign, root, weights), interrupts)
+        return _carry_on(planner_runs, root, _next_runs(planner_runs, root, weights), interrupts)
 
 
-def _carry_on(campaign: Campaign, root: RunFolder, runs: list[Run], interrupts: Interrupts) -> int:
+def _carry_on(planner_runs: PlannerRuns, root: RunFolder, runs: list[PendingRun], interrupts: Interrupts) -> int:
     """These runs, and then those that the plan chooses. Signals must be deferred."""
-    if runs and not see_through(root, runs, interrupts, Sequel(campaign, root)):
-        return leave(root)
+    if runs and not submit_and_follow(root, runs, interrupts, RunSource(planner_runs, root)):
+        return detach(root)
     if not runs:
-        from orchestrator.commands.report import write_views
+        from reports.publish import write_views
 
         close_multirun(root)
         write_views(root)
@@ -98,20 +98,22 @@ def conclude_plan(root: RunFolder) -> int:
     return FAILED
 
 
-def resume_plan(root: RunFolder, config: Config, reopened: Callable[[], list[Run]], interrupts: Interrupts) -> int:
+def resume_plan(
+    root: RunFolder, config: Config, reopened: Callable[[], list[PendingRun]], interrupts: Interrupts
+) -> int:
     """reopened gives the runs that were cut short or failed."""
     arguments = root.info()["plan"]["arguments"]
-    campaign = Campaign(config, arguments, planner_for(config, arguments, []))
-    weights = with_weights(campaign.largest)
+    planner_runs = PlannerRuns(config, arguments, planner_for(config, arguments, []))
+    weights = with_weights(planner_runs.largest)
     with interrupts.deferred():
         verdict_file(root).unlink(missing_ok=True)
         root.update(error=None)
-        return _carry_on(campaign, root, reopened() or _next_runs(campaign, root, weights), interrupts)
+        return _carry_on(planner_runs, root, reopened() or _next_runs(planner_runs, root, weights), interrupts)
 
 
-def _next_runs(campaign: Campaign, root: RunFolder, with_files: Job) -> list[Run]:
+def _next_runs(planner_runs: PlannerRuns, root: RunFolder, with_files: Job) -> list[PendingRun]:
     assert with_files.engine
-    run = campaign.next_run(root)
+    run = planner_runs.next_run(root)
     return [replace(run, job=run.job.loading_from(with_files.engine.serving.weights))] if run else []
 
 
@@ -130,13 +132,13 @@ def _problems(config: Config) -> Iterator[Problem]:
             yield Problem(f"launcher.{key}", "a plan sizes one job for all its runs.", "remove it.")
 
 
-def _announce(campaign: Campaign, notes: list[str], simulated: bool) -> None:
-    config, planner = campaign.config, campaign.planner
+def _announce(planner_runs: PlannerRuns, notes: list[str], simulated: bool) -> None:
+    config, planner = planner_runs.config, planner_runs.planner
     if simulated:
         display.say("SIMULATED: the runs of this plan are the simulator's, and no figure is measured.", "bold yellow")
     if config.workload.trace:
         notes = [*notes, f"The trace gives the requests; a plan searches by rate, with {config.load.arrival} arrivals."]
-    if unused := sorted(typed_keys(campaign.arguments).intersection(CHOSEN_LOADS)):
+    if unused := sorted(typed_keys(planner_runs.arguments).intersection(CHOSEN_LOADS)):
         notes = [*notes, f"A plan chooses its own loads, and ignores {', '.join(unused)}."]
     for note in notes:
         display.say(f"Note: {note}", "yellow")
@@ -145,12 +147,15 @@ def _announce(campaign: Campaign, notes: list[str], simulated: bool) -> None:
     display.say(f"A plan for {config.model.name} with {config.engine.name} on {budget}", "bold")
     display.say(f"{planner.question.material.description}; {config.slo.summary}")
     with display.console().status(f"Predicting {len(planner.layouts):,} layouts"):
-        campaign.first_trials  # noqa: B018  (it takes a while, and is kept)
+        planner_runs.first_trials  # noqa: B018  (it takes a while, and is kept)
 
 
-def _show_cost(campaign: Campaign) -> None:
-    first, price = sum(trial.gpu_minutes for trial in campaign.first_trials), campaign.config.sizing.gpu_hour_price
-    most = campaign.most_gpu_minutes
+def _show_cost(planner_runs: PlannerRuns) -> None:
+    first, price = (
+        sum(trial.gpu_minutes for trial in planner_runs.first_trials),
+        planner_runs.config.sizing.gpu_hour_price,
+    )
+    most = planner_runs.most_gpu_minutes
     money = f", or {most / 60 * price:,.2f} at {price:g} a GPU-hour" if price else ""
     display.say(
         f"Expected cost: {first:,.0f} GPU-minutes for the best layout of each kind, and up to {most:,.0f} in all"

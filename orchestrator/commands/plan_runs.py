@@ -11,17 +11,17 @@ from engines.problems import BadInput, Problem
 from engines.topology import ROLES, Role, Topology
 from orchestrator.config.schema import Config
 from orchestrator.facts.gpus import detect_gpus
-from orchestrator.job.batch import Run
+from orchestrator.job.batch import PendingRun
 from orchestrator.job.job import Job
 from orchestrator.job.placement import lay_out
 from orchestrator.job.provenance import command_line, describe_run
 from orchestrator.preflight.checks import preflight
 from orchestrator.preflight.fit import fit_problems
-from orchestrator.preflight.prediction import imagined_job
+from orchestrator.preflight.prediction import predicted_job
 from sweeps.planner.belief import Measurement
 from sweeps.planner.budget import planner_for_rate
-from sweeps.planner.curves import Question, mean_lengths
-from sweeps.planner.layouts import Kind, Layout
+from sweeps.planner.curves import PlannerInput, mean_lengths
+from sweeps.planner.layouts import Candidate, WorkerType
 from sweeps.planner.planner import STARTUP_MINUTES, Planner, Trial
 from sweeps.planner.verdict import make_verdict, verdict_file
 from sweeps.search.capacity import MISSED
@@ -53,7 +53,7 @@ def planner_for(config: Config, arguments: list[str], found: list[Problem]) -> P
         output_s = mean_lengths(job.material)[1] * min(config.slo.tpot_ms, SLOWEST_TPOT_MS) / 1000
         load = replace(load, seconds_per_rate=max(load.seconds_per_rate, round(LIFETIMES_PER_POINT * output_s)))
     sized = frozenset(role for role in ROLES if f"topology.{role}.tp" in typed)
-    question = Question(serving, job.material, load, config.slo, job.engine.stack, sized)
+    question = PlannerInput(serving, job.material, load, config.slo, job.engine.stack, sized)
     if config.gpus:
         planner = Planner(question, config.gpus, partial(_accepts, job))
     else:
@@ -73,22 +73,22 @@ def _check_split(config: Config, fitting: Role, sized: frozenset[str]) -> None:
     for name in ("prefill", "decode"):
         given: Role = getattr(config.topology, name)
         role = given if name in sized or given.gpus_per_worker > 1 else fitting
-        teams.append((Kind(name, role.tp, role.pp, role.dp, role.ep), 1))
-    imagined_job(replace(config, gpus=None, topology=Layout(tuple(teams)).topology(config.topology)), [])
+        teams.append((WorkerType(name, role.tp, role.pp, role.dp, role.ep), 1))
+    predicted_job(replace(config, gpus=None, topology=Candidate(tuple(teams)).topology(config.topology)), [])
 
 
 def _any_job(config: Config, found: list[Problem]) -> Job:
     """Of the smallest worker that passes preflight, which works out the model, the hardware and the workload."""
     size, given = config.hardware.node_size, config.topology.agg
-    kinds = [Kind("agg", given.tp, given.pp, given.dp, given.ep)]
+    kinds = [WorkerType("agg", given.tp, given.pp, given.dp, given.ep)]
     if given.gpus_per_worker == 1 and not config.hardware.is_cpu:
-        kinds += [Kind("agg", 2**power) for power in range(1, size.bit_length())]
-        kinds += [Kind("agg", size, pp) for pp in (2, 4, 8)]
+        kinds += [WorkerType("agg", 2**power) for power in range(1, size.bit_length())]
+        kinds += [WorkerType("agg", size, pp) for pp in (2, 4, 8)]
     refusals = []
     for kind in kinds:
         try:
-            return imagined_job(
-                replace(config, gpus=None, topology=Layout(((kind, 1),)).topology(config.topology)), found
+            return predicted_job(
+                replace(config, gpus=None, topology=Candidate(((kind, 1),)).topology(config.topology)), found
             )
         except BadInput as refusal:
             if not all(problem.key.startswith("topology") for problem in refusal.problems):
@@ -110,7 +110,7 @@ def _accepts(job: Job, topology: Topology) -> bool:
 
 
 @dataclass(frozen=True)
-class Campaign:
+class PlannerRuns:
     """It goes into the job, where it chooses each run after the first. All that it has learned is in the folders."""
 
     config: Config
@@ -122,9 +122,9 @@ class Campaign:
 
     @cached_property
     def largest(self) -> Job:
-        def size(layout: Layout) -> tuple[int, ...]:
+        def size(layout: Candidate) -> tuple[int, ...]:
             placed = lay_out(layout.topology(Topology()), self.planner.question.serving.hardware.node_size)
-            return placed.nodes, placed.gpus_per_node, layout.gpus, len(placed.seats)
+            return placed.nodes, placed.gpus_per_node, layout.gpus, len(placed.slots)
 
         return self.job_for(Trial(max(self.planner.layouts, key=size), self.planner.question.load, 0))
 
@@ -139,7 +139,7 @@ class Campaign:
         settings, expected = self.config.plan, [trial.gpu_minutes for trial in self.first_trials]
         return max(sum(expected), min(settings.max_runs * max(expected), settings.gpu_minutes or math.inf))
 
-    def next_run(self, root: RunFolder) -> Run | None:
+    def next_run(self, root: RunFolder) -> PendingRun | None:
         """With its folder. None once the verdict is written. A layout that preflight refuses counts as failed."""
         while isinstance(trial := self.planner.next_trial(self._measurements(root), self.config.plan), Trial):
             index, words = len(members(root)), trial.layout.overrides
@@ -156,7 +156,7 @@ class Campaign:
             root.update(planned=known | {name: info})
             create_members(root)
             if job:
-                return Run(job, RunFolder(root.path / name), index, f"Run {index + 1}: {' '.join(words)}")
+                return PendingRun(job, RunFolder(root.path / name), index, f"Run {index + 1}: {' '.join(words)}")
         self.write_verdict(root, trial)
         return None
 
@@ -177,7 +177,7 @@ class Campaign:
         runs = map(results.load_run, members(root))
         return [_measurement(run, layout) for run in runs if (layout := layouts.get(tuple(run.info["varied"])))]
 
-    def _own_arguments(self, layout: Layout) -> list[str]:
+    def _own_arguments(self, layout: Candidate) -> list[str]:
         """The user's, as far as they bear on this layout, and then its own."""
         roles = tuple(f"topology.{kind.role}." for kind, _ in layout.teams)
 
@@ -192,7 +192,7 @@ class Campaign:
         typed, keys = typed_keys(self.arguments), ("search_tolerance", "seconds_per_rate")
         return [f"load.{key}={getattr(trial.load, key):g}" for key in keys if f"load.{key}" not in typed]
 
-    def _serve_line(self, layout: Layout) -> str:
+    def _serve_line(self, layout: Candidate) -> str:
         """With the context that was measured: serve's default is the model's longest, which may not fit."""
         words = [word for word in self._own_arguments(layout) if not word.lstrip("+").startswith(_NOT_FOR_SERVE)]
         if self.config.model.max_len is None:
@@ -200,7 +200,7 @@ class Campaign:
         return shlex.join(["pdrun", "serve", *words])
 
 
-def _measurement(run: results.Run, layout: Layout) -> Measurement:
+def _measurement(run: results.Run, layout: Candidate) -> Measurement:
     info = run.info
     found = run.capacity() if info["status"] == "done" else None
     # Points that failed their audits show neither that the layout meets the SLO nor that it does not.
@@ -226,18 +226,20 @@ def _minutes(run: results.Run) -> float:
 
 
 @dataclass(frozen=True)
-class Sequel:
-    campaign: Campaign
+class RunSource:
+    planner_runs: PlannerRuns
     root: RunFolder
 
     @property
     def largest(self) -> Job:
-        return self.campaign.largest
+        return self.planner_runs.largest
 
     @property
     def minutes(self) -> float:
         """Twice what is expected, since a job that runs out of time loses its place in the queue."""
-        return 2 * self.campaign.most_gpu_minutes / min(trial.layout.gpus for trial in self.campaign.first_trials)
+        return (
+            2 * self.planner_runs.most_gpu_minutes / min(trial.layout.gpus for trial in self.planner_runs.first_trials)
+        )
 
-    def __call__(self) -> Run | None:
-        return self.campaign.next_run(self.root)
+    def __call__(self) -> PendingRun | None:
+        return self.planner_runs.next_run(self.root)

@@ -10,8 +10,8 @@ from orchestrator.exit_status import DONE, FAILED, INVALID
 from orchestrator.interrupts import Interrupts
 from orchestrator.job.job import Job
 from orchestrator.job.provenance import command_line, describe_run, now
-from orchestrator.preflight.auto import Request
-from orchestrator.preflight.prediction import imagined_job, settle_imagined
+from orchestrator.preflight.auto import ResolvedConfig
+from orchestrator.preflight.prediction import predicted_job, resolve_for_prediction
 from sweeps.prediction.limits import prediction_warnings
 from sweeps.store.multirun import PENDING, close_multirun, create_members, members
 from sweeps.store.run_folder import RunFolder, file_name, out_problems, write_json
@@ -25,7 +25,7 @@ def predict(argv: list[str], interrupts: Interrupts) -> int:
     if composer.show_hydra_output():
         return DONE
     multirun, composed = composer.jobs()
-    requests = [settle_imagined(composer, overrides, config) for overrides, config in composed]
+    requests = [resolve_for_prediction(composer, overrides, config) for overrides, config in composed]
     if composer.args.cfg:
         composer.print_config(composed[0][1])
         return DONE
@@ -35,8 +35,8 @@ def predict(argv: list[str], interrupts: Interrupts) -> int:
     return DONE if all(point.figures["valid"] for run in runs for point in run.points) else INVALID
 
 
-def _one(request: Request) -> list["Run"]:
-    job = imagined_job(request.config, list(out_problems(request.config.out)))
+def _one(request: ResolvedConfig) -> list["Run"]:
+    job = predicted_job(request.config, list(out_problems(request.config.out)))
     info = _describe(request, job, varied=[])
     _announce(job, request.notes)
     folder = RunFolder.create(request.config.out, f"predicted_{info['topology']}_{info['model']}", info)
@@ -44,7 +44,7 @@ def _one(request: Request) -> list["Run"]:
     return _publish(folder)
 
 
-def _several(requests: list[Request], command: str) -> list["Run"]:
+def _several(requests: list[ResolvedConfig], command: str) -> list["Run"]:
     """A run that is refused does not stop the others, and appears in the report with its cause."""
     out = requests[0].config.out
     if any(request.config.out != out for request in requests):
@@ -59,7 +59,7 @@ def _several(requests: list[Request], command: str) -> list["Run"]:
         varied = [word.lstrip("+") for word in request.arguments if word not in shared]
         name = file_name("_".join([str(index), *(word.partition("=")[2] for word in varied)]))
         try:
-            jobs[index] = imagined_job(request.config, [])
+            jobs[index] = predicted_job(request.config, [])
             planned[name] = _describe(request, jobs[index], varied)
         except BadInput as refusal:
             problems += refusal.problems
@@ -69,7 +69,7 @@ def _several(requests: list[Request], command: str) -> list["Run"]:
     root = RunFolder.create(out, "predicted", {"status": "running", "command": command, "started": now()})
     root.update(runs=[], planned=planned)
     create_members(root)
-    from orchestrator.commands.report import write_views
+    from reports.publish import write_views
 
     try:
         for index, (folder, info) in enumerate(zip(members(root), planned.values(), strict=True)):
@@ -87,8 +87,8 @@ def _several(requests: list[Request], command: str) -> list["Run"]:
 
 def _publish(folder: RunFolder) -> list["Run"]:
     """The results come first, since drawing the report takes longer than predicting them."""
-    from orchestrator.commands.report import write_views
     from reports.comparison import load_comparison
+    from reports.publish import write_views
     from reports.terminal import print_results
 
     print_results(display.console(), load_comparison(folder))
@@ -97,7 +97,7 @@ def _publish(folder: RunFolder) -> list["Run"]:
     return runs
 
 
-def _describe(request: Request, job: Job | None, varied: list[str]) -> dict[str, Any]:
+def _describe(request: ResolvedConfig, job: Job | None, varied: list[str]) -> dict[str, Any]:
     info = describe_run(
         job.config if job else request.config, job, command_line(["predict", *request.arguments]), varied
     )

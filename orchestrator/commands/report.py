@@ -1,4 +1,4 @@
-"""`pdrun report`, and the report that ends every run."""
+"""`pdrun report`: rebuilds, compares or re-scores runs."""
 
 import os
 import shutil
@@ -14,41 +14,14 @@ from orchestrator.commands.report_options import USAGE, Options, parse
 from orchestrator.exit_status import DONE, REGRESSED
 from orchestrator.interrupts import Interrupts
 from orchestrator.job.provenance import command_line, now
-from reports.comparison import Comparison, load_comparison, sizing_of
+from reports.comparison import Comparison, sizing_of
+from reports.publish import write_views
 from reports.regression import Gate, judge
-from reports.terminal import print_results
 from sweeps.settings import Slo
-from sweeps.store.results import UNREADABLE, Run, unreadable, write_summary
+from sweeps.store.results import UNREADABLE, Run, unreadable
 from sweeps.store.run_folder import RunFolder
 
 IMPORTED = "imported"
-
-
-def write_views(folder: RunFolder) -> Comparison:
-    """summary.csv, report.html and then the figures' files, from the folder alone."""
-    comparison = load_comparison(folder)
-    write_summary(folder.summary_file, comparison.runs)
-
-    from reports.html import write_report
-
-    write_report(comparison, folder.report_file)
-    return comparison
-
-
-def print_saved(folder: RunFolder) -> list[Run]:
-    """Prints the results, with the report's path last. It writes nothing."""
-    return _print(load_comparison(folder), folder)
-
-
-def publish(folder: RunFolder) -> list[Run]:
-    """write_views, then print_saved."""
-    return _print(write_views(folder), folder)
-
-
-def _print(comparison: Comparison, folder: RunFolder) -> list[Run]:
-    print_results(display.console(), comparison)
-    display.say(str(folder.report_file))
-    return comparison.runs
 
 
 def report(argv: list[str], interrupts: Interrupts) -> int:
@@ -61,7 +34,7 @@ def report(argv: list[str], interrupts: Interrupts) -> int:
     else:
         folder = _compare(options, command_line(["report", *argv]))
     comparison = write_views(folder)
-    _print(comparison, folder)
+    display.results(comparison, folder)
     return REGRESSED if comparison.verdict and comparison.verdict.regressions else DONE
 
 

@@ -17,10 +17,10 @@ from orchestrator.config.schema import Config
 from orchestrator.exit_status import DONE
 from orchestrator.facts.gpus import detect_gpus
 from orchestrator.interrupts import Interrupts
-from orchestrator.job.batch import Run
+from orchestrator.job.batch import PendingRun
 from orchestrator.job.channel import jobs_folder
 from orchestrator.job.provenance import describe_run, now
-from orchestrator.launch.follow import carry_out, conclude
+from orchestrator.launch.follow import conclude, run_all
 from orchestrator.node.process_tree import living
 from sweeps.store.multirun import PENDING, close_multirun, create_members, members
 from sweeps.store.run_folder import RunFolder
@@ -70,13 +70,13 @@ def resume(argv: list[str], interrupts: Interrupts) -> int:
     for index, refusal in refusals.items():
         display.failure(f"Skipped: {folders[index].path.name}\n{refusal}")
 
-    def reopened() -> list[Run]:
+    def reopened() -> list[PendingRun]:
         for index, (_, job) in jobs.items():
             _reopen(folders[index], describe_run(job.config, job, "", []))
         if folders != [root]:
             root.update(status="running")
         titles = [f"Resuming {folder.path.name}" for folder in folders]
-        return [Run(job, folders[index], deployment, titles[index]) for index, (deployment, job) in jobs.items()]
+        return [PendingRun(job, folders[index], deployment, titles[index]) for index, (deployment, job) in jobs.items()]
 
     if plan:
         from orchestrator.commands.plan import resume_plan
@@ -84,7 +84,7 @@ def resume(argv: list[str], interrupts: Interrupts) -> int:
         config = _config_in(root, plan)
         return resume_plan(root, replace(config, launcher=replace(config.launcher, **changes)), reopened, interrupts)
     with interrupts.deferred():
-        return carry_out(root, reopened(), interrupts)
+        return run_all(root, reopened(), interrupts)
 
 
 def _launcher_changes(overrides: list[str]) -> dict[str, Any]:
@@ -158,7 +158,7 @@ def _reopen(folder: RunFolder, fresh: dict[str, Any]) -> None:
 
 
 def _without_launch(root: RunFolder) -> int:
-    from orchestrator.commands.report import write_views
+    from reports.publish import write_views
 
     if members(root) != [root]:
         close_multirun(root)

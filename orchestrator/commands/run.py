@@ -11,12 +11,12 @@ from orchestrator.config.schema import Config
 from orchestrator.exit_status import BAD_INPUT, DONE
 from orchestrator.facts.gpus import Gpu, detect_gpus
 from orchestrator.interrupts import Interrupts
-from orchestrator.job.batch import Run
+from orchestrator.job.batch import PendingRun
 from orchestrator.job.job import Job
 from orchestrator.job.provenance import command_line, describe_run, now
-from orchestrator.launch.follow import batches_of, carry_out, with_weights
+from orchestrator.launch.follow import batches_of, run_all, with_weights
 from orchestrator.launch.sharing import share_deployments
-from orchestrator.preflight.auto import Request, settle
+from orchestrator.preflight.auto import ResolvedConfig, resolve_auto
 from orchestrator.preflight.checks import preflight
 from sweeps.store.multirun import create_members
 from sweeps.store.run_folder import RunFolder, file_name, out_problems, write_json
@@ -34,7 +34,7 @@ def run(argv: list[str], interrupts: Interrupts, serve: bool = False) -> int:
         return DONE
     multirun, composed = composer.jobs()
     gpus = detect_gpus()
-    requests = [settle(composer, overrides, config, gpus) for overrides, config in composed]
+    requests = [resolve_auto(composer, overrides, config, gpus) for overrides, config in composed]
     if composer.args.cfg:
         composer.print_config(composed[0][1])
         return DONE
@@ -47,18 +47,18 @@ def run(argv: list[str], interrupts: Interrupts, serve: bool = False) -> int:
     return _multirun(requests, command_line(argv), gpus, interrupts)
 
 
-def _single(request: Request, gpus: list[Gpu], serve: bool, interrupts: Interrupts) -> int:
+def _single(request: ResolvedConfig, gpus: list[Gpu], serve: bool, interrupts: Interrupts) -> int:
     job = preflight(request.config, gpus, serve, list(out_problems(request.config.out)))
     display.announce(job, request.notes)
     job = with_weights(job)
     with interrupts.deferred():
         info = _describe(request, job, varied=[])
         folder = RunFolder.create(request.config.out, f"{info['topology']}_{info['model']}", info)
-        runs = [Run(job, folder)]
-        return _dry_run(folder, runs) if job.config.dry_run else carry_out(folder, runs, interrupts)
+        runs = [PendingRun(job, folder)]
+        return _dry_run(folder, runs) if job.config.dry_run else run_all(folder, runs, interrupts)
 
 
-def _multirun(requests: list[Request], command: str, gpus: list[Gpu], interrupts: Interrupts) -> int:
+def _multirun(requests: list[ResolvedConfig], command: str, gpus: list[Gpu], interrupts: Interrupts) -> int:
     """A run that is refused or fails does not stop the others, and appears in the report with its cause."""
     first = requests[0].config
     for key in _FOR_ALL_RUNS:
@@ -88,13 +88,13 @@ def _multirun(requests: list[Request], command: str, gpus: list[Gpu], interrupts
         root = RunFolder.create(first.out, "multirun", info | {"runs": [], "planned": planned})
         create_members(root)
         runs = [
-            Run(job, RunFolder(root.path / names[index]), deployment, titles[index], requests[index].notes)
+            PendingRun(job, RunFolder(root.path / names[index]), deployment, titles[index], requests[index].notes)
             for index, (deployment, job) in jobs.items()
         ]
         display.overview(runs, len(refusals))
         if first.dry_run:
             return max(_dry_run(root, runs), BAD_INPUT if refusals else DONE)
-        return carry_out(root, runs, interrupts)
+        return run_all(root, runs, interrupts)
 
 
 def check_all(configs: dict[int, Config], gpus: list[Gpu]) -> tuple[dict[int, tuple[int, Job]], dict[int, BadInput]]:
@@ -116,12 +116,12 @@ def check_all(configs: dict[int, Config], gpus: list[Gpu]) -> tuple[dict[int, tu
     return dict(zip(jobs, shared, strict=True)), dict(sorted(refusals.items()))
 
 
-def _describe(request: Request, job: Job | None, varied: list[str]) -> dict[str, Any]:
+def _describe(request: ResolvedConfig, job: Job | None, varied: list[str]) -> dict[str, Any]:
     command = command_line(["serve", *request.arguments] if job and job.serve else request.arguments)
     return describe_run(job.config if job else request.config, job, command, varied)
 
 
-def _dry_run(root: RunFolder, runs: list[Run]) -> int:
+def _dry_run(root: RunFolder, runs: list[PendingRun]) -> int:
     for run in runs:
         if run.title:
             display.heading(run.title)

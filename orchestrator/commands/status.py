@@ -11,7 +11,7 @@ from orchestrator import display
 from orchestrator.exit_status import DONE, FAILED
 from orchestrator.interrupts import Interrupts
 from orchestrator.job.channel import SERVING, jobs_folder
-from orchestrator.launch.finalize import settle
+from orchestrator.launch.finalize import finalize
 from orchestrator.launch.live import activity
 from orchestrator.launch.submission import Submission
 from orchestrator.masking import masked
@@ -65,7 +65,7 @@ def stop(argv: list[str], interrupts: Interrupts) -> int:
             submission.stop()
             time.sleep(POLL_S)
         with interrupts.deferred():
-            settle(submission)
+            finalize(submission)
     status([str(folder.path)], interrupts)
     return DONE
 
@@ -107,7 +107,7 @@ def live_submissions(folder: RunFolder) -> list[Submission]:
         if submission.is_alive():
             alive.append(submission)
         elif os.access(submission.channel.path, os.W_OK):
-            settle(submission)
+            finalize(submission)
     return alive
 
 

@@ -29,8 +29,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 import conf
 from engines.hardware import Hardware
-from engines.problems import BadInput, Problem, refuse_if_any, suggest
-from orchestrator.cli import COMMANDS
+from engines.problems import BadInput, Problem, refuse_if_any
 from orchestrator.config.explain import KEYS, explain, unknown_key
 from orchestrator.config.schema import Config
 from orchestrator.config.sources import NamedTopologies, UserFiles
@@ -210,11 +209,7 @@ def _key_problems(override: str) -> Iterator[Problem]:
             key, "pdrun expands a multirun and launches it itself.", "remove it; the launcher group says where runs go."
         )
     elif not equals and not override.startswith("~"):
-        yield Problem(
-            override,
-            "this is neither a command nor an override.",
-            f"write key=value. For a command, {suggest(override, COMMANDS)}",
-        )
+        yield Problem(override, "this is not an override.", "write key=value, such as topology=2p1d.")
     elif key not in (*KEYS, "experiment") and not key.startswith(("hydra.", "hydra/")) and not _FREE_MAP.fullmatch(key):
         yield unknown_key(key)
 

@@ -28,7 +28,7 @@ _MANAGED = {
 
 
 @dataclass
-class Launcher:
+class LauncherSettings:
     name: str = setting("local", one_of=("local", "slurm"))
     visible_devices: Any = None
     """GPU indices or UUIDs, as a list or as in CUDA_VISIBLE_DEVICES, which they may only narrow."""
@@ -119,5 +119,5 @@ class Launcher:
                 yield Problem(f"launcher.{key}", "sbatch takes one line of text here.", "rewrite it, in quotes.")
 
     def _given(self, *keys: str) -> list[str]:
-        defaults = Launcher()
+        defaults = LauncherSettings()
         return [key for key in keys if getattr(self, key) != getattr(defaults, key)]

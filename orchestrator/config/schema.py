@@ -8,7 +8,7 @@ from engines.model import Model
 from engines.settings import setting
 from engines.topology import Topology
 from orchestrator.config.doctor import Doctor
-from orchestrator.config.launcher import Launcher
+from orchestrator.config.launcher import LauncherSettings
 from sweeps.planner.settings import Planning
 from sweeps.settings import Load, Slo, Workload
 from sweeps.sizing import Sizing
@@ -21,7 +21,7 @@ class Config:
     model: Model = field(default_factory=Model)
     engine: EngineSettings = field(default_factory=EngineSettings)
     hardware: Hardware = field(default_factory=Hardware)
-    launcher: Launcher = field(default_factory=Launcher)
+    launcher: LauncherSettings = field(default_factory=LauncherSettings)
     workload: Workload = field(default_factory=Workload)
     load: Load = field(default_factory=Load)
     slo: Slo = field(default_factory=Slo)

@@ -7,17 +7,19 @@ from pathlib import Path
 from typing import Protocol
 
 from engines.process import own_python
-from orchestrator.config.launcher import Launcher
+from orchestrator.config.launcher import LauncherSettings
 from orchestrator.job.channel import Channel
 from orchestrator.job.job import Job
 from sweeps.store.run_folder import RunFolder
 
 # In place of submitit's `python -m`, which would let the user's conf/ shadow ours. The job's folder comes last.
 AGENT_PYTHON = own_python("from submitit.core.submission import process_job; process_job(sys.argv[-1])")
+UNFINISHED = 75
+"""The lead agent's exit status when it has recorded that a run is not done. Slurm then shows the job as failed."""
 
 
 @dataclass(frozen=True)
-class Run:
+class PendingRun:
     job: Job
     folder: RunFolder
     deployment: int = 0
@@ -27,7 +29,7 @@ class Run:
     notes: list[str] = field(default_factory=list)
 
 
-class Sequel(Protocol):
+class RunSource(Protocol):
     """Chooses more runs, inside the job, from the folders of those that have ended. It must be picklable."""
 
     @property
@@ -38,7 +40,7 @@ class Sequel(Protocol):
     def minutes(self) -> float:
         """The most that its runs take together."""
 
-    def __call__(self) -> Run | None:
+    def __call__(self) -> PendingRun | None:
         """The next, listed in the root's runs. It loads the first run's weights. None ends the batch."""
 
 
@@ -46,23 +48,23 @@ class Sequel(Protocol):
 class Batch:
     root: RunFolder
     """The multirun's folder, or the single run's."""
-    runs: list[Run]
+    runs: list[PendingRun]
     channel: Channel
     terminal: tuple[int, float] | None = None
     """The work ends when this process does."""
     terminal_host: str = field(default_factory=socket.gethostname)
     terminal_gpus: str | None = field(default_factory=lambda: os.environ.get("CUDA_VISIBLE_DEVICES"))
     """submitit's local executor overwrites the variable."""
-    sequel: Sequel | None = None
+    source: RunSource | None = None
 
     @property
-    def launcher(self) -> Launcher:
+    def launcher(self) -> LauncherSettings:
         return self.runs[0].job.config.launcher
 
     @property
     def jobs(self) -> list[Job]:
         """All that its nodes must hold."""
-        return [*(run.job for run in self.runs), *([self.sequel.largest] if self.sequel else [])]
+        return [*(run.job for run in self.runs), *([self.source.largest] if self.source else [])]
 
     @property
     def nodes(self) -> int:
@@ -75,3 +77,19 @@ class Batch:
     @property
     def slurm_log(self) -> Path:
         return self.runs[0].folder.log_file("slurm")
+
+
+def file_sizes(batch: Batch) -> dict[str, int]:
+    """What a reader on another node must see before it trusts the results."""
+    files = [
+        file
+        for folder in (run.folder for run in batch.runs)
+        for file in (
+            folder.info_file,
+            folder.points_file,
+            folder.requests_file,
+            folder.summary_file,
+            folder.report_file,
+        )
+    ]
+    return {os.path.relpath(file, batch.root.path): file.stat().st_size for file in files if file.exists()}

@@ -26,7 +26,7 @@ class Progress:
     states: dict[str, str] = field(default_factory=dict)
     """By process."""
     processes: list[tuple[int, float]] = field(default_factory=list)
-    """The lead agent and its keeper, each as its pid and when it began."""
+    """The lead agent and its supervisor, each as its pid and when it began."""
     step: str | None = None
     """Slurm's, as job.step."""
     note: str = ""

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from engines.problems import Problem
 from engines.process import NodeBinding, Process
-from orchestrator.config.launcher import Launcher
+from orchestrator.config.launcher import LauncherSettings
 
 # Docker passes nothing in unasked. These are what pdrun's nodes add, and the usual secrets.
 _DOCKER_INHERITS = ("HF_TOKEN", "no_proxy", "NO_PROXY", "PYTHONUNBUFFERED")
@@ -45,7 +45,7 @@ class Mount:
         return line.getvalue()
 
 
-def runtime_of(launcher: Launcher) -> str:
+def runtime_of(launcher: LauncherSettings) -> str:
     image = launcher.container or ""
     if launcher.container_runtime != "auto":
         return launcher.container_runtime
@@ -54,7 +54,7 @@ def runtime_of(launcher: Launcher) -> str:
     return "pyxis" if launcher.on_slurm else "docker"
 
 
-def with_absolute_paths(launcher: Launcher) -> Launcher:
+def with_absolute_paths(launcher: LauncherSettings) -> LauncherSettings:
     """A set-up line may change the job's folder, and pyxis takes a bare file name for a registry's image."""
     image = launcher.container
     if image and _is_file(image):
@@ -67,7 +67,7 @@ def _is_file(image: str) -> bool:
     return "://" not in image and (image.startswith(("/", ".")) or image.endswith((".sif", ".sqsh")))
 
 
-def container_problems(launcher: Launcher, weights: str, will_run: bool) -> Iterator[Problem]:
+def container_problems(launcher: LauncherSettings, weights: str, will_run: bool) -> Iterator[Problem]:
     image, runtime = launcher.container, runtime_of(launcher)
     if not image:
         return
@@ -109,7 +109,7 @@ def needed_mounts(weights: str, written: Sequence[Path], binding: NodeBinding) -
 
 
 def contained(
-    process: Process, launcher: Launcher, binding: NodeBinding, mounts: list[Mount], inherits: Sequence[str]
+    process: Process, launcher: LauncherSettings, binding: NodeBinding, mounts: list[Mount], inherits: Sequence[str]
 ) -> Process:
     """inherits names variables of the environment that the engine reads."""
     image, runtime = launcher.container, runtime_of(launcher)

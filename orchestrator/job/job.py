@@ -1,5 +1,6 @@
 """A run that has passed preflight: plain data, ready to be pickled for the node agent."""
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -8,12 +9,25 @@ from engines.process import LOOPBACK, Device, Front, NodeBinding, Process, Worke
 from orchestrator.config.schema import Config
 from orchestrator.facts.endpoint import Endpoint
 from orchestrator.job.containers import contained, needed_mounts
-from orchestrator.job.placement import Layout, place
+from orchestrator.job.placement import Placement, place
 from orchestrator.job.plan import PLACEHOLDER_HOST, Plan, make_plan, placeholder_bindings
 from orchestrator.job.profiling import with_profilers
-from orchestrator.slurm.request import Allocation
 from sweeps.store.run_folder import RunFolder
 from sweeps.traffic.material import Material
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """Sizes are per node."""
+
+    nodes: int
+    gpus: int
+    cpus: int = 0
+    mem_mb: int = 0
+    """0 is all of it."""
+    max_time_s: float = math.inf
+    job_id: str | None = None
+    """Of the allocation that the user already holds, if the run goes there."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +38,7 @@ class Job:
     engine: Engine | None = None
     endpoint: Endpoint | None = None
     """A job has either an engine to launch or an endpoint."""
-    layout: Layout | None = None
+    layout: Placement | None = None
     devices: dict[str, tuple[Device, ...]] = field(default_factory=dict)
     """Each node's GPUs. For Slurm they are placeholders until the job runs."""
     warnings: list[str] = field(default_factory=list)
@@ -57,8 +71,8 @@ class Job:
         assert self.layout
         nodes: list[dict[int, float]] = [{} for _ in self.devices]
         for worker in self.workers:
-            for seat in self.layout.seats[worker.name]:
-                nodes[seat.node] |= dict.fromkeys(seat.positions, worker.settings.gpu_memory_utilization)
+            for slot in self.layout.slots[worker.name]:
+                nodes[slot.node] |= dict.fromkeys(slot.positions, worker.settings.gpu_memory_utilization)
         return [[node[position] for position in sorted(node)] for node in nodes]
 
     def plan(

@@ -10,7 +10,7 @@ from engines.topology import Role, Topology
 
 
 @dataclass(frozen=True)
-class Seat:
+class Slot:
     """A share of a worker, as positions in the list of a node's GPUs."""
 
     node: int
@@ -18,10 +18,10 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Layout:
+class Placement:
     """A placement before it is known which nodes and GPUs the run gets."""
 
-    seats: dict[str, list[Seat]]
+    slots: dict[str, list[Slot]]
     """By worker."""
     nodes: int
     gpus_per_node: int
@@ -43,7 +43,7 @@ def share_size(role: Role, node_size: int) -> int:
     return next(s for s in sizes if whole % s == 0 and keeps(role.tp, s) and keeps(role.tp * role.pp, s))
 
 
-def lay_out(topology: Topology, node_size: int, nodes: int | None = None) -> Layout:
+def lay_out(topology: Topology, node_size: int, nodes: int | None = None) -> Placement:
     """On the fewest nodes, or on that many if it fits, and then with the fewest GPUs on each.
 
     Slurm gives every node of a job the same number, so an even spread leaves the fewest idle.
@@ -56,16 +56,16 @@ def lay_out(topology: Topology, node_size: int, nodes: int | None = None) -> Lay
     return next((layout for layout in tighter if layout.nodes <= wanted), full)
 
 
-def place(topology: Topology, layout: Layout, devices: Mapping[str, Sequence[Device]]) -> list[Worker]:
+def place(topology: Topology, layout: Placement, devices: Mapping[str, Sequence[Device]]) -> list[Worker]:
     """devices holds each node's GPUs, the lead node first. On a CPU the lists are empty."""
     nodes = list(devices.items())
 
-    def share(seat: Seat) -> Share:
-        node, gpus = nodes[seat.node]
-        return Share(node, tuple(gpus[seat.positions.start : seat.positions.stop]))
+    def share(slot: Slot) -> Share:
+        node, gpus = nodes[slot.node]
+        return Share(node, tuple(gpus[slot.positions.start : slot.positions.stop]))
 
     return [
-        Worker(name, role, topology.roles[role], tuple(map(share, layout.seats[name])))
+        Worker(name, role, topology.roles[role], tuple(map(share, layout.slots[name])))
         for name, role in _workers(topology)
     ]
 
@@ -74,7 +74,7 @@ def _workers(topology: Topology) -> list[tuple[str, str]]:
     return [(f"{name}-{index}", name) for name, role in topology.roles.items() for index in range(role.workers)]
 
 
-def _pack(topology: Topology, sizes: dict[str, int], limit: int) -> Layout:
+def _pack(topology: Topology, sizes: dict[str, int], limit: int) -> Placement:
     """Best fit. The largest go first where that keeps TP groups to aligned sets of GPUs, or saves a node."""
     workers, roles = _workers(topology), topology.roles
     parts = {name: role.gpus_per_worker // sizes[name] for name, role in roles.items()}
@@ -87,17 +87,17 @@ def _pack(topology: Topology, sizes: dict[str, int], limit: int) -> Layout:
 
     with_room: dict[int, list[int]] = defaultdict(list)
     """Nodes by how many GPUs they have left."""
-    seats: dict[str, list[Seat]] = {}
+    slots: dict[str, list[Slot]] = {}
     nodes = 0
     for name, role in workers:
-        size, seats[name] = sizes[role], []
+        size, slots[name] = sizes[role], []
         for _ in range(parts[role]):
             room = min((room for room, found in with_room.items() if found and room >= size), default=None)
             if room is None:
                 node, room, nodes = nodes, limit, nodes + 1
             else:
                 node = with_room[room].pop()
-            seats[name].append(Seat(node, range(limit - room, limit - room + size)))
-        for seat in seats[name]:  # only now, so that no two of its shares meet
-            with_room[limit - seat.positions.stop].append(seat.node)
-    return Layout(seats, nodes, max(seat.positions.stop for own in seats.values() for seat in own), limit)
+            slots[name].append(Slot(node, range(limit - room, limit - room + size)))
+        for slot in slots[name]:  # only now, so that no two of its shares meet
+            with_room[limit - slot.positions.stop].append(slot.node)
+    return Placement(slots, nodes, max(slot.positions.stop for own in slots.values() for slot in own), limit)

@@ -7,9 +7,10 @@ import time
 from pathlib import Path
 
 from engines.problems import BadInput
+from orchestrator.job.batch import UNFINISHED
 from orchestrator.job.channel import ONLY_BATCH, jobs_folder, refresh
 from orchestrator.job.provenance import now
-from orchestrator.launch.submission import UNFINISHED, Submission
+from orchestrator.launch.submission import Submission
 from orchestrator.node.logs import diagnose, tail
 from orchestrator.slurm.inside import describe_end
 from sweeps.store.multirun import ON_REQUEST, UNDER_WAY, close_multirun, has_report, info_if_readable
@@ -21,7 +22,7 @@ OTHER_SHELL_S = 60
 POLL_S = 0.1
 
 
-def settle(submission: Submission) -> None:
+def finalize(submission: Submission) -> None:
     """Any shell may call it, and several at once."""
     channel, root = submission.channel, submission.root
     concluded = _await_files(submission)
@@ -102,7 +103,7 @@ def _fate(submission: Submission) -> dict[str, str]:
 def _write_views(folder: RunFolder) -> None:
     with contextlib.suppress(BadInput):  # whoever reads the folder next is told
         if has_report(folder):
-            from orchestrator.commands.report import write_views
+            from reports.publish import write_views
 
             write_views(folder)
 

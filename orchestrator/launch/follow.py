@@ -12,7 +12,7 @@ from orchestrator import display
 from orchestrator.exit_status import DONE, FAILED, INVALID
 from orchestrator.facts import hub
 from orchestrator.interrupts import Interrupts
-from orchestrator.job.batch import Batch, Run, Sequel
+from orchestrator.job.batch import Batch, PendingRun, RunSource
 from orchestrator.job.channel import ONLY_BATCH, SWEEPING, Channel, jobs_folder
 from orchestrator.job.job import Job
 from orchestrator.launch.sharing import split_into_jobs
@@ -34,23 +34,25 @@ def with_weights(job: Job) -> Job:
     return job.loading_from(hub.fetch(replace(model, dummy_weights=True) if files == "tokenizer" else model))
 
 
-def batches_of(root: RunFolder, runs: list[Run], sequel: Sequel | None = None) -> list[Batch]:
-    jobs = [runs] if sequel else split_into_jobs(runs)
+def batches_of(root: RunFolder, runs: list[PendingRun], source: RunSource | None = None) -> list[Batch]:
+    jobs = [runs] if source else split_into_jobs(runs)
     names = [f"{index:04}" for index in range(len(jobs))] if len(jobs) > 1 else [ONLY_BATCH]
     return [
-        Batch(root, own, Channel(jobs_folder(root) / name), sequel=sequel)
+        Batch(root, own, Channel(jobs_folder(root) / name), source=source)
         for name, own in zip(names, jobs, strict=True)
     ]
 
 
-def carry_out(root: RunFolder, runs: list[Run], interrupts: Interrupts) -> int:
+def run_all(root: RunFolder, runs: list[PendingRun], interrupts: Interrupts) -> int:
     """Returns the exit status. Signals must be deferred."""
-    return conclude(root) if see_through(root, runs, interrupts) else leave(root)
+    return conclude(root) if submit_and_follow(root, runs, interrupts) else detach(root)
 
 
-def see_through(root: RunFolder, runs: list[Run], interrupts: Interrupts, sequel: Sequel | None = None) -> bool:
+def submit_and_follow(
+    root: RunFolder, runs: list[PendingRun], interrupts: Interrupts, source: RunSource | None = None
+) -> bool:
     """False if the work goes on without this terminal."""
-    submissions = _submit(batches_of(root, runs, sequel), interrupts)
+    submissions = _submit(batches_of(root, runs, source), interrupts)
     if runs[0].job.config.launcher.detach and not interrupts.received:
         return False
     return _follow(submissions, interrupts)
@@ -61,14 +63,17 @@ def conclude(root: RunFolder) -> int:
     if infos[0].get("serve"):
         display.say(f"Stopped. The logs are in {root.log_file('agent').parent}")
         return FAILED if infos[0]["status"] == "failed" else DONE
-    from orchestrator.commands.report import print_saved, publish
+    from reports.comparison import load_comparison
+    from reports.publish import write_views
 
     if waiting := sum(info["status"] == PENDING for info in infos):
         display.say(f"{waiting} of the {len(infos)} runs were not started.")
     if any(info["status"] in (PENDING, "interrupted") for info in infos):
         display.say(f"To finish: pdrun resume {shlex.quote(str(root.path))}")
     # Where the job could not write the report, this either does or shows why not.
-    runs = print_saved(root) if root.report_file.exists() else publish(root)
+    comparison = load_comparison(root) if root.report_file.exists() else write_views(root)
+    display.results(comparison, root)
+    runs = comparison.runs
     if any(run.info["status"] != "done" for run in runs):
         return FAILED
     return DONE if all(point.figures["valid"] for run in runs for point in run.points) else INVALID
@@ -108,14 +113,14 @@ def _submit(batches: list[Batch], interrupts: Interrupts) -> dict["Submission", 
 
 def _follow(submissions: dict["Submission", Batch], interrupts: Interrupts) -> bool:
     """False if the terminal was lost and the jobs go on without it."""
-    from orchestrator.launch.finalize import settle
+    from orchestrator.launch.finalize import finalize
     from orchestrator.launch.live import following
 
     with following(submissions) as view:
         while submissions:
             for submission, batch in list(submissions.items()):
                 if not submission.is_alive():
-                    settle(submission)
+                    finalize(submission)
                     view.finish(submission)
                     del submissions[submission]
                 elif interrupts.received == signal.SIGHUP and batch.launcher.on_slurm:
@@ -128,7 +133,7 @@ def _follow(submissions: dict["Submission", Batch], interrupts: Interrupts) -> b
     return True
 
 
-def leave(root: RunFolder) -> int:
+def detach(root: RunFolder) -> int:
     infos = [member.info() for member in members(root)]
     failures = [info["error"] for info in infos if info["status"] == "failed" and info["error"]]
     for failure in dict.fromkeys(failures):
@@ -144,7 +149,7 @@ def _model_files(job: Job) -> str:
 
 
 def _with_dummy_models(batch: Batch) -> Batch:
-    def ready(run: Run) -> Run:
+    def ready(run: PendingRun) -> PendingRun:
         model, folder = run.job.config.model, batch.channel.path / f"model-{run.deployment}"
         if _model_files(run.job) == "none" or not hub.needs_no_files(model):
             return run

@@ -16,7 +16,7 @@ from rich.text import Text
 
 from engines.problems import BadInput
 from orchestrator import display
-from orchestrator.job.batch import Batch, Run
+from orchestrator.job.batch import Batch, PendingRun
 from orchestrator.job.channel import JOINING, PROBING, QUEUED, SERVING, STARTING, STOPPING, SWEEPING, WAITING
 from orchestrator.launch.submission import Submission
 from orchestrator.node.logs import tail
@@ -169,7 +169,7 @@ class _BatchView:
             self._say(f"{level_of(figures)}: {figures['requests']} requests, {figures['errors']} errors{verdict}")
             self._points_shown[self._index] += 1
 
-    def _show_warnings(self, run: Run) -> None:
+    def _show_warnings(self, run: PendingRun) -> None:
         for warning in filter(self._is_new, info_if_readable(run.folder).get("warnings", ())):
             display.say(f"Note: {warning}", "yellow")
 
@@ -196,7 +196,7 @@ class _BatchView:
         return f"[{minutes}:{seconds:02}] {run}"
 
 
-def _points(run: Run) -> list[Any]:
+def _points(run: PendingRun) -> list[Any]:
     try:
         return list(read_json(run.folder.points_file))
     except BadInput:  # not there yet, or not yet whole on this node

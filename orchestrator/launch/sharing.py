@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from orchestrator.config.schema import Config
-from orchestrator.job.batch import Run
+from orchestrator.job.batch import PendingRun
 from orchestrator.job.job import Job
 
 
@@ -26,16 +26,16 @@ def share_deployments(asked: Sequence[Config], jobs: Sequence[Job]) -> list[tupl
     return [(numbers[key], _served_by(job, longest[key])) for key, job in zip(keys, jobs, strict=True)]
 
 
-def split_into_jobs(runs: Sequence[Run]) -> list[list[Run]]:
+def split_into_jobs(runs: Sequence[PendingRun]) -> list[list[PendingRun]]:
     """One for all, unless launcher.parallel_jobs is set or the runs need different allocations."""
 
-    def key(run: Run) -> str:
+    def key(run: PendingRun) -> str:
         config, allocation = run.job.config, run.job.allocation
         if allocation is None or allocation.job_id:
             return ""
         return repr(run.deployment if config.launcher.parallel_jobs else (config.launcher, config.hardware.name))
 
-    jobs: dict[str, list[Run]] = {}
+    jobs: dict[str, list[PendingRun]] = {}
     for run in sorted(runs, key=lambda run: run.deployment):
         jobs.setdefault(key(run), []).append(run)
     return list(jobs.values())

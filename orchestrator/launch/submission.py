@@ -9,14 +9,11 @@ from pathlib import Path
 
 import psutil
 
-from orchestrator.job.batch import Batch
 from orchestrator.job.channel import Channel, Progress, jobs_folder
 from orchestrator.node.process_tree import living
 from orchestrator.slurm.commands import JobState, SlurmError, ask, job_state
 from sweeps.store.run_folder import RunFolder
 
-UNFINISHED = 75
-"""The lead agent's exit status when it has recorded that a run is not done. Slurm then shows the job as failed."""
 FRESH_S = 2
 MAX_QUEUE_POLL_S = 8
 SILENT_S = 120
@@ -85,7 +82,7 @@ class Submission:
                 ask("scancel", *map(str, target))
                 self._stop_sent = float("inf")
         if now - self._stopped_at > STOP_PATIENCE_S and self.handle.host == socket.gethostname():
-            for process in self._processes()[:1]:  # the agent, whose keeper then ends the engines
+            for process in self._processes()[:1]:  # the agent, whose supervisor then ends the engines
                 with contextlib.suppress(psutil.Error):
                     process.kill()
 
@@ -111,19 +108,3 @@ class Submission:
                 ours = state and state.script == self.handle.script  # ids are used again
                 self.slurm, self._in_queue = state if ours else None, bool(state and ours and not state.ended)
         return self._in_queue
-
-
-def file_sizes(batch: Batch) -> dict[str, int]:
-    """What a reader on another node must see before it trusts the results."""
-    files = [
-        file
-        for folder in (run.folder for run in batch.runs)
-        for file in (
-            folder.info_file,
-            folder.points_file,
-            folder.requests_file,
-            folder.summary_file,
-            folder.report_file,
-        )
-    ]
-    return {os.path.relpath(file, batch.root.path): file.stat().st_size for file in files if file.exists()}

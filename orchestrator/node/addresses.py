@@ -9,7 +9,7 @@ from ipaddress import ip_address
 import psutil
 
 from engines.process import LOOPBACK
-from orchestrator.agent.watch import Failed
+from orchestrator.node.errors import Failed
 
 _FAMILIES = {4: [socket.AF_INET], 6: [socket.AF_INET6], None: [socket.AF_INET, socket.AF_INET6]}
 _ANY_PORT = 9

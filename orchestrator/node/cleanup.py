@@ -11,7 +11,7 @@ CLEANUP_TIMEOUT_S = 10
 
 
 class Remains:
-    """The keeper and the agent each have one, since either may be killed."""
+    """The supervisor and the agent each have one, since either may be killed."""
 
     def __init__(self, scratch: str) -> None:
         self._scratch, self._leftovers = scratch, Leftovers()

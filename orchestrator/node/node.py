@@ -17,7 +17,7 @@ from orchestrator.facts.gpus import detect_gpus, find_gpu, indices_of
 from orchestrator.masking import mask_file
 from orchestrator.node import environment, gpu_claims, logs, ports
 from orchestrator.node.addresses import Address, named_address
-from orchestrator.node.supervisor import Keeper, Report
+from orchestrator.node.supervisor import Report, Supervisor
 
 REACH_TIMEOUT_S = 5
 
@@ -44,7 +44,7 @@ class Node:
         granted = tuple(int(word) if word.isdigit() else word for word in words if word)
         self.facts = NodeFacts(name, address, granted, environment.locked_memory_limit())
         self._held = contextlib.ExitStack()
-        self._keeper: Keeper | None = None
+        self._supervisor: Supervisor | None = None
         self._logs: list[Path] = []
 
     def listen(self) -> int:
@@ -84,14 +84,14 @@ class Node:
         api_key_env: str | None,
         stall_timeout_s: float,
     ) -> int:
-        """Returns the keeper's pid."""
+        """Returns the supervisor's pid."""
         env = environment.inherited(os.environ, binding, hosts, aliases, on_slurm, api_key_env)
-        self._keeper = Keeper(binding.scratch, env, stall_timeout_s)
-        return self._keeper.pid
+        self._supervisor = Supervisor(binding.scratch, env, stall_timeout_s)
+        return self._supervisor.pid
 
     def start(self, process: Process, log: Path) -> int | None:
         """Returns a port of its that is already taken, if any: that listener's health would pass for its own."""
-        assert self._keeper
+        assert self._supervisor
         everywhere = ports.everywhere(self.facts.address.host)
         if taken := next((port for port in process.ports if not ports.is_free(everywhere, port)), None):
             return taken
@@ -101,15 +101,15 @@ class Node:
             _set_aside(own_logs)
             own_logs.mkdir()
         self._logs.append(log)
-        self._keeper.start(process, log)
+        self._supervisor.start(process, log)
         return None
 
     def watch_health(self, process: Process) -> None:
-        assert self._keeper
-        self._keeper.watch_health(process)
+        assert self._supervisor
+        self._supervisor.watch_health(process)
 
     def report(self) -> Report:
-        return self._keeper.report() if self._keeper else Report()
+        return self._supervisor.report() if self._supervisor else Report()
 
     # A log is read where it is written: a shared file system may show it late.
     def tail(self, log: Path, size: int) -> list[str]:
@@ -131,14 +131,14 @@ class Node:
         return {name: nvml.sample(own) for name, own in devices.items()}
 
     def begin_close(self) -> None:
-        if self._keeper:
-            self._keeper.begin_close()
+        if self._supervisor:
+            self._supervisor.begin_close()
 
     def close(self) -> None:
         """Ends every process, and gives up the ports and GPUs."""
-        keeper, self._keeper = self._keeper, None
-        if keeper:
-            keeper.close()
+        supervisor, self._supervisor = self._supervisor, None
+        if supervisor:
+            supervisor.close()
         while self._logs:
             for file in logs.log_files(self._logs.pop()):
                 mask_file(file)

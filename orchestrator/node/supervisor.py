@@ -1,6 +1,6 @@
 """The parent of a node's engine processes. When its standard input closes, it ends them and all that they started.
 
-The agent holds the other end of that pipe, so its death, even by SIGKILL, takes the engines with it. If the keeper
+The agent holds the other end of that pipe, so its death, even by SIGKILL, takes the engines with it. If the supervisor
 is killed in turn, its orphans fall to the agent.
 """
 
@@ -32,7 +32,7 @@ class Report:
     pids: dict[str, int] = field(default_factory=dict)
     exits: dict[str, int] = field(default_factory=dict)
     stalls: dict[str, str] = field(default_factory=dict)
-    keeper_exit: int | None = None
+    supervisor_exit: int | None = None
 
 
 class _Lines:
@@ -51,7 +51,7 @@ class _Lines:
         return [json.loads(line) for line in lines]
 
 
-class Keeper:
+class Supervisor:
     """The agent's end."""
 
     def __init__(self, scratch: str, env: dict[str, str], stall_timeout_s: float) -> None:
@@ -82,7 +82,7 @@ class Keeper:
         for event in self._events.read(0):
             getattr(self._report, event["kind"])[event["name"]] = event["value"]
         if self._events.closed:
-            self._report.keeper_exit = self._process.wait()
+            self._report.supervisor_exit = self._process.wait()
         return self._report
 
     def begin_close(self) -> None:
@@ -146,7 +146,7 @@ def _spawn(name: str, argv: list[str], env: dict[str, str], log: str) -> "subpro
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
-                preexec_fn=die_with_parent,  # in case the agent and the keeper are killed together
+                preexec_fn=die_with_parent,  # in case the agent and the supervisor are killed together
             )
     except (OSError, ValueError) as error:
         with contextlib.suppress(OSError), Path(log).open("a") as text:

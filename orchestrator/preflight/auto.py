@@ -17,7 +17,7 @@ ASSUMED_GPU = "h100"
 
 
 @dataclass(frozen=True)
-class Request:
+class ResolvedConfig:
     """One run as the user asked for it."""
 
     config: Config
@@ -27,7 +27,7 @@ class Request:
     """On choices that the user might not expect."""
 
 
-def settle(composer: Composer, overrides: list[str], config: DictConfig, gpus: list[Gpu]) -> Request:
+def resolve_auto(composer: Composer, overrides: list[str], config: DictConfig, gpus: list[Gpu]) -> ResolvedConfig:
     """Fills the composed config in."""
     notes, chosen = [], {}
     on_cpu, launches = config.hardware.kind == "cpu", config.endpoint is None
@@ -64,7 +64,7 @@ def settle(composer: Composer, overrides: list[str], config: DictConfig, gpus: l
         notes, chosen = [f"{word} has no effect on an endpoint." for word in unused], {}
     own = [override for override in overrides if override.partition("=")[0] not in chosen]
     arguments = [*composer.flags, *own, *(f"{group}={name}" for group, name in chosen.items())]
-    return Request(composer.to_object(config), arguments, notes)
+    return ResolvedConfig(composer.to_object(config), arguments, notes)
 
 
 def _settle_load_shape(config: DictConfig, overrides: list[str]) -> None:

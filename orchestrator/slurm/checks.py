@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from engines.problems import Problem, suggest
-from orchestrator.job.batch import Batch, Run
+from orchestrator.job.batch import Batch, PendingRun
 from orchestrator.job.channel import Channel
-from orchestrator.job.job import Job
+from orchestrator.job.job import Allocation, Job
 from orchestrator.slurm.commands import SlurmError, ask
 from orchestrator.slurm.nodes import Surroundings, survey
-from orchestrator.slurm.request import Allocation
 from sweeps.store.run_folder import RunFolder
 
 # A word of sbatch's refusal, the key that it is about, and the fix.
@@ -85,7 +84,7 @@ def _refusal(job: Job) -> Iterator[Problem]:
     from orchestrator.slurm.sbatch import executor_for
 
     here = RunFolder(Path.cwd())
-    executor = executor_for(Batch(here, [Run(job, here)], Channel(here.path)))
+    executor = executor_for(Batch(here, [PendingRun(job, here)], Channel(here.path)))
     try:
         ask("sbatch", "--test-only", stdin=executor.script, env=executor.env)
     except SlurmError as error:

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from orchestrator.config.launcher import Launcher
+from orchestrator.config.launcher import LauncherSettings
 from orchestrator.slurm.commands import SlurmError, ask, job_state, seconds
 
 
@@ -29,7 +29,7 @@ class Surroundings:
     kinds: dict[NodeKind, int]
     """How many nodes of each kind those have."""
 
-    def usual(self, launcher: Launcher, gpus: bool) -> NodeKind | None:
+    def usual(self, launcher: LauncherSettings, gpus: bool) -> NodeKind | None:
         """The commonest kind that the request could be given."""
         features = set(re.findall(r"[\w.-]+", launcher.constraint or ""))
         fitting = [
@@ -49,7 +49,7 @@ class Held:
     gpu_type: str | None
 
 
-def survey(launcher: Launcher) -> Surroundings:
+def survey(launcher: LauncherSettings) -> Surroundings:
     """Raises SlurmError."""
     lines = ask("sinfo", "--noheader", "--all", "--exact", "--format=%P|%c|%m|%G|%l|%D|%f").splitlines()
     rows = [line.split("|", 6) for line in lines if line.count("|") >= 6]
@@ -63,7 +63,7 @@ def survey(launcher: Launcher) -> Surroundings:
     return Surroundings(tuple(dict.fromkeys(row[0].rstrip("*") for row in rows)), tuple(wanted), dict(kinds))
 
 
-def held_allocation(launcher: Launcher) -> Held | None:
+def held_allocation(launcher: LauncherSettings) -> Held | None:
     """A shell may outlive its job, as tmux does, so Slurm is asked whether it still runs."""
     job_id = os.environ.get("SLURM_JOB_ID")
     with contextlib.suppress(SlurmError):
@@ -75,7 +75,7 @@ def held_allocation(launcher: Launcher) -> Held | None:
     return None
 
 
-def gpu_type(launcher: Launcher) -> str | None:
+def gpu_type(launcher: LauncherSettings) -> str | None:
     """As the cluster names it, if it does."""
     if held := held_allocation(launcher):
         return held.gpu_type

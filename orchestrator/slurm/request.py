@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from engines.memory import memory_budget
 from orchestrator.config.schema import Config
-from orchestrator.job.placement import Layout
+from orchestrator.job.job import Allocation
+from orchestrator.job.placement import Placement
 from orchestrator.slurm.nodes import NodeKind
 from sweeps.traffic.material import Material
 
@@ -20,21 +20,7 @@ WARMUP_SHARE = 0.25
 _MB = {"M": 1, "G": 2**10, "T": 2**20}
 
 
-@dataclass(frozen=True)
-class Allocation:
-    """Sizes are per node."""
-
-    nodes: int
-    gpus: int
-    cpus: int = 0
-    mem_mb: int = 0
-    """0 is all of it."""
-    max_time_s: float = math.inf
-    job_id: str | None = None
-    """Of the allocation that the user already holds, if the run goes there."""
-
-
-def allocation_for(config: Config, layout: Layout, node_size: int, node: NodeKind | None) -> Allocation:
+def allocation_for(config: Config, layout: Placement, node_size: int, node: NodeKind | None) -> Allocation:
     launcher, ranks, on_cpu = config.launcher, layout.gpus_per_node, config.hardware.is_cpu
     if on_cpu:
         roles, model = config.topology.roles.values(), config.model

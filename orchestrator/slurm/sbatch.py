@@ -11,8 +11,9 @@ from typing import Any
 import submitit
 
 from orchestrator.job.batch import AGENT_PYTHON, Batch
+from orchestrator.job.job import Allocation
 from orchestrator.slurm.commands import SlurmError, ask
-from orchestrator.slurm.request import WRAP_UP_MIN, Allocation, covering, sweep_minutes
+from orchestrator.slurm.request import WRAP_UP_MIN, covering, sweep_minutes
 
 # An enclosing job's values would narrow or break this one. These say where Slurm is, or are the user's own settings.
 _INHERITED = re.compile(r"(SLURM|SLURMD|SRUN|SUBMITIT|PMIX?)_.*|(CUDA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL")
@@ -100,7 +101,7 @@ def minutes_wanted(batch: Batch) -> int:
     """Before the partition's own limit."""
     starts = {run.deployment: run.job.config.launcher.startup_timeout_s / 60 for run in batch.runs if run.job.engine}
     sweeps = sum(sweep_minutes(run.job.config, run.job.material) for run in batch.runs)
-    sweeps += batch.sequel.minutes if batch.sequel else 0
+    sweeps += batch.source.minutes if batch.source else 0
     return math.ceil(batch.launcher.time_min or sum(starts.values()) + sweeps + WRAP_UP_MIN)
 
 

@@ -4,16 +4,17 @@ import math
 
 from engines.problems import BadInput, Problem
 from orchestrator.config.schema import Config
-from orchestrator.job.placement import Layout, lay_out
+from orchestrator.job.job import Allocation
+from orchestrator.job.placement import Placement, lay_out
 from orchestrator.slurm.commands import SlurmError
 from orchestrator.slurm.nodes import Held, NodeKind, held_allocation, survey
-from orchestrator.slurm.request import CLIENT_CPUS, RUNTIME_MB, Allocation, allocation_for
+from orchestrator.slurm.request import CLIENT_CPUS, RUNTIME_MB, allocation_for
 
 MAX_GPUS = 2**17
 _OWN_JOB = "or submit a job of its own with launcher.use_allocation=false."
 
 
-def size_for_slurm(config: Config) -> tuple[Layout, Allocation]:
+def size_for_slurm(config: Config) -> tuple[Placement, Allocation]:
     """A dry run takes the cluster's word where it can get it, but may be for another cluster."""
     launcher, hardware, topology = config.launcher, config.hardware, config.topology
     if topology.gpus > MAX_GPUS:
@@ -47,7 +48,7 @@ def _usual_node(config: Config, wants_gpus: bool) -> NodeKind | None:
         return None
 
 
-def _check_held(config: Config, layout: Layout, held: Held, wants_gpus: bool) -> None:
+def _check_held(config: Config, layout: Placement, held: Held, wants_gpus: bool) -> None:
     if layout.nodes > held.nodes or (wants_gpus and layout.gpus_per_node > held.gpus):
         cause = (
             f"{config.topology.label} needs {layout.nodes} x {layout.gpus_per_node} GPUs, and this shell's "

@@ -14,7 +14,7 @@ from sweeps.client.pool import Pool
 from sweeps.client.records import Recording
 from sweeps.client.stream import Reply
 from sweeps.client.target import Target
-from sweeps.traffic.ask import Ask, Session
+from sweeps.traffic.request_spec import RequestSpec, Session
 
 MS, S = 10**6, 10**9
 TICK_NS = 100 * MS
@@ -32,7 +32,7 @@ class _Turn:
     number: int
     """Of its session."""
     session: Session
-    ask: Ask
+    ask: RequestSpec
     due_ns: int = 0
     free_ns: int = 0
 

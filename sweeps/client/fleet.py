@@ -16,7 +16,7 @@ from sweeps.client.phase import Phase, Shard
 from sweeps.client.pool import Pool
 from sweeps.client.records import Recording
 from sweeps.client.target import Target
-from sweeps.traffic.ask import Session
+from sweeps.traffic.request_spec import Session
 
 STREAMS_PER_CLIENT = 512
 START_LEAD_NS = 20_000_000

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sweeps.client.connection import Exchange
-from sweeps.traffic.ask import Ask
+from sweeps.traffic.request_spec import RequestSpec
 
 NUMBERS = (
     "start_s",
@@ -90,7 +90,7 @@ class Recording:
     kernel_stamps: bool = True
     _distinct_errors: dict[str, str] = field(default_factory=dict)
 
-    def add(self, ask: Ask, exchange: Exchange, start_ns: int, free_ns: int) -> None:
+    def add(self, ask: RequestSpec, exchange: Exchange, start_ns: int, free_ns: int) -> None:
         """The clock starts at start_ns. From free_ns on, only the client kept the request from being sent."""
         reply, sent_ns = exchange.reply, exchange.sent_ns
         times = reply.chunk_times_ns

@@ -12,8 +12,8 @@ from sweeps.audits.verdict import verdict
 from sweeps.datasets.text import bad_file, read_chunks
 from sweeps.importers import aiperf, vllm_bench
 from sweeps.importers.result import MAX_DOCUMENT, Result, json_values, reading, same_lengths
-from sweeps.phases import scored
 from sweeps.settings import Figures, Slo
+from sweeps.stats.figures import scored
 from sweeps.stats.metrics import summarise
 from sweeps.store.results import CONTRACT_FIGURES, Point, ResultWriter
 from sweeps.store.run_folder import RunFolder, write_json

@@ -10,10 +10,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sweeps.planner.curves import TPOT_AT_ATTAINMENT, TPOT_MEAN, TTFT_AT_ATTAINMENT, TTFT_MEAN, Curves, Question, Vector
-from sweeps.planner.layouts import Kind, Layout
+from sweeps.planner.curves import (
+    TPOT_AT_ATTAINMENT,
+    TPOT_MEAN,
+    TTFT_AT_ATTAINMENT,
+    TTFT_MEAN,
+    Curves,
+    PlannerInput,
+    Vector,
+)
+from sweeps.planner.layouts import Candidate, WorkerType
 from sweeps.search.capacity import Capacity
-from sweeps.search.levels import tells
+from sweeps.search.levels import is_evidence
 from sweeps.settings import Figures
 
 DRAWS = 400
@@ -33,7 +41,7 @@ Loadings = tuple[float, float, float]
 
 @dataclass(frozen=True)
 class Measurement:
-    layout: Layout
+    layout: Candidate
     capacity: Capacity | None
     """None if the run failed."""
     rows: Sequence[Figures] = ()
@@ -43,7 +51,7 @@ class Measurement:
     source: str = "measured"
 
 
-def _causes(kind: Kind, on_cpu: bool) -> Iterator[tuple[Hashable, Loadings]]:
+def _causes(kind: WorkerType, on_cpu: bool) -> Iterator[tuple[Hashable, Loadings]]:
     """The sizes are judgements. A worker that is s times slower has s times the latency at 1/s of the load."""
     prompts = {"prefill": (1, 1, 0), "decode": (0, 0, 0), "agg": (0.6, 1, 0.3)}[kind.role]
     outputs = {"prefill": (0, 0, 0), "decode": (1, 1, 1), "agg": (0.4, 0, 0.7)}[kind.role]
@@ -68,7 +76,7 @@ def _times(size: float, loadings: Iterable[float]) -> Loadings:
 class Belief:
     """A normal distribution over the causes, fitted to the measurements and then widened by what they leave open."""
 
-    def __init__(self, question: Question, curves: Curves, layouts: Iterable[Layout]) -> None:
+    def __init__(self, question: PlannerInput, curves: Curves, layouts: Iterable[Candidate]) -> None:
         self.question, self.curves = question, curves
         on_cpu = question.serving.hardware.is_cpu
         kinds = dict.fromkeys(kind for layout in layouts for kind, _ in layout.teams)
@@ -101,7 +109,7 @@ class Belief:
         self.best = fit.x[None]
         self.draws = self.best + np.linalg.solve(np.linalg.cholesky(fit.jac.T @ fit.jac).T, self._noise.T).T
 
-    def rate(self, layout: Layout, causes: Vector, exact: bool = True) -> Vector:
+    def rate(self, layout: Candidate, causes: Vector, exact: bool = True) -> Vector:
         """For each row of causes, the most requests/s within the SLO; 0 if even the least miss it."""
         curves = [self.curves[team] for team in self.curves.teams(layout, exact)]
         most = min(curve.rates[-1] * workers for curve, (_, workers) in zip(curves, layout.teams, strict=True))
@@ -114,7 +122,7 @@ class Belief:
             low, high = np.where(meets, middle, low), np.where(meets, high, middle)
         return np.asarray(possible * low)
 
-    def goodput(self, layout: Layout, causes: Vector, exact: bool = True) -> Vector:
+    def goodput(self, layout: Candidate, causes: Vector, exact: bool = True) -> Vector:
         """As a point would measure it: some requests miss, and its time runs until the last one has ended."""
         rates = self.rate(layout, causes, exact)
         ttft_ms, tpot_ms = self._latencies(layout, self._factors(layout, causes), rates, exact, (TTFT_MEAN, TPOT_MEAN))
@@ -122,15 +130,15 @@ class Belief:
         draining_s = (ttft_ms + self.curves.osl * tpot_ms) / 1000
         return np.asarray(rates * (1 + 2 * self.question.slo.attainment) / 3 * sending_s / (sending_s + draining_s))
 
-    def idle_scale(self, layout: Layout, exact: bool = True) -> float:
+    def idle_scale(self, layout: Candidate, exact: bool = True) -> float:
         """The factor on both limits at which the least load would meet them."""
         return float(self._scale(layout, self._factors(layout, self.best), np.zeros(1), exact)[0])
 
-    def _factors(self, layout: Layout, causes: Vector) -> list[Vector]:
+    def _factors(self, layout: Candidate, causes: Vector) -> list[Vector]:
         return [np.exp(causes @ self._loadings[kind]).T for kind, _ in layout.teams]
 
     def _latencies(
-        self, layout: Layout, factors: list[Vector], rates: Vector, exact: bool, statistics: tuple[int, int]
+        self, layout: Candidate, factors: list[Vector], rates: Vector, exact: bool, statistics: tuple[int, int]
     ) -> tuple[Vector, Vector]:
         roles = [
             (self.curves[team], rates * own[LOAD] / workers, own)
@@ -140,12 +148,12 @@ class Belief:
         decoding, own_rates, own = roles[-1]
         return ttft_ms, own[TPOT] * decoding.at(statistics[1], own_rates)
 
-    def _scale(self, layout: Layout, factors: list[Vector], rates: Vector, exact: bool) -> Vector:
+    def _scale(self, layout: Candidate, factors: list[Vector], rates: Vector, exact: bool) -> Vector:
         ttft_ms, tpot_ms = self._latencies(layout, factors, rates, exact, (TTFT_AT_ATTAINMENT, TPOT_AT_ATTAINMENT))
         return np.maximum(ttft_ms / self.question.slo.ttft_ms, tpot_ms / self.question.slo.tpot_ms)
 
     def _evidence(self, measurement: Measurement) -> list[Figures]:
-        rows = [row for row in measurement.rows if tells(row, self.question.slo) and row["ttft_ms_mean"]]
+        rows = [row for row in measurement.rows if is_evidence(row, self.question.slo) and row["ttft_ms_mean"]]
         return [row for row in rows if row is rows[0] or (row["slo_scale"] or math.inf) <= MOST_SLO_SCALE]
 
     def _misses(self, measurement: Measurement, causes: Vector) -> Vector:

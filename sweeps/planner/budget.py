@@ -2,7 +2,7 @@
 
 import math
 
-from sweeps.planner.curves import Curves, Question
+from sweeps.planner.curves import Curves, PlannerInput
 from sweeps.planner.layouts import Accepts
 from sweeps.planner.planner import Planner
 
@@ -10,7 +10,7 @@ MOST_GPUS = 1024
 ROUNDS = 4
 
 
-def planner_for_rate(question: Question, rate: float, accepts: Accepts) -> Planner:
+def planner_for_rate(question: PlannerInput, rate: float, accepts: Accepts) -> Planner:
     """For about the least budget whose best layout is predicted to give the rate, and that has room for both kinds."""
     gpus = question.serving.hardware.node_size
     while not (planner := Planner(question, gpus, accepts)).least_split_gpus and gpus < MOST_GPUS:

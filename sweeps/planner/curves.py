@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from engines.adapter import Serving
 from engines.sim.spec import WorkerSpec
 from engines.stack import Stack
-from sweeps.planner.layouts import Kind, Layout
-from sweeps.prediction.cluster import Blueprint
+from sweeps.planner.layouts import Candidate, WorkerType
+from sweeps.prediction.cluster import ClusterSpec
 from sweeps.prediction.point import predict_point
 from sweeps.prediction.traffic import traffic_for
 from sweeps.settings import Level, Load, Slo
@@ -39,7 +39,7 @@ LEAST_MS, FAILED_MS = 1e-3, 1e7
 
 
 @dataclass(frozen=True)
-class Question:
+class PlannerInput:
     """What is to be served, and to whom. The topology is a template, which has each role's other settings."""
 
     serving: Serving
@@ -58,7 +58,7 @@ class Question:
 class Team(NamedTuple):
     """What a curve depends on."""
 
-    kind: Kind
+    kind: WorkerType
     workers: int
     peer_tp: int
     """Sets the width of the link into a decode worker."""
@@ -103,7 +103,7 @@ class _NoCost:
 class Curves:
     """Each is simulated when it is first asked for. gpus is the budget, which says whether KV crosses nodes."""
 
-    def __init__(self, question: Question, gpus: int, requests: int | None = None) -> None:
+    def __init__(self, question: PlannerInput, gpus: int, requests: int | None = None) -> None:
         self._question, self._gpus, self._requests = question, gpus, requests or REQUESTS
         self._curves: dict[Team, Curve] = {}
         self._points: dict[tuple[Team, int], Vector] = {}
@@ -116,7 +116,7 @@ class Curves:
             self._curves, self._points = other._curves, other._points
         return self
 
-    def teams(self, layout: Layout, exact: bool) -> list[Team]:
+    def teams(self, layout: Candidate, exact: bool) -> list[Team]:
         """If not exact, the most favourable ones of these kinds, which many layouts share."""
         teams = []
         for kind, workers in layout.teams:
@@ -130,14 +130,14 @@ class Curves:
         return self._curves[team]
 
     def _trace(self, team: Team) -> Curve:
-        blueprint, slo = self._blueprint(team), self._question.slo
+        cluster_spec, slo = self._cluster_spec(team), self._question.slo
         points: dict[int, Vector] = {}
 
         def scale(step: int) -> float:
             if step not in points:
                 lower = [points[each] for each in sorted(points) if each < step]
                 lifetime_ms = lower[-1][TTFT_MEAN] + self.osl * lower[-1][TPOT_MEAN] if lower else 0.0
-                points[step] = self._point(team, blueprint, step, lifetime_ms / 1000).copy()
+                points[step] = self._point(team, cluster_spec, step, lifetime_ms / 1000).copy()
                 wait_s = (points[step][TTFT_MEAN] - points[min(points)][TTFT_MEAN]) / 1000
                 if wait_s > FLOODED * self._question.sending_s(2 ** (step / STEPS_PER_DOUBLING)):
                     points[step][TTFT_AT_ATTAINMENT] = max(points[step][TTFT_AT_ATTAINMENT], FAR_PAST_SLO * slo.ttft_ms)
@@ -145,7 +145,7 @@ class Curves:
                 max(points[step][TTFT_AT_ATTAINMENT] / slo.ttft_ms, points[step][TPOT_AT_ATTAINMENT] / slo.tpot_ms)
             )
 
-        step = round(math.log2(self._first_rate(team.kind, blueprint.specs[team.kind.role]))) * STEPS_PER_DOUBLING
+        step = round(math.log2(self._first_rate(team.kind, cluster_spec.specs[team.kind.role]))) * STEPS_PER_DOUBLING
         scale(step - 3 * STEPS_PER_DOUBLING)
         while scale(step) < FAR_PAST_SLO and len(points) < 20:
             step += STEPS_PER_DOUBLING
@@ -166,14 +166,14 @@ class Curves:
         latencies_ms = np.maximum.accumulate([points[step] for step in steps]).T
         return Curve(2 ** (np.array(steps) / STEPS_PER_DOUBLING), latencies_ms)
 
-    def _first_rate(self, kind: Kind, spec: WorkerSpec) -> float:
+    def _first_rate(self, kind: WorkerType, spec: WorkerSpec) -> float:
         """A guess at half of what a worker can do."""
         prompt_s = spec.cost.step_s([(0, round(self.isl))])
         batch = max(1, min(64, spec.limits.kv_blocks * spec.limits.block_size // round(self.isl + self.osl)))
         output_s = spec.cost.step_s([(round(self.isl), 1)] * batch) * self.osl / batch
         return spec.lanes / 2 / {"prefill": prompt_s, "decode": output_s, "agg": prompt_s + output_s}[kind.role]
 
-    def _point(self, team: Team, blueprint: Blueprint, step: int, lifetime_s: float) -> Vector:
+    def _point(self, team: Team, cluster_spec: ClusterSpec, step: int, lifetime_s: float) -> Vector:
         """As long as a measured point, as far as that stays quick: first with fewer workers, then shorter."""
         material, load, slo = self._question.material, self._question.load, self._question.slo
         rate, duration_s = 2 ** (step / STEPS_PER_DOUBLING), load.duration_s or load.seconds_per_rate
@@ -184,23 +184,23 @@ class Curves:
             requests = max(self._requests, round(rate * min(duration_s, LIFETIMES * lifetime_s)))
             requests = min(requests, max(load.requests_at(Level(rate=rate)) or 0, self._requests // 3))
             load = replace(load, requests=requests, duration_s=None, warmup_per_user=0, timeout_s=FAILED_MS)
-            blueprint = replace(blueprint, workers=blueprint.workers | {team.kind.role: workers})
-            measured = predict_point(blueprint, material, load, Level(rate=rate)).measured
+            cluster_spec = replace(cluster_spec, workers=cluster_spec.workers | {team.kind.role: workers})
+            measured = predict_point(cluster_spec, material, load, Level(rate=rate)).measured
             ttft, tpot = measured.ttft_ms.fillna(FAILED_MS), measured.tpot_ms.fillna(0)
             figures = [ttft.mean(), tpot.mean(), ttft.quantile(slo.attainment), tpot.quantile(slo.attainment)]
             self._points[key] = np.maximum(figures, LEAST_MS)
         return self._points[key]
 
-    def _blueprint(self, team: Team) -> Blueprint:
+    def _cluster_spec(self, team: Team) -> ClusterSpec:
         question, kind = self._question, team.kind
         teams = [(kind, max(1, self._gpus // kind.gpus))]
         if kind.role != "agg":
-            peer = Kind("decode" if kind.role == "prefill" else "prefill", team.peer_tp)
+            peer = WorkerType("decode" if kind.role == "prefill" else "prefill", team.peer_tp)
             teams = [(kind, max(1, (self._gpus - peer.gpus) // kind.gpus)), (peer, 1)]
-        topology = Layout(tuple(teams)).topology(question.serving.topology)
-        blueprint = Blueprint.of(replace(question.serving, topology=topology), question.stack)
-        specs = {role: spec if role == kind.role else _unhindered(spec) for role, spec in blueprint.specs.items()}
-        return replace(blueprint, specs=specs)
+        topology = Candidate(tuple(teams)).topology(question.serving.topology)
+        cluster_spec = ClusterSpec.of(replace(question.serving, topology=topology), question.stack)
+        specs = {role: spec if role == kind.role else _unhindered(spec) for role, spec in cluster_spec.specs.items()}
+        return replace(cluster_spec, specs=specs)
 
 
 def _team_size(workers: float) -> int:

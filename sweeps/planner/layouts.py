@@ -20,7 +20,7 @@ Accepts = Callable[[Topology], bool]
 """Whether preflight lets it run."""
 
 
-class Kind(NamedTuple):
+class WorkerType(NamedTuple):
     """A kind of worker. A limit of None leaves it as the user or the engine has it."""
 
     role: str
@@ -46,8 +46,8 @@ class Kind(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
-    teams: tuple[tuple[Kind, int], ...]
+class Candidate:
+    teams: tuple[tuple[WorkerType, int], ...]
     """Each kind of worker with their number: prefill and decode, or aggregated alone."""
 
     @property
@@ -73,20 +73,20 @@ class Layout:
         return Topology(None, **{kind.role: kind.applied_to(template, workers) for kind, workers in self.teams})
 
 
-def enumerate_layouts(serving: Serving, gpus: int, accepts: Accepts, sized_roles: frozenset[str]) -> list[Layout]:
+def enumerate_layouts(serving: Serving, gpus: int, accepts: Accepts, sized_roles: frozenset[str]) -> list[Candidate]:
     """Those that leave no room for another worker. A size or a limit that serving.topology sets is kept."""
 
     @cache
-    def runs(*kinds: Kind) -> bool:
-        return accepts(Layout(tuple((kind, 1) for kind in kinds)).topology(serving.topology))
+    def runs(*kinds: WorkerType) -> bool:
+        return accepts(Candidate(tuple((kind, 1) for kind in kinds)).topology(serving.topology))
 
-    def shapes_of(role: str, pipelined: bool) -> list[Kind]:
+    def shapes_of(role: str, pipelined: bool) -> list[WorkerType]:
         given: Role = getattr(serving.topology, role)
         if role in sized_roles or given.gpus_per_worker > 1 or serving.hardware.is_cpu:
-            return [Kind(role, given.tp, given.pp, given.dp, given.ep)]
+            return [WorkerType(role, given.tp, given.pp, given.dp, given.ep)]
         return list(_shapes(serving, role, gpus, pipelined))
 
-    def accepted(*roles: str) -> list[tuple[Kind, ...]]:
+    def accepted(*roles: str) -> list[tuple[WorkerType, ...]]:
         # A pipeline is slower than the same GPUs without one, so it is only for a model that needs it.
         for pipelined in (False, True):
             shapes = itertools.product(*(shapes_of(role, pipelined) for role in roles))
@@ -95,26 +95,26 @@ def enumerate_layouts(serving: Serving, gpus: int, accepts: Accepts, sized_roles
                 return [kinds for variants in limited for kinds in variants if runs(*kinds)]
         return []
 
-    layouts = [Layout(((kind, gpus // kind.gpus),)) for (kind,) in accepted("agg")]
+    layouts = [Candidate(((kind, gpus // kind.gpus),)) for (kind,) in accepted("agg")]
     for prefill, decode in accepted("prefill", "decode"):
         for prefills in range(1, (gpus - decode.gpus) // prefill.gpus + 1):
             decodes, left = divmod(gpus - prefills * prefill.gpus, decode.gpus)
             if left < prefill.gpus:
-                layouts.append(Layout(((prefill, prefills), (decode, decodes))))
+                layouts.append(Candidate(((prefill, prefills), (decode, decodes))))
     return layouts
 
 
-def _shapes(serving: Serving, role: str, gpus: int, pipelined: bool) -> Iterator[Kind]:
+def _shapes(serving: Serving, role: str, gpus: int, pipelined: bool) -> Iterator[WorkerType]:
     sizes = [2**power for power in range(gpus.bit_length())]
     in_node = [size for size in sizes if size <= serving.hardware.node_size]
-    yield from (Kind(role, tp) for tp in in_node)
+    yield from (WorkerType(role, tp) for tp in in_node)
     if pipelined:
-        yield from (Kind(role, in_node[-1], pp) for pp in PIPELINES)
+        yield from (WorkerType(role, in_node[-1], pp) for pp in PIPELINES)
     if experts := serving.model.shape.experts:
-        yield from (Kind(role, dp=size, ep=size) for size in sizes[1:] if experts % size == 0)
+        yield from (WorkerType(role, dp=size, ep=size) for size in sizes[1:] if experts % size == 0)
 
 
-def _with_limits(serving: Serving, kind: Kind) -> Iterator[Kind]:
+def _with_limits(serving: Serving, kind: WorkerType) -> Iterator[WorkerType]:
     """Smaller batches of prompt tokens stall decoding for less time; more sequences use KV that would lie idle."""
     role = kind.applied_to(serving.topology, 1)
     usual = batch_limits(serving.model, serving.hardware, role)

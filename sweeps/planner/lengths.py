@@ -8,7 +8,7 @@ from typing import Any
 
 from engines.memory import memory_budget
 from sweeps.planner.curves import Curves
-from sweeps.planner.layouts import Layout
+from sweeps.planner.layouts import Candidate
 from sweeps.planner.planner import Estimate, Planner
 from sweeps.settings import Workload
 from sweeps.traffic.material import Material
@@ -44,7 +44,7 @@ def length_map(planner: Planner, ranking: list[Estimate]) -> Iterator[dict[str, 
         yield {"isl": material.workload.isl, "osl": material.workload.osl} | _cell(values)
 
 
-def _cell(values: dict[Layout, float]) -> dict[str, Any]:
+def _cell(values: dict[Candidate, float]) -> dict[str, Any]:
     best = max(values, key=values.__getitem__)
     aggregated, split = (
         max((value for layout, value in values.items() if layout.disaggregated == kind), default=0)

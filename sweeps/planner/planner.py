@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from sweeps.planner.belief import DRAWS, OWN_SPREAD, Belief, Measurement
-from sweeps.planner.curves import Curves, Question, Vector
-from sweeps.planner.layouts import Accepts, Layout, enumerate_layouts
+from sweeps.planner.curves import Curves, PlannerInput, Vector
+from sweeps.planner.layouts import Accepts, Candidate, enumerate_layouts
 from sweeps.planner.settings import Planning
 from sweeps.settings import Load
 
@@ -34,7 +34,7 @@ HOPELESS = "no other layout is likely to meet the SLO"
 class Estimate:
     """Of goodput per GPU, in requests/s."""
 
-    layout: Layout
+    layout: Candidate
     value: float
     low: float
     high: float
@@ -43,7 +43,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Trial:
-    layout: Layout
+    layout: Candidate
     load: Load
     """A search that starts at the predicted limit."""
     gpu_minutes: float
@@ -51,7 +51,7 @@ class Trial:
 
 
 class Planner:
-    def __init__(self, question: Question, gpus: int, accepts: Accepts, curves: Curves | None = None) -> None:
+    def __init__(self, question: PlannerInput, gpus: int, accepts: Accepts, curves: Curves | None = None) -> None:
         self.question, self.gpus = question, gpus
         self.layouts = enumerate_layouts(question.serving, gpus, accepts, question.sized_roles)
         self.belief = Belief(question, curves or Curves(question, gpus), self.layouts)
@@ -73,11 +73,11 @@ class Planner:
         self.belief.learn(measurements)
         return self._estimates({each.layout for each in measurements}) if measurements else self.predicted
 
-    def _estimates(self, exact: set[Layout]) -> list[Estimate]:
+    def _estimates(self, exact: set[Candidate]) -> list[Estimate]:
         """The contenders join those that are predicted from curves of their own."""
         belief = self.belief
 
-        def merit(layout: Layout) -> tuple[float, float]:
+        def merit(layout: Candidate) -> tuple[float, float]:
             value = float(belief.goodput(layout, belief.best, layout in exact)[0]) / layout.gpus
             return value, 0.0 if value else -belief.idle_scale(layout, layout in exact)
 
@@ -109,7 +109,7 @@ class Planner:
         over = len(measurements) >= settings.max_runs or spent > (settings.gpu_minutes or math.inf)
         return SPENT if over and not needed else trial
 
-    def trial(self, layout: Layout, measurements: Sequence[Measurement] = ()) -> Trial:
+    def trial(self, layout: Candidate, measurements: Sequence[Measurement] = ()) -> Trial:
         """By the belief of the last ranking."""
         belief, load = self.belief, self.question.load
         first_team = belief.curves[belief.curves.teams(layout, exact=True)[0]]
@@ -131,7 +131,7 @@ class Planner:
         return measurements, trial
 
 
-def _choose(ranking: list[Estimate], measurements: Sequence[Measurement]) -> tuple[Layout | None, bool]:
+def _choose(ranking: list[Estimate], measurements: Sequence[Measurement]) -> tuple[Candidate | None, bool]:
     """The layout that is worth measuring, and whether the verdict cannot do without it."""
     tried = {each.layout for each in measurements}
     untried = [estimate for estimate in ranking if estimate.layout not in tried]

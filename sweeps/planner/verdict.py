@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sweeps.planner.belief import Measurement
-from sweeps.planner.layouts import Layout
+from sweeps.planner.layouts import Candidate
 from sweeps.planner.lengths import length_map
 from sweeps.planner.planner import BAND, Estimate, Planner
 from sweeps.search.capacity import MISSED, Capacity
@@ -29,7 +29,7 @@ class _Standing:
     run: Measurement | None
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> Candidate:
         return self.estimate.layout
 
     @property
@@ -92,7 +92,7 @@ def verdict_file(folder: RunFolder) -> Path:
 def make_verdict(
     planner: Planner,
     measurements: Sequence[Measurement],
-    serve_line: Callable[[Layout], str],
+    serve_line: Callable[[Candidate], str],
     target_rate: float | None,
     with_map: bool,
 ) -> dict[str, Any]:

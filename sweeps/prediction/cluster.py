@@ -10,15 +10,15 @@ from engines.sim.spec import WorkerSpec, worker_spec
 from engines.stack import Stack
 from sweeps.audits.evidence import Counters
 from sweeps.prediction.clock import Clock
-from sweeps.prediction.lane import Fault, Lane, Tally
+from sweeps.prediction.engine_core import EngineCore, Fault, Tally
 from sweeps.prediction.request import Leg, Request
-from sweeps.prediction.traffic import Ask
+from sweeps.prediction.traffic import RequestSpec
 
 TIMERS = ("admission", "prefill", "first_token", "decode")
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ClusterSpec:
     """All that the prediction knows of a deployment."""
 
     specs: dict[str, WorkerSpec]
@@ -31,7 +31,7 @@ class Blueprint:
     fault: Fault | None = None
 
     @classmethod
-    def of(cls, serving: Serving, stack: Stack | None = None) -> "Blueprint":
+    def of(cls, serving: Serving, stack: Stack | None = None) -> "ClusterSpec":
         roles = serving.topology.roles
         return cls(
             {name: worker_spec(serving, role, stack) for name, role in roles.items()},
@@ -48,7 +48,7 @@ class Team:
         self.spec, self._routing = spec, routing
         self.tallies = [Tally() for _ in range(workers)]
         self.lanes = [
-            [Lane(spec, worker, tally, cluster.clock, cluster) for _ in range(spec.lanes)]
+            [EngineCore(spec, worker, tally, cluster.clock, cluster) for _ in range(spec.lanes)]
             for worker, tally in enumerate(self.tallies)
         ]
         self._loads, self._turn, self._random = [0] * workers, 0, random.Random(len(cluster.teams))
@@ -70,7 +70,7 @@ class Team:
             leg.lane.load -= 1
             self._loads[leg.lane.worker] -= 1
 
-    def _runs(self, ask: Ask) -> Runs:
+    def _runs(self, ask: RequestSpec) -> Runs:
         runs, start, size = [], 0, self.spec.limits.block_size
         for key, tokens in ask.content:
             if (end := tokens // size) > start:
@@ -97,18 +97,18 @@ class Team:
         return blocks - cached + blocks * self._loads[worker]
 
 
-def _load(lane: Lane) -> int:
+def _load(lane: EngineCore) -> int:
     return lane.load
 
 
 class Cluster:
-    def __init__(self, blueprint: Blueprint) -> None:
-        self.clock, self.fault, self._cold = Clock(), blueprint.fault, blueprint.cold
+    def __init__(self, cluster_spec: ClusterSpec) -> None:
+        self.clock, self.fault, self._cold = Clock(), cluster_spec.fault, cluster_spec.cold
         self.gaps: list[float] = []
         self.on_end: Callable[[Request], None] = lambda request: None
         self.teams: dict[str, Team] = {}
-        for role, spec in blueprint.specs.items():
-            self.teams[role] = Team(spec, blueprint.workers[role], blueprint.routing, self)
+        for role, spec in cluster_spec.specs.items():
+            self.teams[role] = Team(spec, cluster_spec.workers[role], cluster_spec.routing, self)
         self._prefill, self._decode = self.teams.get("prefill"), self.teams.get("decode") or self.teams["agg"]
         self._stack = self._decode.spec.stack
         self._dual = self._stack.dispatch == "dual"

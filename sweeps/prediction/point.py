@@ -12,12 +12,13 @@ import pandas as pd
 from engines.adapter import Serving
 from sweeps.audits.evidence import Counters
 from sweeps.client.phase import Phase
-from sweeps.phases import measured_phase, natural_ramp_s, point_figures, warmup_phase
+from sweeps.phases import measured_phase, natural_ramp_s, warmup_phase
 from sweeps.prediction.client import Client, request_table
-from sweeps.prediction.cluster import Blueprint, Cluster
+from sweeps.prediction.cluster import Cluster, ClusterSpec
 from sweeps.prediction.request import Request
 from sweeps.prediction.traffic import traffic_for
 from sweeps.settings import Figures, Level, Load, Slo
+from sweeps.stats.figures import point_figures
 from sweeps.stats.metrics import PERCENTILES
 from sweeps.store.telemetry_file import Reading
 from sweeps.traffic.material import Material
@@ -74,7 +75,7 @@ class Prediction:
 
 
 def predict_point(
-    deployment: Serving | Blueprint,
+    deployment: Serving | ClusterSpec,
     material: Material,
     load: Load,
     level: Level,
@@ -86,10 +87,10 @@ def predict_point(
     start_s: float = 0.0,
 ) -> Prediction:
     """On a deployment whose caches are empty. seed takes the place of the workload's; sample_s asks for readings."""
-    blueprint = deployment if isinstance(deployment, Blueprint) else Blueprint.of(deployment)
+    cluster_spec = deployment if isinstance(deployment, ClusterSpec) else ClusterSpec.of(deployment)
     if seed is not None:
         material = replace(material, workload=replace(material.workload, seed=seed))
-    cluster, traffic = Cluster(blueprint), traffic_for(material, level.repeat)
+    cluster, traffic = Cluster(cluster_spec), traffic_for(material, level.repeat)
     cluster.clock.now = start_s
     phase = measured_phase(load, level, material.trace, traffic.mean_turns, material.workload.seed or 0)
     readings: list[Reading] = []
@@ -104,7 +105,7 @@ def predict_point(
         client = Client(phase, cluster, partial(traffic.session, 1))
         requests = client.run()
     return Prediction(
-        *(index, level, phase, blueprint.gpus, slo or Slo(), warmup, requests),
+        *(index, level, phase, cluster_spec.gpus, slo or Slo(), warmup, requests),
         *(cluster.gaps, cluster.counters(), readings, cluster.clock.now, client.cut_short),
     )
 

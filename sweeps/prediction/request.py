@@ -4,16 +4,16 @@ import math
 from typing import TYPE_CHECKING
 
 from engines.sim.sequence import Sequence
-from sweeps.prediction.traffic import Ask
+from sweeps.prediction.traffic import RequestSpec
 
 if TYPE_CHECKING:
-    from sweeps.prediction.lane import Lane
+    from sweeps.prediction.engine_core import EngineCore
 
 
 class Request:
     __slots__ = ("ask", "decode", "end", "error", "first", "prefill", "second", "sent", "session", "start", "turn")
 
-    def __init__(self, session: list[Ask], turn: int, start: float, sent: float) -> None:
+    def __init__(self, session: list[RequestSpec], turn: int, start: float, sent: float) -> None:
         self.session, self.turn, self.ask = session, turn, session[turn]
         self.start, self.sent = start, sent
         self.first = self.second = self.end = math.nan
@@ -30,7 +30,7 @@ class Leg(Sequence):
     __slots__ = ("arrived", "first", "lane", "request", "routed", "scheduled", "transfer_began")
 
     request: Request
-    lane: "Lane"
+    lane: "EngineCore"
     routed: bool
     """The router still counts it as load."""
     arrived: float

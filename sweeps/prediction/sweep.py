@@ -11,7 +11,7 @@ from sweeps.audits.verdict import verdict
 from sweeps.client.records import Recording
 from sweeps.client.target import Target
 from sweeps.prediction.bands import Band, error_band
-from sweeps.prediction.cluster import Blueprint
+from sweeps.prediction.cluster import ClusterSpec
 from sweeps.prediction.point import Prediction, predict_point
 from sweeps.search.next_level import next_level
 from sweeps.settings import Level, Load, Slo
@@ -29,11 +29,13 @@ def predict_sweep(
     folder: RunFolder, serving: Serving, stack: Stack | None, material: Material, load: Load, slo: Slo, sample_s: float
 ) -> Iterator[tuple[Level, Band]]:
     """Yields as each point is saved. It continues a folder that has points."""
-    blueprint, results = Blueprint.of(serving, stack), ResultWriter(folder)
+    cluster_spec, results = ClusterSpec.of(serving, stack), ResultWriter(folder)
     elapsed_s = results.elapsed_s
     while level := next_level(load, slo, results.figures):
         index = len(results.figures)
-        predicted = predict_point(blueprint, material, load, level, slo, None, sample_s, index=index, start_s=elapsed_s)
+        predicted = predict_point(
+            cluster_spec, material, load, level, slo, None, sample_s, index=index, start_s=elapsed_s
+        )
         band, elapsed_s = band_of(predicted, serving), predicted.end_s
         save_telemetry(folder, index, predicted.readings)
         results.add(audited(predicted, material, band), [predicted.warmup, predicted.measured])

@@ -17,7 +17,7 @@ Content = list[tuple[Hashable, int]]
 """Stretches of tokens: a key that stands for each and all that precedes it, and the token where it ends."""
 
 
-class Ask(NamedTuple):
+class RequestSpec(NamedTuple):
     input_tokens: int
     output_tokens: int
     content: Content
@@ -34,10 +34,10 @@ class Traffic(ABC):
             self._pauses = np.random.default_rng([self._seed, 2, repeat]).exponential(self._workload.think_s, DRAWS)
 
     @abstractmethod
-    def session(self, phase: int, number: int) -> list[Ask]:
+    def session(self, phase: int, number: int) -> list[RequestSpec]:
         """One conversation's requests. Phases share nothing but the workload's prefixes."""
 
-    def _dialogue(self, phase: int, number: int, opening: Content, turns: list[tuple[int, int]]) -> list[Ask]:
+    def _dialogue(self, phase: int, number: int, opening: Content, turns: list[tuple[int, int]]) -> list[RequestSpec]:
         """Turns of (new prompt tokens, output tokens), after an opening that others share."""
         asks, content = [], opening
         length = opening[-1][1] if opening else 0
@@ -45,7 +45,7 @@ class Traffic(ABC):
             # The last token of a reply is sampled and never read, so it has no KV.
             content = [*content, ((phase, number, turn), length + added + output - 1)]
             think_s = float(self._pauses[(number * self._workload.turns + turn) % DRAWS]) if turn else 0.0
-            asks.append(Ask(length + added, output, content, length, think_s))
+            asks.append(RequestSpec(length + added, output, content, length, think_s))
             length += added + output
         return asks
 
@@ -57,13 +57,13 @@ class Synthetic(Traffic):
         lengths = (workload.input_length, workload.output_length, workload.distribution)
         self._inputs, self._outputs, self._groups = _drawn(*lengths, workload.prefix_groups, self._seed, repeat)
 
-    def session(self, phase: int, number: int) -> list[Ask]:
+    def session(self, phase: int, number: int) -> list[RequestSpec]:
         workload, draw = self._workload, number % DRAWS
         shared, prompt = workload.isl_cached, self._inputs[draw]
         opening: Content = [(self._groups[draw], shared)] if shared else []
         if workload.turns == 1:
             output = self._outputs[draw]
-            return [Ask(prompt, output, [*opening, ((phase, number), prompt + output - 1)], shared)]
+            return [RequestSpec(prompt, output, [*opening, ((phase, number), prompt + output - 1)], shared)]
         added = [prompt - shared, *[workload.later_turn_tokens] * (workload.turns - 1)]
         outputs = [self._outputs[(number * workload.turns + turn) % DRAWS] for turn in range(workload.turns)]
         return self._dialogue(phase, number, opening, list(zip(added, outputs, strict=True)))
@@ -90,7 +90,7 @@ class Replay(Traffic):
             for block in blocks:
                 self._first_use.setdefault(block, row)
 
-    def session(self, phase: int, number: int) -> list[Ask]:
+    def session(self, phase: int, number: int) -> list[RequestSpec]:
         lap, row = divmod(number, len(self._inputs))
         prompt, output, shared = self._inputs[row], self._outputs[row], 0
         content: Content = []
@@ -102,7 +102,7 @@ class Replay(Traffic):
                 content.append((chain, end))
                 shared += end - start if self._first_use[block] < row else 0
         content.append(((phase, number), prompt + output - 1))
-        return [Ask(prompt, output, content, shared)]
+        return [RequestSpec(prompt, output, content, shared)]
 
 
 class OwnPrompts(Traffic):
@@ -114,7 +114,7 @@ class OwnPrompts(Traffic):
         self._conversations = [conversations[row] for row in order]
         self.mean_turns = float(np.mean([min(len(each.turns), self._workload.turns) for each in conversations]))
 
-    def session(self, phase: int, number: int) -> list[Ask]:
+    def session(self, phase: int, number: int) -> list[RequestSpec]:
         lap, row = divmod(number, len(self._conversations))
         system, turns = self._conversations[row].system, self._conversations[row].turns[: self._workload.turns]
         template = TURN_TEMPLATE_TOKENS if self._workload.api == "chat" else 0

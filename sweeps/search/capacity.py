@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sweeps.search.levels import ALONE, failed_audits, level_of, tells
+from sweeps.search.levels import ALONE, failed_audits, is_evidence, level_of
 from sweeps.settings import Figures, Level, Slo
 
 MISSED, INVALID, UNTRIED = "missed", "invalid", "untried"
@@ -67,9 +67,9 @@ def capacity(rows: Sequence[Figures], slo: Slo, gpus: int | None = None) -> Capa
     meeting = [row for row in rows if row["valid"] and row["goodput_req_s"] and row["slo_attainment"] >= slo.attainment]
     higher = rows[rows.index(meeting[-1]) + 1 :] if meeting else rows
     above = higher[0] if higher else None
-    limit = UNTRIED if above is None else MISSED if tells(above, slo) else INVALID
+    limit = UNTRIED if above is None else MISSED if is_evidence(above, slo) else INVALID
     best = max(meeting, key=lambda row: row["goodput_req_s"], default=None)
-    goodput, evidence = best["goodput_req_s"] if best else 0.0, [row for row in rows if tells(row, slo)]
+    goodput, evidence = best["goodput_req_s"] if best else 0.0, [row for row in rows if is_evidence(row, slo)]
     low, high = min(goodput, _bound(evidence, slo, "low")), max(goodput, _bound(evidence, slo, "high"))
     return Capacity(goodput, low, high, best, level_of(meeting[-1]) if meeting else None, limit, above, slo, gpus)
 

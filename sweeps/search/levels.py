@@ -34,14 +34,14 @@ def failed_audits(figures: Figures) -> list[str]:
     return [flag.partition(":")[0] for flag in (figures["flags"] or "").split(";") if flag.endswith(":failed")]
 
 
-def tells(figures: Figures, slo: Slo) -> bool:
+def is_evidence(figures: Figures, slo: Slo) -> bool:
     """Whether the point is evidence. One that failed from overload counts, but only as a miss."""
     overloaded = set(failed_audits(figures)) <= OVERLOAD_AUDITS
     return bool(figures["valid"] or (overloaded and (figures["slo_attainment"] or 0) < slo.attainment))
 
 
 @dataclass(frozen=True)
-class Rung:
+class LevelResult:
     level: Level
     tries: int
     meets: bool | None = None
@@ -76,15 +76,15 @@ class Rung:
         return self.amount * self.served_share
 
 
-def rungs(points: Iterable[Figures], slo: Slo) -> list[Rung]:
+def level_results(points: Iterable[Figures], slo: Slo) -> list[LevelResult]:
     """In order of load."""
     return [_rung(level, tries, slo) for level, tries in by_level(points).items()]
 
 
-def _rung(level: Level, tries: list[Figures], slo: Slo) -> Rung:
-    telling = [figures for figures in tries if tells(figures, slo)]
+def _rung(level: Level, tries: list[Figures], slo: Slo) -> LevelResult:
+    telling = [figures for figures in tries if is_evidence(figures, slo)]
     if not telling:
-        return Rung(level, len(tries))
+        return LevelResult(level, len(tries))
 
     def middle(name: str, missing: float) -> float:
         return float(median(figures.get(name) or missing for figures in telling))
@@ -92,7 +92,7 @@ def _rung(level: Level, tries: list[Figures], slo: Slo) -> Rung:
     good = sum(round((figures["slo_attainment"] or 0) * figures["requests"]) for figures in telling)
     attainment = good / max(1, sum(figures["requests"] for figures in telling))
     meets = all(figures["valid"] for figures in telling) and good > 0 and attainment >= slo.attainment
-    return Rung(
+    return LevelResult(
         level,
         len(tries),
         meets,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sweeps.search.levels import Rung, level_of, rungs
+from sweeps.search.levels import LevelResult, level_of, level_results
 from sweeps.search.slo_search import next_amount
 from sweeps.settings import Figures, Level, Load, Slo
 
@@ -39,7 +39,7 @@ def _listed(load: Load, slo: Slo, finished: Sequence[Figures]) -> Level | None:
 
 def saturation(slo: Slo, finished: Sequence[Figures]) -> Level | None:
     """The lowest level that misses the SLO and adds no throughput, with nothing above it that does better."""
-    ladder = [rung for rung in rungs(finished, slo) if rung.meets is not None]
+    ladder = [result for result in level_results(finished, slo) if result.meets is not None]
     found = None
     for index in reversed(range(len(ladder))):
         if ladder[index].meets or ladder[index].mostly_easy or not _is_saturated(ladder[index], ladder[:index]):
@@ -48,9 +48,11 @@ def saturation(slo: Slo, finished: Sequence[Figures]) -> Level | None:
     return found
 
 
-def _is_saturated(rung: Rung, below: list[Rung]) -> bool:
-    if rung.level.open_loop:
-        return rung.saturated
+def _is_saturated(result: LevelResult, below: list[LevelResult]) -> bool:
+    if result.level.open_loop:
+        return result.saturated
     # Against a level far enough below that noise cannot hide the growth.
-    base = next((each for each in reversed(below) if each.amount <= rung.amount / 1.25 and each.req_s), None)
-    return base is not None and rung.req_s / base.req_s - 1 < MIN_MARGINAL_GAIN * min(1, rung.amount / base.amount - 1)
+    base = next((each for each in reversed(below) if each.amount <= result.amount / 1.25 and each.req_s), None)
+    return base is not None and result.req_s / base.req_s - 1 < MIN_MARGINAL_GAIN * min(
+        1, result.amount / base.amount - 1
+    )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from sweeps.search.levels import ALONE, EASY_SCALE, Rung, level_of, rungs
+from sweeps.search.levels import ALONE, EASY_SCALE, LevelResult, level_of, level_results
 from sweeps.settings import Figures, Load, Slo
 
 MAX_STRIDE = 4
@@ -21,16 +21,16 @@ def next_amount(load: Load, slo: Slo, finished: Sequence[Figures]) -> float | No
     """Users, requests/s or speed; None when the answer is known."""
     if not finished:
         return load.search_start
-    ladder, (least, most) = rungs(finished, slo), load.search_range
-    last = next(rung for rung in ladder if rung.level == level_of(finished[-1]))
+    ladder, (least, most) = level_results(finished, slo), load.search_range
+    last = next(result for result in ladder if result.level == level_of(finished[-1]))
     if last.tries < TRIES and (last.meets is None or (last.mostly_easy and last.scale > STALL_SCALE)):
         return last.amount
-    if len(ladder) > 1 and all(rung.meets is None for rung in ladder):
+    if len(ladder) > 1 and all(result.meets is None for result in ladder):
         return None  # what is wrong does not depend on the load
 
     # A miss below a level that met the SLO was chance. A level that stays invalid is a ceiling.
-    met = [rung for rung in ladder if rung.meets or (rung.meets is False and rung.best_scale < EASY_SCALE)]
-    above = [rung for rung in ladder if not met or rung.amount > met[-1].amount]
+    met = [result for result in ladder if result.meets or (result.meets is False and result.best_scale < EASY_SCALE)]
+    above = [result for result in ladder if not met or result.amount > met[-1].amount]
     if not above:
         amount = _up(met)
     elif not met:
@@ -52,15 +52,15 @@ def next_amount(load: Load, slo: Slo, finished: Sequence[Figures]) -> float | No
     return amount if floor < amount < ceiling else _anchor(load, ladder)
 
 
-def _anchor(load: Load, ladder: list[Rung]) -> float | None:
+def _anchor(load: Load, ladder: list[LevelResult]) -> float | None:
     """A load below all those tried, if each of them may have met the SLO by chance: the interval needs a lower end."""
-    if not ladder[0].meets or any(rung.surely_meets for rung in ladder) or ladder[0].in_flight <= ALONE:
+    if not ladder[0].meets or any(result.surely_meets for result in ladder) or ladder[0].in_flight <= ALONE:
         return None
     amount = load.level_at(max(ANCHOR_SHARE * ladder[0].amount, load.search_range[0])).amount
     return amount if amount < ladder[0].amount else None
 
 
-def _up(met: list[Rung]) -> float:
+def _up(met: list[LevelResult]) -> float:
     """A little past where the SLO should give way, so that the next point is the first miss."""
     top = met[-1]
     crossing = _crossing(met[-2], top) if len(met) > 1 else None
@@ -70,7 +70,7 @@ def _up(met: list[Rung]) -> float:
     return top.amount * min(max(stride, MIN_STRIDE), MAX_STRIDE if top.level.open_loop else MAX_STRIDE_USERS)
 
 
-def _down(missed: list[Rung]) -> float:
+def _down(missed: list[LevelResult]) -> float:
     low = missed[0]
     if low.saturated and low.served:
         return max(0.75 * low.served, low.amount / MAX_STRIDE**3)
@@ -83,7 +83,9 @@ def _down(missed: list[Rung]) -> float:
     return low.amount / math.pow(MAX_STRIDE, len(missed) - 1)  # less load hardly helps: on to one user
 
 
-def _between(met: list[Rung], high: Rung, recent_misses: set[bool], tolerance: float, final: bool) -> float:
+def _between(
+    met: list[LevelResult], high: LevelResult, recent_misses: set[bool], tolerance: float, final: bool
+) -> float:
     """Interpolates, and goes about half way after falling on the same side twice. The last point aims to meet."""
     low, top, guess = met[-1], high.amount, _crossing(met[-1], high)
     if high.saturated and high.served > low.amount * (1 + tolerance):
@@ -107,7 +109,7 @@ def _between(met: list[Rung], high: Rung, recent_misses: set[bool], tolerance: f
     return min(max(amount, low.amount * step), high.amount / step)
 
 
-def _crossing(lower: Rung, upper: Rung) -> float | None:
+def _crossing(lower: LevelResult, upper: LevelResult) -> float | None:
     """Where the line through two levels reaches the SLO.
 
     In a closed loop latency grows in step with the users. In an open one its inverse falls in step with the rate.
@@ -121,6 +123,6 @@ def _crossing(lower: Rung, upper: Rung) -> float | None:
         return None
     else:
         share = (1 - first) / (second - first)
-    start, end = (rung.served if rung.saturated else rung.amount for rung in (lower, upper))
+    start, end = (result.served if result.saturated else result.amount for result in (lower, upper))
     crossing = start + share * (end - start)
     return crossing if crossing > 0 and end > start else None

@@ -42,7 +42,7 @@ def cuts(repeats: Sequence[Values]) -> Iterator[list[Values]]:
         yield [part for part in map(np.concatenate, places) if len(part)]
 
 
-def reach(repeats: Sequence[Values], statistic: Callable[[Values], Any], value: Any) -> Values:
+def half_width(repeats: Sequence[Values], statistic: Callable[[Values], Any], value: Any) -> Values:
     """Half the width of the interval, from how far the sections' own statistics lie from that of the whole."""
     reaches = []
     for sections in cuts(repeats):
@@ -51,7 +51,7 @@ def reach(repeats: Sequence[Values], statistic: Callable[[Values], Any], value: 
     return np.asarray(np.max(reaches, axis=0))
 
 
-class Series:
+class Samples:
     """The samples of one quantity. allowance is the logarithm of a further factor on its upper ends."""
 
     def __init__(self, repeats: Sequence[Values], allowance: float = 0.0) -> None:
@@ -87,7 +87,7 @@ class Series:
     def _by_sections(self, statistic: Callable[[Values], Any]) -> tuple[Values, Values]:
         """On a log scale, since a latency's error is in proportion to it."""
         whole, middle = _log(statistic(self._ordered)), _log(statistic(self._middle))
-        width = reach(self._repeats, lambda section: _log(statistic(np.sort(section))), whole)
+        width = half_width(self._repeats, lambda section: _log(statistic(np.sort(section))), whole)
         return np.exp(np.minimum(whole - width, middle)), np.exp(np.maximum(whole, middle) + width)
 
     def _tail(self, beyond: Values) -> Values:

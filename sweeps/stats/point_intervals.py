@@ -9,7 +9,7 @@ import pandas as pd
 from sweeps.settings import Figures, Slo
 from sweeps.stats.congestion import allowances
 from sweeps.stats.error_bands import widened
-from sweeps.stats.intervals import MIN_SAMPLES, SECTIONS, Interval, Series, Values, reach, student_t
+from sweeps.stats.intervals import MIN_SAMPLES, SECTIONS, Interval, Samples, Values, half_width, student_t
 from sweeps.stats.metrics import BOUNDED, LATENCIES, MIN_REQUESTS_FOR_P99, PERCENTILES, STATISTICS, growth, slo_scales
 
 FAILED_SCALE = 2.0
@@ -56,7 +56,7 @@ def bounds(figures: Figures, repeats: Sequence[Sample], gpus: int | None, slo: S
 def _latency(name: str, repeats: list[Values], allowance: float) -> dict[str, Interval]:
     if sum(map(len, repeats)) < MIN_SAMPLES:
         return {}
-    series = Series(repeats, allowance)
+    series = Samples(repeats, allowance)
     percentiles = zip(*series.quantiles(np.array(PERCENTILES) / 100), strict=True)
     return dict(zip((f"{name}_{each}" for each in STATISTICS), [series.mean(), *percentiles], strict=True))
 
@@ -64,11 +64,11 @@ def _latency(name: str, repeats: list[Values], allowance: float) -> dict[str, In
 def _within(slo: Slo, repeats: list[pd.DataFrame], allowed: dict[str, float]) -> dict[str, Interval]:
     """The upper end is that of the same requests under limits that are tighter by the allowances."""
 
-    def series(slo: Slo) -> Series:
+    def series(slo: Slo) -> Samples:
         scales = [slo_scales(measured, slo) for measured in repeats]
         # A failed request's is infinite, and the arithmetic needs a number.
         failed = max(values.max(initial=FAILED_SCALE, where=np.isfinite(values)) for values in scales)
-        return Series([np.minimum(values, failed) for values in scales])
+        return Samples([np.minimum(values, failed) for values in scales])
 
     tighter = {name: getattr(slo, name) / np.exp(allowed.get(name, 0)) for name in ("ttft_ms", "tpot_ms")}
     as_seen, share = series(slo), np.array([slo.attainment])
@@ -104,9 +104,11 @@ def _closed_pace(figures: Figures, measured: pd.DataFrame, amounts: Values) -> I
         edges = figures["steady_start_s"] + np.linspace(0, figures["steady_duration_s"], SECTIONS + 1)
         counts = np.diff([np.clip(edge - starts, 0, durations).sum() for edge in edges]) / np.diff(edges)
         in_flight = float(counts.mean())
-        in_flight_width = float(reach([counts], np.mean, in_flight))
+        in_flight_width = float(half_width([counts], np.mean, in_flight))
     each = amounts.sum() / durations.sum()
-    each_width = float(reach([np.column_stack([amounts, durations])], lambda part: np.divide(*part.sum(axis=0)), each))
+    each_width = float(
+        half_width([np.column_stack([amounts, durations])], lambda part: np.divide(*part.sum(axis=0)), each)
+    )
     width = float(np.hypot(in_flight * each_width, each * in_flight_width))
     return in_flight * each - width, in_flight * each + width
 
@@ -116,7 +118,7 @@ def _open_pace(figures: Figures, measured: pd.DataFrame, amounts: Values) -> Int
     slope, slope_width = growth(measured)
     filling = measured.duration_s.quantile(0.1) / figures["duration_s"]  # what a start from empty can explain
     each = amounts.mean()
-    each_width = float(reach([amounts], np.mean, each))
+    each_width = float(half_width([amounts], np.mean, each))
     return (
         figures["rate"] * (each - each_width) / (1 + max(0, slope + slope_width)),
         figures["rate"] * (each + each_width) / (1 + max(0, slope - slope_width - filling)),

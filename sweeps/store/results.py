@@ -14,11 +14,11 @@ import pandas as pd
 from engines.problems import BadInput, Problem
 from engines.settings import limit_problems
 from sweeps.audits.evidence import Audit, Counters
-from sweeps.phases import scored
 from sweeps.search.capacity import Capacity, capacity
-from sweeps.search.levels import by_level, tells
+from sweeps.search.levels import by_level, is_evidence
 from sweeps.settings import Slo
 from sweeps.stats.error_bands import ERRORS
+from sweeps.stats.figures import scored
 from sweeps.stats.metrics import BOUNDED, STATISTICS, Figures
 from sweeps.stats.pooling import POOLED_COLUMNS, pool
 from sweeps.store.request_file import REQUEST_SCHEMA as REQUEST_SCHEMA
@@ -85,7 +85,7 @@ class Run:
         rows = []
         for tries in by_level(self.rows()).values():
             # A point that did not measure the server must not spoil a repeat that did.
-            tries = [row for row in tries if tells(row, self.slo)] or tries
+            tries = [row for row in tries if is_evidence(row, self.slo)] or tries
             repeats = [(row, self.measured(row["point"], POOLED_COLUMNS)) for row in tries] if len(tries) > 1 else []
             pooled = pool(repeats, self.info["gpus"], self.slo) if repeats else tries[0]
             rows.append(pooled | {"points": [row["point"] for row in tries]})

@@ -13,8 +13,8 @@ from engines.problems import BadInput, Problem
 from sweeps.client.target import Dialect, Target
 from sweeps.datasets.types import Conversation, Trace
 from sweeps.traffic import draws
-from sweeps.traffic.ask import Ask, Session
 from sweeps.traffic.material import Material
+from sweeps.traffic.request_spec import RequestSpec, Session
 from sweeps.traffic.tokens import Runs, Tokens, as_text, plain_token_ids
 
 DRAWS = 2**15  # lengths and pauses repeat after this many
@@ -50,9 +50,9 @@ class Traffic(ABC):
     def _text(self, tokens: Tokens) -> str:
         return as_text(map(self._dialect.words.__getitem__, tokens.tolist()))
 
-    def _ask(self, tokens: Tokens, output: int, shared: int) -> Ask:
+    def _ask(self, tokens: Tokens, output: int, shared: int) -> RequestSpec:
         prompt = tokens if self._dialect.token_ids else self._text(tokens)
-        return Ask(
+        return RequestSpec(
             self._dialect.request(self._target, prompt, output), len(tokens) + self._dialect.overhead, output, shared
         )
 
@@ -73,7 +73,7 @@ class Traffic(ABC):
             messages.append({"role": "user", "content": text})
             prompt: Any = messages if self._dialect.api == "chat" else "\n".join(m["content"] for m in messages)
             request, last = self._dialect.request(self._target, prompt, output), turn == len(turns) - 1
-            reply = yield Ask(
+            reply = yield RequestSpec(
                 request, None if turn else first_tokens, output, shared, turn, last, self._pause(number, turn)
             )
             messages.append({"role": "assistant", "content": reply.text})

@@ -13,7 +13,7 @@ from engines.problems import BadInput
 from orchestrator.commands.resume import resume
 from orchestrator.commands.run import check_all
 from orchestrator.config.compose import Composer
-from orchestrator.preflight.auto import settle
+from orchestrator.preflight.auto import resolve_auto
 from sweeps.store.multirun import create_members, members
 from sweeps.store.run_folder import RunFolder
 from tests.rigs.command import wait_until
@@ -23,7 +23,7 @@ GRID = ("-m", "topology=1p1d,agg", "workload.isl=64,96,400", "workload.osl=4", "
 
 def test_runs_that_differ_only_on_the_clients_side_share_a_deployment():
     composer = Composer(["-m", "workload.isl=100,9000", "slo=chat,strict", "topology=1p1d,agg-tp3,agg", "dry_run=true"])
-    configs = [settle(composer, overrides, config, []).config for overrides, config in composer.jobs()[1]]
+    configs = [resolve_auto(composer, overrides, config, []).config for overrides, config in composer.jobs()[1]]
     jobs, refusals = check_all(dict(enumerate(configs)), [])
     assert list(refusals) == [1, 4, 7, 10]
     assert [deployment for deployment, _ in jobs.values()] == [0, 1] * 4

@@ -82,7 +82,7 @@ def test_h8_an_image_and_its_mounts_are_found_from_any_folder(tmp_path, monkeypa
     assert f"{tmp_path}/data:/data:ro" in command
 
 
-def test_a_docker_container_is_removed_even_if_the_keeper_is_killed(pdrun, machine, tmp_path):
+def test_a_docker_container_is_removed_even_if_the_supervisor_is_killed(pdrun, machine, tmp_path):
     script(tmp_path / "machine/bin/docker", DOCKER)
     run = pdrun.start("serve", "topology=agg", "launcher.container=image", *stub_overrides(machine, "")[1:])
     wait_until(lambda: list(tmp_path.glob("*.container")) and (run.folder / "plan.json").exists())

@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 from orchestrator.agent.measure import measure
-from orchestrator.agent.watch import Stopped
 from orchestrator.job.channel import Progress
+from orchestrator.node.errors import Stopped
 from sweeps.client.target import Target
 from tests.rigs.planning import job_for
 from tests.rigs.points import new_folder

@@ -18,8 +18,8 @@ import pytest
 from engines.problems import BadInput
 from engines.process import NodeBinding, Process
 from orchestrator.agent.rpc import Link
-from orchestrator.agent.watch import Failed
 from orchestrator.node import addresses, environment, ports
+from orchestrator.node.errors import Failed
 from orchestrator.node.node import Node
 from sweeps.store.run_folder import RunFolder
 from tests.rigs.clients import client, complete
@@ -125,7 +125,7 @@ def test_l2_a_port_that_is_lost_in_a_race_is_retried(pdrun, machine, complaint):
 
 def test_l3_a_process_is_not_started_on_an_older_listeners_port(tmp_path):
     node = Node("here", addresses.loopback(None))
-    node._keeper = "unused"
+    node._supervisor = "unused"
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as older:
         port = older.getsockname()[1]
         assert node.start(Process("agg-0", "agg", "here", ("true",), "", (port,)), tmp_path / "log") == port

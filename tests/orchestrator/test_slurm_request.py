@@ -8,12 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.agent.watch import PUBLISH_S, Stopped, Watch
-from orchestrator.job.batch import Run
+from orchestrator.agent.watch import PUBLISH_S, Watch
+from orchestrator.job.batch import PendingRun
 from orchestrator.job.channel import Channel
 from orchestrator.launch import finalize
 from orchestrator.launch.follow import batches_of
 from orchestrator.launch.submission import Handle, Submission
+from orchestrator.node.errors import Stopped
 from orchestrator.slurm import inside
 from orchestrator.slurm.commands import job_state
 from orchestrator.slurm.sbatch import executor_for
@@ -40,7 +41,7 @@ def command(tmp_path, machine):
 
 def executor(line, *more):
     folder = RunFolder(Path("/shared/run"))
-    (batch,) = batches_of(folder, [Run(job_for(f"{DRY} {line}", *more), folder)])
+    (batch,) = batches_of(folder, [PendingRun(job_for(f"{DRY} {line}", *more), folder)])
     return executor_for(batch)
 
 
@@ -153,7 +154,7 @@ def test_h1_a_job_that_leaves_the_queue_with_no_result_has_failed(command, submi
     command("squeue", "slurm_load_jobs error: Invalid job id specified", status=1)
     submission = Submission(submission.root, submission.channel, submission.handle)
     assert not submission.is_alive()
-    finalize.settle(submission)
+    finalize.finalize(submission)
     assert "never started (Slurm job 7 has left the queue)" in submission.root.info()["error"]
 
 
@@ -176,7 +177,7 @@ def test_h5_results_that_show_late_and_empty_at_first_are_waited_for(command, su
     for delay_s, step in steps:
         threading.Timer(delay_s, step).start()
     assert not submission.is_alive()
-    finalize.settle(submission)
+    finalize.finalize(submission)
     assert (root.info()["status"], submission.channel.path.parent.exists()) == ("done", False)
 
 

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from orchestrator.commands.report import write_views
+from reports.publish import write_views
 from sweeps.store.run_folder import RunFolder
 from tests.rigs.studies import FAST, SLOW, study
 

@@ -29,7 +29,7 @@ FAULTS = (
     *(f"{name} of {target}" for target in TARGETS for name in ("SIGINT", "SIGTERM", "SIGKILL")),
     *(
         "SIGHUP of pdrun",
-        "SIGKILL of the keeper",
+        "SIGKILL of the supervisor",
         "a frozen worker",
         "pdrun stop",
         "scancel",
@@ -77,7 +77,7 @@ class Case:
         failed = {
             "the agent": "The node agent died",
             "another node's agent": r"The node agent on node\d died",
-            "the keeper": "keeper on .* was killed by signal 9",
+            "the supervisor": "supervisor on .* was killed by signal 9",
             "a worker": "^decode-0 (on .* )?(was killed by signal|exited with status)",
             "the router": "^router (on .* )?(was killed by signal|exited with status)",
             "a frozen worker": f"^decode-0 (on .* )?stalled.*launcher.stall_timeout_s={STALL_S}",

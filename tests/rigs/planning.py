@@ -5,7 +5,7 @@ import pytest
 from engines.problems import BadInput
 from orchestrator.config.compose import Composer
 from orchestrator.facts.gpus import detect_gpus
-from orchestrator.preflight.auto import settle
+from orchestrator.preflight.auto import resolve_auto
 from orchestrator.preflight.checks import preflight
 
 VLLM_DRY_RUN = "engine=vllm hardware=h100 dry_run=true"
@@ -21,7 +21,7 @@ PUBLISHED = {
 def job_for(line, *more, serve=False):
     composer, gpus = Composer([*line.split(), *more]), detect_gpus()
     _, [(overrides, config)] = composer.jobs()
-    return preflight(settle(composer, overrides, config, gpus).config, gpus, serve, [])
+    return preflight(resolve_auto(composer, overrides, config, gpus).config, gpus, serve, [])
 
 
 def processes_for(line, *more):

@@ -7,8 +7,8 @@ import pandas as pd
 
 from sweeps.client.phase import Phase
 from sweeps.client.records import NUMBERS
-from sweeps.phases import point_figures
 from sweeps.settings import Slo
+from sweeps.stats.figures import point_figures
 from sweeps.store.results import Point, ResultWriter
 from sweeps.store.run_folder import RunFolder
 

@@ -9,8 +9,8 @@ from engines.topology import ROLES, parse_name
 from sweeps.audits.evidence import Audit
 from sweeps.audits.verdict import verdict
 from sweeps.client.phase import Phase
-from sweeps.phases import point_figures
 from sweeps.settings import Level
+from sweeps.stats.figures import point_figures
 from sweeps.store.results import Point, ResultWriter
 from sweeps.store.run_folder import RunFolder
 from sweeps.store.telemetry_file import Reading, save_telemetry

@@ -9,9 +9,9 @@ import pytest
 
 from engines.problems import BadInput
 from orchestrator.commands.plan import plan
-from orchestrator.commands.plan_runs import Campaign, _minutes, planner_for
+from orchestrator.commands.plan_runs import PlannerRuns, _minutes, planner_for
 from orchestrator.config.compose import Composer
-from orchestrator.preflight.auto import settle
+from orchestrator.preflight.auto import resolve_auto
 from reports.verdict import verdict_tables
 from sweeps.planner.belief import Measurement
 from sweeps.planner.planner import CLEAR, FAILING, SPENT, STARTUP_MINUTES
@@ -34,10 +34,10 @@ def short_curves(monkeypatch):
     monkeypatch.setattr("sweeps.planner.lengths.REQUESTS", 30)
 
 
-def campaign_for(line):
+def planner_runs_for(line):
     composer = Composer(f"{QUICK} {line}".split())
-    request = settle(composer, *composer.jobs()[1][0], [])
-    return Campaign(request.config, request.arguments, planner_for(request.config, request.arguments, []))
+    request = resolve_auto(composer, *composer.jobs()[1][0], [])
+    return PlannerRuns(request.config, request.arguments, planner_for(request.config, request.arguments, []))
 
 
 def measuring(planner, **slower):
@@ -57,7 +57,7 @@ def measuring(planner, **slower):
 def planner():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("sweeps.planner.curves.REQUESTS", 80)
-        return campaign_for(f"gpus=3 {PINNED}").planner
+        return planner_runs_for(f"gpus=3 {PINNED}").planner
 
 
 def verdict_of(planner, measurements, target=None):
@@ -65,12 +65,12 @@ def verdict_of(planner, measurements, target=None):
 
 
 def test_layouts_fill_the_budget_and_pass_the_engines_rules():
-    layouts = campaign_for("gpus=12 model=llama70b topology.decode.tp=8").planner.layouts
+    layouts = planner_runs_for("gpus=12 model=llama70b topology.decode.tp=8").planner.layouts
     assert {layout.name for layout in layouts} == {
         *("6agg-tp2", "3agg-tp4", "1agg-tp8"),  # one GPU cannot hold it
         *("2p-tp2_1d-tp8", "1p-tp4_1d-tp8"),
     }
-    pinned = campaign_for("gpus=4 topology.decode.tp=1").planner.layouts
+    pinned = planner_runs_for("gpus=4 topology.decode.tp=1").planner.layouts
     assert {layout.name for layout in pinned if layout.disaggregated} == {"1p3d", "2p2d", "3p1d", "1p-tp2_2d"}
     assert ["topology=3agg-tp4", "topology.agg.max_num_batched_tokens=512"] in [each.overrides for each in layouts]
 
@@ -142,7 +142,7 @@ def test_a_predicted_margin_leaves_out_the_errors_that_both_layouts_share(planne
 
 def test_an_slo_that_bounds_nothing_gives_the_throughput():
     line = f"gpus=1 slo.ttft_ms=1e9 slo.tpot_ms=1e9 load.requests=null load.seconds_per_rate=2 {PINNED}"
-    assert 5 < campaign_for(line).planner.predicted[0].value < 30
+    assert 5 < planner_runs_for(line).planner.predicted[0].value < 30
 
 
 def test_a_run_is_charged_for_its_start_up_and_not_for_the_queue(tmp_path):
@@ -157,7 +157,7 @@ def test_a_run_is_charged_for_its_start_up_and_not_for_the_queue(tmp_path):
 
 
 def test_an_slo_out_of_reach_names_the_nearest_miss():
-    planner = campaign_for(f"gpus=2 slo.tpot_ms=1 {PINNED}").planner
+    planner = planner_runs_for(f"gpus=2 slo.tpot_ms=1 {PINNED}").planner
     measurements, _ = planner.run(measuring(planner), Planning())
     verdict = verdict_of(planner, measurements)
     assert (verdict["outcome"], verdict["nearest_miss"]["topology"]) == ("nothing meets this SLO", "1agg-tp2")

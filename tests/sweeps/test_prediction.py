@@ -14,7 +14,7 @@ from sweeps.client.phase import Phase
 from sweeps.client.target import Dialect, Target
 from sweeps.datasets.types import Conversation, Trace, Turn
 from sweeps.prediction.client import Client, request_table
-from sweeps.prediction.cluster import Blueprint, Cluster
+from sweeps.prediction.cluster import Cluster, ClusterSpec
 from sweeps.prediction.point import predict_point
 from sweeps.prediction.traffic import traffic_for
 from sweeps.settings import Level, Load, Workload
@@ -45,10 +45,10 @@ class RoundCosts:
         return tokens * 1e-4
 
 
-def blueprint(roles, stack=STACKS["vllm"], cost=None, blocks=10_000, seqs=64, tokens=1000, **limits):
+def cluster_spec(roles, stack=STACKS["vllm"], cost=None, blocks=10_000, seqs=64, tokens=1000, **limits):
     limits = Limits(blocks, 4, seqs, tokens, **limits)
     spec = WorkerSpec("m", 4000, 100, 1, 1, True, limits, cost or RoundCosts(), stack, layers=10, prefill_chunk=tokens)
-    return Blueprint(dict.fromkeys(roles, spec), roles, sum(roles.values()))
+    return ClusterSpec(dict.fromkeys(roles, spec), roles, sum(roles.values()))
 
 
 def predict(deployment, level, requests=1, timeouts=None, sample_s=None, **workload):
@@ -71,14 +71,14 @@ PAIR = {"prefill": 1, "decode": 1}
     ],
 )
 def test_the_stack_decides_where_the_transfer_shows(stack, ttft_ms, first_gap_ms):
-    [request] = predict(blueprint(PAIR, stack, tokens=100), Level(1)).measured.itertuples()
+    [request] = predict(cluster_spec(PAIR, stack, tokens=100), Level(1)).measured.itertuples()
     assert (request.ttft_ms, request.first_gap_ms) == pytest.approx((ttft_ms, first_gap_ms))
     assert request.e2e_ms == pytest.approx(ttft_ms + first_gap_ms + 90)
 
 
 def test_under_dual_dispatch_prefill_waits_until_decode_has_room():
     def second_ttft_ms(stack):
-        deployment = blueprint(PAIR, stack)
+        deployment = cluster_spec(PAIR, stack)
         small = replace(deployment.specs["decode"], limits=Limits(150, 4, 8, 1000))
         deployment = replace(deployment, specs=deployment.specs | {"decode": small})
         return predict(deployment, Level(2), requests=2, osl=101).measured.ttft_ms.max()
@@ -89,12 +89,12 @@ def test_under_dual_dispatch_prefill_waits_until_decode_has_room():
 
 
 def test_only_the_first_transfer_of_each_pair_is_slow():
-    cold = replace(blueprint({"prefill": 2, "decode": 1}), cold=True)
+    cold = replace(cluster_spec({"prefill": 2, "decode": 1}), cold=True)
     assert list(predict(cold, Level(1), requests=4).measured.ttft_ms) == pytest.approx([1459, 1459, 459, 459])
 
 
 def test_a_stage_that_fails_drops_the_request():
-    faulty = replace(blueprint(PAIR, stages=2), fault=lambda leg, stage: stage == 1 and leg.request.start == 0)
+    faulty = replace(cluster_spec(PAIR, stages=2), fault=lambda leg, stage: stage == 1 and leg.request.start == 0)
     point = predict(faulty, Level(1), requests=2)
     assert list(point.measured.error.isna()) == [False, True]
     assert point.measured.ttft_ms[1] == pytest.approx(409 + 20 + 10)
@@ -102,7 +102,7 @@ def test_a_stage_that_fails_drops_the_request():
 
 
 def test_time_limits_end_requests_as_the_client_does():
-    agg = blueprint({"agg": 1}, seqs=1)
+    agg = cluster_spec({"agg": 1}, seqs=1)
     errors = [
         predict(agg, Level(2), requests=2, timeouts={key: 0.7}).measured.error.tolist()[1]
         for key in ("timeout_s", "request_timeout_s", "idle_timeout_s")
@@ -113,14 +113,14 @@ def test_time_limits_end_requests_as_the_client_does():
 
 
 def test_prefixes_and_earlier_turns_come_from_the_cache():
-    point = predict(blueprint({"agg": 1}), Level(1), requests=4, isl_cached=200, turns=2, turn_isl=40)
+    point = predict(cluster_spec({"agg": 1}), Level(1), requests=4, isl_cached=200, turns=2, turn_isl=40)
     assert list(point.measured.input_tokens) == [400, 451, 400, 451]
     assert point.counters["agg"]["agg-0"]["tokens_cached"] == 0 + 408 + 200 + 408
 
 
 def test_routing_by_cache_keeps_a_conversation_on_its_worker():
     def cached(routing):
-        point = predict(replace(blueprint({"agg": 2}), routing=routing), Level(1), requests=2, turns=2)
+        point = predict(replace(cluster_spec({"agg": 2}), routing=routing), Level(1), requests=2, turns=2)
         return sum(worker["tokens_cached"] for worker in point.counters["agg"].values())
 
     assert (cached("round_robin"), cached("kv_aware")) == (0, 408)
@@ -130,7 +130,7 @@ def test_a_trace_is_replayed_with_its_shared_blocks():
     lengths = np.array([1024, 1100]), np.array([3, 5])
     trace = Trace(np.array([0.0, 10.0]), *lengths, lines=np.arange(2), block_ids=[[0, 1], [0, 2, 3]])
     load = Load([1], min_requests=0, timeout_s=100)
-    point = predict_point(blueprint({"agg": 1}), Material(Workload(1, osl=1), trace), load, Level(speed=2))
+    point = predict_point(cluster_spec({"agg": 1}), Material(Workload(1, osl=1), trace), load, Level(speed=2))
     assert np.diff(point.measured.start_s) == pytest.approx([5])
     assert (list(point.measured.shared_tokens), point.counters["agg"]["agg-0"]["tokens_cached"]) == ([0, 512], 512)
 
@@ -154,7 +154,7 @@ def test_the_requests_are_those_that_a_server_would_be_sent():
 @pytest.mark.parametrize(("osl_stdev", "spread"), [(0, 0), (5, 0.25)])
 def test_one_slot_waits_as_pollaczek_and_khinchine_say(osl_stdev, spread):
     """M/D/1 and M/G/1, at 60% utilisation."""
-    point = predict(blueprint({"agg": 1}, seqs=1), Level(rate=6), 12_000, isl=1, osl=10, osl_stdev=osl_stdev)
+    point = predict(cluster_spec({"agg": 1}, seqs=1), Level(rate=6), 12_000, isl=1, osl=10, osl_stdev=osl_stdev)
     service_s = point.measured.output_tokens * 0.01
     assert service_s.var() / service_s.mean() ** 2 == pytest.approx(spread, abs=0.03)
     wait_s = 6 * (service_s**2).mean() / 2 / (1 - 6 * service_s.mean())
@@ -162,7 +162,7 @@ def test_one_slot_waits_as_pollaczek_and_khinchine_say(osl_stdev, spread):
 
 
 def test_a_closed_loop_keeps_littles_law_and_the_bottlenecks_rate():
-    point = predict(blueprint(PAIR, tokens=400), Level(8), requests=400, sample_s=0.1)
+    point = predict(cluster_spec(PAIR, tokens=400), Level(8), requests=400, sample_s=0.1)
     figures, steady = point.figures, point.measured[8:]
     assert figures["steady_req_s"] == pytest.approx(1 / 0.409, rel=0.005)
     assert figures["steady_req_s"] * steady.duration_s.mean() == pytest.approx(8, rel=0.005)
@@ -171,7 +171,7 @@ def test_a_closed_loop_keeps_littles_law_and_the_bottlenecks_rate():
 
 
 deployments = st.builds(
-    blueprint,
+    cluster_spec,
     st.sampled_from([{"agg": 1}, {"agg": 2}, PAIR, {"prefill": 2, "decode": 2}]),
     st.sampled_from([*STACKS.values(), Stack("dual", "prefill")]),
     st.just(RoundCosts(step_s=0.0101, context_s=1.37e-5, transfer_s=0.00123)),

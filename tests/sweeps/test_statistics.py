@@ -8,7 +8,7 @@ import pytest
 
 from sweeps.search.capacity import capacity, is_tie
 from sweeps.settings import Level
-from sweeps.stats.intervals import Series
+from sweeps.stats.intervals import Samples
 from sweeps.stats.metrics import BOUNDED
 from sweeps.stats.pooling import pool
 from sweeps.store.results import load_run
@@ -28,7 +28,7 @@ def correlated(random, count, memory):
 def test_intervals_cover_the_truth_whether_or_not_neighbours_are_alike(memory):
     random, p90, covered = np.random.default_rng(0), np.exp(1.2816), []
     for _ in range(50):
-        series = Series([correlated(random, 1000, memory)])
+        series = Samples([correlated(random, 1000, memory)])
         (low,), (high,) = series.quantiles(np.array([0.9]))
         intervals = (low, high), series.mean(), series.share_within(p90)
         covered.append([a <= truth <= b for (a, b), truth in zip(intervals, (p90, np.exp(0.5), 0.9), strict=True)])

@@ -10,7 +10,7 @@ from sweeps.client.connection import Exchange
 from sweeps.client.records import Gaps, Recording
 from sweeps.client.stream import Reply
 from sweeps.store.results import request_table
-from sweeps.traffic.ask import Ask
+from sweeps.traffic.request_spec import RequestSpec
 from tests.rigs.command import CAPTURES
 from tests.rigs.scripted_server import sse, token, usage
 from tests.rigs.sglang import CAPTURES as SGLANG_CAPTURES
@@ -40,7 +40,7 @@ def facts(reply):
 
 def recorded(*timed_chunks):
     pieces, recording = [(ms * 10**6, sse(chunk)) for ms, chunk in timed_chunks], Recording(0)
-    recording.add(Ask(b"", 9, 9), Exchange(b"", read_reply(200, pieces), 0, ended_ns=pieces[-1][0]), 0, 0)
+    recording.add(RequestSpec(b"", 9, 9), Exchange(b"", read_reply(200, pieces), 0, ended_ns=pieces[-1][0]), 0, 0)
     return recording
 
 

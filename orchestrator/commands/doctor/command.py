@@ -16,7 +16,7 @@ from orchestrator.config.schema import Config
 from orchestrator.facts.gpus import Gpu, detect_gpus
 from orchestrator.interrupts import Interrupts
 from orchestrator.job.job import Job
-from orchestrator.preflight.auto import settle
+from orchestrator.preflight.auto import resolve_auto
 from orchestrator.preflight.checks import preflight
 from orchestrator.slurm.checks import cluster_problems
 
@@ -31,7 +31,7 @@ def doctor(argv: list[str], interrupts: Interrupts) -> int:
     if multirun:
         raise BadInput(Problem("--multirun", "doctor checks one config.", "remove -m, and give one value per key."))
     gpus = detect_gpus()
-    request = settle(composer, overrides, composed, gpus)
+    request = resolve_auto(composer, overrides, composed, gpus)
     if composer.args.cfg:
         composer.print_config(composed)
         return exit_status.DONE

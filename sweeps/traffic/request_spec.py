@@ -7,7 +7,7 @@ from sweeps.client.stream import Reply
 
 
 @dataclass(slots=True)
-class Ask:
+class RequestSpec:
     request: bytes
     input_tokens: int | None
     """None where only the server's tokenizer can tell."""
@@ -20,5 +20,5 @@ class Ask:
     """The pause before it is sent."""
 
 
-Session = Generator[Ask, Reply, None]
+Session = Generator[RequestSpec, Reply, None]
 """One conversation. It is sent each reply but the last, and yields the next request."""

@@ -48,7 +48,7 @@ class Router(Protocol):
     def on_done(self, leg: Leg) -> None: ...
 
 
-class Lane:
+class EngineCore:
     def __init__(self, spec: WorkerSpec, worker: int, tally: Tally, clock: Clock, router: Router) -> None:
         self.spec, self.worker, self.load = spec, worker, 0
         self.scheduler, self._link = Scheduler(spec.limits), Link(spec)
