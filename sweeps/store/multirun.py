@@ -4,9 +4,10 @@ from typing import Any
 
 from engines.problems import BadInput
 from sweeps.store.run_folder import RunFolder
+from sweeps.store.run_info import RESUMABLE, Kind, Status, kind
+from sweeps.store.run_info import UNDER_WAY as UNDER_WAY
 
-PENDING = "pending"
-UNDER_WAY = ("queued", "starting", "running")
+PENDING = Status.PENDING
 ON_REQUEST = "It was stopped on request."
 
 
@@ -31,15 +32,15 @@ def info_if_readable(folder: RunFolder) -> dict[str, Any]:
     try:
         return folder.info()
     except BadInput as error:
-        return {"status": "unreadable", "error": error.problems[0].cause}
+        return {"status": Status.UNREADABLE, "error": error.problems[0].cause}
 
 
 def close_multirun(root: RunFolder) -> None:
     """It is done once every run has had its turn, whether or not each went well."""
     statuses = {info_if_readable(member)["status"] for member in members(root)}
-    unfinished = statuses & {PENDING, "interrupted"}
-    root.update(status="running" if statuses & set(UNDER_WAY) else "interrupted" if unfinished else "done")
+    ended = Status.INTERRUPTED if statuses.intersection(RESUMABLE) else Status.DONE
+    root.update(status=Status.RUNNING if statuses.intersection(UNDER_WAY) else ended)
 
 
 def has_report(folder: RunFolder) -> bool:
-    return not folder.info().get("serve")
+    return kind(folder.info()) != Kind.SERVER

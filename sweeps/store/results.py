@@ -25,9 +25,10 @@ from sweeps.store.request_file import REQUEST_SCHEMA as REQUEST_SCHEMA
 from sweeps.store.request_file import check_requests, last_point, read_requests, write_requests
 from sweeps.store.request_file import request_table as request_table
 from sweeps.store.run_folder import RunFolder, read_json, replacing, write_json
+from sweeps.store.run_info import NOT_STARTED as NOT_STARTED
+from sweeps.store.run_info import Status
 
-UNREADABLE = "unreadable"
-NOT_STARTED = ("pending", "queued")
+UNREADABLE = Status.UNREADABLE
 _FORMULA = re.compile(r"^(?=[\t\r])|(^|[;\t\r\n])(?=\s*[=+@-])")
 IDENTITY = ("topology", "engine", "model", "source", "gpus")
 CONTRACT_FIGURES = (
@@ -191,7 +192,7 @@ def load_run(folder: RunFolder) -> Run:
                 _require(process, ("name", "role", "node", "gpus", "argv", "env"), _PROCESS_KINDS)
                 run.processes.append(process)
     # A finished sweep's summary must not be rebuilt from nothing.
-    if folder.points_file.exists() or (info["status"] == "done" and info.get("workload")):
+    if folder.points_file.exists() or (info["status"] == Status.DONE and info.get("workload")):
         with _reading(folder.points_file):
             run.points.extend(_points(read_json(folder.points_file)))
     if any(point.counters for point in run.points):  # the bottleneck rules read them beside these settings
@@ -209,7 +210,7 @@ def unreadable(folder: RunFolder, error: BadInput) -> Run:
         known = folder.info()
         slo = _slo(known["config"]["slo"])
         info |= {key: value for key, value in known.items() if _fits(info, key, value)}
-    return Run(folder, info | {"status": UNREADABLE, "error": str(error)}, slo)
+    return Run(folder, info | {"status": Status.UNREADABLE, "error": str(error)}, slo)
 
 
 def _fits(blank: dict[str, Any], key: str, value: Any) -> bool:
