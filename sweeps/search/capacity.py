@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sweeps.search.levels import ALONE, failed_audits, is_evidence, level_of
+from sweeps.search.levels import ALONE, failed_audits, is_evidence, level_of, meets_slo
 from sweeps.settings import Figures, Level, Slo
 
 MISSED, INVALID, UNTRIED = "missed", "invalid", "untried"
@@ -52,7 +52,7 @@ class Capacity:
         if self.highest is None:
             subject = "one user misses" if level == Level(1) else f"the lowest load tried, {level}, misses"
             if level.open_loop and (self.above["rate"] or 1) * (self.above["e2e_ms_mean"] or 1e9) / 1000 <= ALONE:
-                subject = f"requests that hardly overlap, at {level}, miss"
+                subject = f"{level}, with under {ALONE} requests in flight, misses"
             return f"Even {subject} the SLO: {_shortfall(self.above, self.slo)}."
         sentence = f"The SLO holds up to {self.highest} and is missed at {level}"
         adjacent = not level.open_loop and level.amount == self.highest.amount + 1
@@ -64,7 +64,7 @@ class Capacity:
 def capacity(rows: Sequence[Figures], slo: Slo, gpus: int | None = None) -> Capacity:
     """rows has one row per level, scored under slo, as Run.level_rows gives them."""
     rows = sorted(rows, key=lambda row: level_of(row).amount)
-    meeting = [row for row in rows if row["valid"] and row["goodput_req_s"] and row["slo_attainment"] >= slo.attainment]
+    meeting = [row for row in rows if row["valid"] and meets_slo(row, slo)]
     higher = rows[rows.index(meeting[-1]) + 1 :] if meeting else rows
     above = higher[0] if higher else None
     limit = UNTRIED if above is None else MISSED if is_evidence(above, slo) else INVALID
@@ -92,7 +92,7 @@ def _bound(rows: list[Figures], slo: Slo, side: str) -> float:
     def headroom(row: Figures) -> float:
         """At least 1 where the SLO is met."""
         scale = row.get("slo_scale_high" if side == "low" else "slo_scale_low") or row.get("slo_scale")
-        return 1 / scale if scale else float((row["slo_attainment"] or 0) >= slo.attainment)
+        return 1 / scale if scale else float(meets_slo(row, slo))
 
     meeting = [row for row in rows if row["valid"] and headroom(row) >= 1]
     if not meeting:

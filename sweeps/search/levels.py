@@ -34,10 +34,16 @@ def failed_audits(figures: Figures) -> list[str]:
     return [flag.partition(":")[0] for flag in (figures["flags"] or "").split(";") if flag.endswith(":failed")]
 
 
+def meets_slo(figures: Figures, slo: Slo) -> bool:
+    """Whether enough of the requests, and at least one, were within both limits. Validity is a separate question."""
+    attainment = figures["slo_attainment"]
+    return bool(attainment and attainment >= slo.attainment)
+
+
 def is_evidence(figures: Figures, slo: Slo) -> bool:
     """Whether the point is evidence. One that failed from overload counts, but only as a miss."""
     overloaded = set(failed_audits(figures)) <= OVERLOAD_AUDITS
-    return bool(figures["valid"] or (overloaded and (figures["slo_attainment"] or 0) < slo.attainment))
+    return bool(figures["valid"] or (overloaded and not meets_slo(figures, slo)))
 
 
 @dataclass(frozen=True)
@@ -78,27 +84,27 @@ class LevelResult:
 
 def level_results(points: Iterable[Figures], slo: Slo) -> list[LevelResult]:
     """In order of load."""
-    return [_rung(level, tries, slo) for level, tries in by_level(points).items()]
+    return [_level_result(level, tries, slo) for level, tries in by_level(points).items()]
 
 
-def _rung(level: Level, tries: list[Figures], slo: Slo) -> LevelResult:
-    telling = [figures for figures in tries if is_evidence(figures, slo)]
-    if not telling:
+def _level_result(level: Level, tries: list[Figures], slo: Slo) -> LevelResult:
+    evidence = [figures for figures in tries if is_evidence(figures, slo)]
+    if not evidence:
         return LevelResult(level, len(tries))
 
     def middle(name: str, missing: float) -> float:
-        return float(median(figures.get(name) or missing for figures in telling))
+        return float(median(figures.get(name) or missing for figures in evidence))
 
-    good = sum(round((figures["slo_attainment"] or 0) * figures["requests"]) for figures in telling)
-    attainment = good / max(1, sum(figures["requests"] for figures in telling))
-    meets = all(figures["valid"] for figures in telling) and good > 0 and attainment >= slo.attainment
+    good = sum(round((figures["slo_attainment"] or 0) * figures["requests"]) for figures in evidence)
+    attainment = good / max(1, sum(figures["requests"] for figures in evidence))
+    meets = all(figures["valid"] for figures in evidence) and meets_slo({"slo_attainment": attainment}, slo)
     return LevelResult(
         level,
         len(tries),
         meets,
         surely_meets=meets and middle("slo_scale_high", 0) <= 1,
         scale=middle("slo_scale", math.inf),
-        best_scale=min(figures.get("slo_scale") or math.inf for figures in telling),
+        best_scale=min(figures.get("slo_scale") or math.inf for figures in evidence),
         typical_scale=middle("slo_scale_typical", math.inf),
         req_s=middle("req_s", 0),
         served_share=middle("served_share", 1),

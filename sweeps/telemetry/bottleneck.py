@@ -6,6 +6,7 @@ A full stage backs requests up into the stages before it, so the rules go from t
 from dataclasses import dataclass
 
 from sweeps.audits.evidence import FAILED
+from sweeps.search.levels import meets_slo
 from sweeps.store.results import Point, Run
 from sweeps.telemetry.pressure import Pressure
 
@@ -164,10 +165,10 @@ def _prefill_queue(seen: Pressure) -> Bottleneck | None:
 def _without_queues(seen: Pressure) -> Bottleneck:
     """No stage is full, so only a miss of the SLO calls for a change."""
     slo, figures = seen.run.slo, seen.point.figures
-    if (figures["slo_attainment"] or 0) >= slo.attainment:
+    if meets_slo(figures, slo):
         return Bottleneck(NONE, "No stage had a lasting queue, and the SLO was met.", None)
     failed = figures["errors"] / seen.requests
-    if figures["slo_attainment"] + failed >= slo.attainment - 1e-9:
+    if failed and figures["slo_attainment"] + failed >= slo.attainment - 1e-9:
         return Bottleneck("errors", f"{failed:.1%} of the requests failed, and the others were fast enough.", None)
     if (figures["tpot_ms_p90"] or 0) / slo.tpot_ms > figures["ttft_ms_p90"] / slo.ttft_ms:
         batch = seen.at_once(seen.generator, seen.generation_ms)
