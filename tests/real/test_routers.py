@@ -137,7 +137,7 @@ def test_lightllms_master_serves_workers_on_other_nodes(slurm, start):
 
 
 @pytest.mark.slurm
-def test_l4_fastdeploy_is_not_started_on_nodes_whose_names_are_loopback(slurm, start):
+def test_fastdeploy_is_not_started_on_nodes_whose_names_are_loopback(slurm, start):
     run = start(slurm, "fastdeploy", *ONE_WORKER_A_NODE, "engine.check_arguments=false").finish(300)
     assert run.status == 1
     assert "resolves to 127.0.1.1" in run.stdout + run.stderr

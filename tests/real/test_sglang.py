@@ -99,7 +99,7 @@ def test_the_real_router_reaches_workers_and_bootstrap_ports_on_other_nodes(slur
     assert len({run.planned(name)["node"] for name in ("prefill-0", "prefill-1", "decode-0")}) == 3
 
 
-def test_s9_least_loaded_keeps_the_real_router_off_a_busy_worker():
+def test_least_loaded_keeps_the_real_router_off_a_busy_worker():
     over = threading.Event()
 
     def reply(body):
