@@ -11,9 +11,10 @@ import yaml
 
 from reports import tables, wording
 from reports.comparison import Comparison
+from reports.figures.files import save_figures
 from reports.figures.gallery import Gallery
-from reports.figures.inline import inline_svg
 from reports.figures.legend import Legend
+from reports.figures.svg import swatch
 from reports.records import causes
 from reports.series import Series
 from sweeps.stats.metrics import MIN_REQUESTS_FOR_P99
@@ -42,7 +43,7 @@ def write_report(comparison: Comparison, path: Path) -> None:
     )
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="replace")
-    gallery.save(path.with_name(FIGURES_FOLDER))
+    save_figures(gallery.drawings, path.with_name(FIGURES_FOLDER))
 
 
 @cache
@@ -53,6 +54,7 @@ def _environment() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        optimized=False,  # each template runs once, so folding its constants costs more than it saves
     )
     environment.globals |= {"tables": tables, "min_for_p99": MIN_REQUESTS_FOR_P99}
     environment.filters |= {
@@ -63,7 +65,7 @@ def _environment() -> jinja2.Environment:
         "counted": wording.counted,
         "shorten": wording.shorten,
         "load": wording.load_with_unit,
-        "svg": inline_svg,
+        "swatch": swatch,
         "shell": shlex.join,
         "quoted": shlex.quote,
         "yaml": _yaml,

@@ -1,1 +1,1 @@
-"""The report's figures: what each shows, as plain data, and how matplotlib draws it for the page and for files."""
+"""The report's figures: what each shows, as plain data, and how it is drawn for the page and for files."""

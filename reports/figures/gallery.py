@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from reports.comparison import Comparison
 from reports.figures.against_load import latency_charts, throughput_charts
@@ -12,7 +11,6 @@ from reports.figures.legend import Legend
 from reports.figures.timelines import timeline_charts
 from reports.figures.within_points import breakdown_chart, distribution_charts
 from sweeps.stats.metrics import PERCENTILES
-from sweeps.store.run_folder import replacing
 from sweeps.store.telemetry_file import load_telemetry
 
 
@@ -42,11 +40,6 @@ class Gallery:
         if drawings := [draw(chart) for chart in charts if not chart.empty]:
             self.sections.setdefault(section, {})[tab] = drawings
 
-    def save(self, folder: Path) -> None:
-        """The SVG files first: they are drawn already, and the time may be short."""
-        drawings = [drawing for tabs in self.sections.values() for drawings in tabs.values() for drawing in drawings]
-        for suffix in ("svg", "png"):
-            for drawing in drawings:
-                folder.mkdir(exist_ok=True)
-                with replacing(folder / f"{drawing.chart.name}.{suffix}") as scratch:
-                    scratch.write_bytes(drawing.png() if suffix == "png" else drawing.svg.encode())
+    @property
+    def drawings(self) -> list[Drawing]:
+        return [drawing for tabs in self.sections.values() for drawings in tabs.values() for drawing in drawings]

@@ -3,11 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from matplotlib.ticker import MaxNLocator
-
 from reports.figures.charts import Axis
 
 LOG_SCALE_RATIO = 20
+MAX_STEPS = 7
 
 
 @dataclass(frozen=True)
@@ -19,6 +18,13 @@ class Scale:
 
     def __contains__(self, value: float) -> bool:
         return self.low <= value <= self.high
+
+    def share(self, value: float) -> float:
+        """How far along the axis the value lies. One beyond an end is put at that end."""
+        value = min(max(value, self.low), self.high)
+        if self.log:
+            return math.log(value / self.low) / math.log(self.high / self.low)
+        return (value - self.low) / (self.high - self.low)
 
 
 def scale_for(axis: Axis, values: list[float]) -> Scale:
@@ -54,7 +60,10 @@ def _round_steps(low: float, high: float) -> list[float]:
 
 
 def _even_steps(low: float, high: float) -> list[float]:
-    return [float(tick) for tick in MaxNLocator(7, steps=[1, 2, 5, 10]).tick_values(low, high)]
+    least = (high - low) / MAX_STEPS
+    power = 10.0 ** math.floor(math.log10(least))
+    step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least)
+    return [step * count for count in range(math.ceil(low / step), math.floor(high / step) + 1)]
 
 
 def _label(value: float) -> str:

@@ -52,7 +52,7 @@ def visit(browser, comparison):
 
 
 def point_at_first_mark(page, figure):
-    mark = page.locator(f"{figure} [data-keys='run-0'] use").first
+    mark = page.locator(f"{figure} [data-keys='run-0'] g > path").first
     mark.scroll_into_view_if_needed()
     page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
     box = mark.bounding_box()
