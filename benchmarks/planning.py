@@ -31,10 +31,10 @@ from sweeps.prediction.client import Client
 from sweeps.prediction.cluster import Cluster, ClusterSpec
 from sweeps.prediction.point import predict_point
 from sweeps.prediction.request import Request
-from sweeps.prediction.traffic import traffic_for
 from sweeps.search.capacity import capacity
 from sweeps.search.next_level import next_level
 from sweeps.settings import Level, Slo
+from sweeps.traffic.sessions import traffic_for
 
 MOST_SCALE_ERROR = 1.3
 RUN_TO_RUN_NOISE = 0.015

@@ -24,7 +24,7 @@ from sweeps.stats.figures import asked_rate, point_figures
 from sweeps.stats.metrics import PERCENTILES
 from sweeps.store.results import Point, request_table
 from sweeps.traffic.material import Material
-from sweeps.traffic.sources import Salt, traffic_for
+from sweeps.traffic.rendering import Salt, traffic_for
 
 MIN_CALL_TIMEOUT_S = 30
 SETTLE_POLL_S = 0.2

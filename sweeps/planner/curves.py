@@ -17,9 +17,9 @@ from engines.stack import Stack
 from sweeps.planner.layouts import Candidate, WorkerType
 from sweeps.prediction.cluster import ClusterSpec
 from sweeps.prediction.point import predict_point
-from sweeps.prediction.traffic import traffic_for
 from sweeps.settings import Level, Load, Slo
 from sweeps.traffic.material import Material
+from sweeps.traffic.sessions import traffic_for
 
 Vector = NDArray[np.float64]
 

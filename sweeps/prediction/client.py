@@ -11,7 +11,7 @@ from sweeps.client.phase import Phase
 from sweeps.client.records import NUMBERS
 from sweeps.prediction.cluster import Cluster
 from sweeps.prediction.request import Request
-from sweeps.prediction.traffic import RequestSpec
+from sweeps.traffic.sessions import RequestSpec
 
 HOUSEKEEPING_S = 0.1
 

@@ -12,7 +12,7 @@ from sweeps.audits.evidence import Counters
 from sweeps.prediction.clock import Clock
 from sweeps.prediction.engine_core import EngineCore, Fault, Tally
 from sweeps.prediction.request import Leg, Request
-from sweeps.prediction.traffic import RequestSpec
+from sweeps.traffic.sessions import RequestSpec
 
 TIMERS = ("admission", "prefill", "first_token", "decode")
 

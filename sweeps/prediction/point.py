@@ -16,12 +16,12 @@ from sweeps.phases import measured_phase, natural_ramp_s, warmup_phase
 from sweeps.prediction.client import Client, request_table
 from sweeps.prediction.cluster import Cluster, ClusterSpec
 from sweeps.prediction.request import Request
-from sweeps.prediction.traffic import traffic_for
 from sweeps.settings import Figures, Level, Load, Slo
 from sweeps.stats.figures import point_figures
 from sweeps.stats.metrics import PERCENTILES
 from sweeps.store.telemetry_file import Reading
 from sweeps.traffic.material import Material
+from sweeps.traffic.sessions import traffic_for
 
 MAX_SAMPLES = 500
 

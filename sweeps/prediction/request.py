@@ -4,7 +4,7 @@ import math
 from typing import TYPE_CHECKING
 
 from engines.sim.sequence import Sequence
-from sweeps.prediction.traffic import RequestSpec
+from sweeps.traffic.sessions import RequestSpec
 
 if TYPE_CHECKING:
     from sweeps.prediction.engine_core import EngineCore

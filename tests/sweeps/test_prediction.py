@@ -16,10 +16,10 @@ from sweeps.datasets.types import Conversation, Trace, Turn
 from sweeps.prediction.client import Client, request_table
 from sweeps.prediction.cluster import Cluster, ClusterSpec
 from sweeps.prediction.point import predict_point
-from sweeps.prediction.traffic import traffic_for
 from sweeps.settings import Level, Load, Workload
-from sweeps.traffic import sources
+from sweeps.traffic import rendering
 from sweeps.traffic.material import Material
+from sweeps.traffic.sessions import traffic_for
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ def test_the_lengths_of_own_prompts_are_guessed_from_their_text():
 
 def test_the_requests_are_those_that_a_server_would_be_sent():
     material = Material(Workload(300, 100, osl=50, osl_stdev=20, isl_cached=20, seed=5))
-    real = sources.traffic_for(material, Target("http://127.0.0.1:1", "m"), Dialect("completions", True, ()), 20)
+    real = rendering.traffic_for(material, Target("http://127.0.0.1:1", "m"), Dialect("completions", True, ()), 20)
     real.draw(1)
     sent, virtual = [next(real.session(number)) for number in range(20)], traffic_for(material, 1)
     assert [virtual.session(0, number)[0][:2] for number in range(20)] == [

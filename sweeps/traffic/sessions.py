@@ -11,7 +11,7 @@ from sweeps.datasets.types import Conversation, Trace
 from sweeps.settings import Length
 from sweeps.traffic import draws
 from sweeps.traffic.material import BYTES_PER_TOKEN, TURN_TEMPLATE_TOKENS, Material
-from sweeps.traffic.sources import DRAWS, TAG_WORDS
+from sweeps.traffic.rendering import DRAWS, TAG_WORDS
 
 Content = list[tuple[Hashable, int]]
 """Stretches of tokens: a key that stands for each and all that precedes it, and the token where it ends."""
