@@ -34,7 +34,7 @@ from sweeps.prediction.request import Request
 from sweeps.search.capacity import capacity
 from sweeps.search.next_level import next_level
 from sweeps.settings import Level, Slo
-from sweeps.traffic.sessions import traffic_for
+from sweeps.traffic.sessions import draw_sessions
 
 MOST_SCALE_ERROR = 1.3
 RUN_TO_RUN_NOISE = 0.015
@@ -143,7 +143,7 @@ class Problem:
         """For each GPU, at GRID**step requests/s for each; 0 where the SLO is missed."""
         question, level = self.question, Level(rate=GRID**step * layout.gpus)
         material = replace(question.material, workload=replace(question.material.workload, seed=seed))
-        phase, traffic = measured_phase(question.load, level, None, 1, seed), traffic_for(material, 0)
+        phase, traffic = measured_phase(question.load, level, None, 1, seed), draw_sessions(material, 0)
         judge = Judge(phase, Cluster(self.cluster_spec(layout)), partial(traffic.session, 1))
         return judge.goodput(question.slo) / layout.gpus
 

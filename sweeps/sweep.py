@@ -24,7 +24,7 @@ from sweeps.stats.figures import asked_rate, point_figures
 from sweeps.stats.metrics import PERCENTILES
 from sweeps.store.results import Point, request_table
 from sweeps.traffic.material import Material
-from sweeps.traffic.rendering import Salt, traffic_for
+from sweeps.traffic.rendering import Salt, Traffic
 
 MIN_CALL_TIMEOUT_S = 30
 SETTLE_POLL_S = 0.2
@@ -78,7 +78,7 @@ class Sweep:
         )
         levels = [load.level_at(load.search_start)] * load.search_points if load.search else load.levels
         sessions = load.repeats * sum((load.requests_at(level) or 0) + (level.concurrency or 0) for level in levels)
-        self._traffic = traffic_for(material, subject.target, self._dialect, sessions, salt)
+        self._traffic = Traffic(material, subject.target, self._dialect, sessions, salt)
         self._probe = (
             Probe(subject, self._dialect, self._call) if load.probe and subject.real_model is not False else None
         )
@@ -89,7 +89,7 @@ class Sweep:
         """A warm-up, left to drain, and then the measured requests. Returns the requests of both."""
         load, workload = self._load, self._material.workload
         self._traffic.draw(level.repeat)
-        phase = measured_phase(load, level, self._material.trace, self._traffic.mean_turns, workload.seed or 0)
+        phase = measured_phase(load, level, self._material.trace, self._traffic.drawn.mean_turns, workload.seed or 0)
         rate = asked_rate(level, phase)
         flushed = self._flush()
         warmup = request_table(self._run(warmup_phase(load, level, phase), 1, warmup=True), index, warmup=True)
@@ -123,7 +123,7 @@ class Sweep:
         return Point(figures | verdict(audits), audits, evidence.counters), [warmup, measured]
 
     def _run(self, phase: Phase, clients: int, warmup: bool) -> Recording:
-        turns = 1 if warmup else self._traffic.mean_turns
+        turns = 1 if warmup else self._traffic.drawn.mean_turns
         total = None if phase.sessions is None else round(phase.sessions * turns)
 
         def tick(ended: int, failed: int) -> None:

@@ -19,7 +19,7 @@ from sweeps.prediction.cluster import ClusterSpec
 from sweeps.prediction.point import predict_point
 from sweeps.settings import Level, Load, Slo
 from sweeps.traffic.material import Material
-from sweeps.traffic.sessions import traffic_for
+from sweeps.traffic.sessions import draw_sessions
 
 Vector = NDArray[np.float64]
 
@@ -79,7 +79,7 @@ class Curve:
 
 def mean_lengths(material: Material) -> tuple[float, float]:
     """Of prompts and outputs, over the first conversations."""
-    traffic = traffic_for(material, 0)
+    traffic = draw_sessions(material, 0)
     isl, osl = np.mean([ask[:2] for number in range(200) for ask in traffic.session(0, number)], axis=0).tolist()
     return isl, osl
 

@@ -11,16 +11,16 @@ from sweeps.client.phase import Phase
 from sweeps.client.records import NUMBERS
 from sweeps.prediction.cluster import Cluster
 from sweeps.prediction.request import Request
-from sweeps.traffic.sessions import RequestSpec
+from sweeps.traffic.sessions import RequestShape
 
 HOUSEKEEPING_S = 0.1
 
-_Due = tuple[float, list[RequestSpec] | None, int]
+_Due = tuple[float, list[RequestShape] | None, int]
 """A time, a session and its turn. None stands for the next new session."""
 
 
 class Client:
-    def __init__(self, phase: Phase, cluster: Cluster, sessions: Callable[[int], list[RequestSpec]]) -> None:
+    def __init__(self, phase: Phase, cluster: Cluster, sessions: Callable[[int], list[RequestShape]]) -> None:
         self._phase, self._cluster, self._clock, self._sessions = phase, cluster, cluster.clock, sessions
         self._start, self._stop = self._clock.now, self._clock.now + (phase.duration_s or math.inf)
         self._arrivals = None if phase.arrivals_s is None else iter((self._start + phase.arrivals_s).tolist())

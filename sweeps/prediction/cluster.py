@@ -12,7 +12,7 @@ from sweeps.audits.evidence import Counters
 from sweeps.prediction.clock import Clock
 from sweeps.prediction.engine_core import EngineCore, Fault, Tally
 from sweeps.prediction.request import Leg, Request
-from sweeps.traffic.sessions import RequestSpec
+from sweeps.traffic.sessions import RequestShape
 
 TIMERS = ("admission", "prefill", "first_token", "decode")
 
@@ -70,7 +70,7 @@ class Team:
             leg.lane.load -= 1
             self._loads[leg.lane.worker] -= 1
 
-    def _runs(self, ask: RequestSpec) -> Runs:
+    def _runs(self, ask: RequestShape) -> Runs:
         runs, start, size = [], 0, self.spec.limits.block_size
         for key, tokens in ask.content:
             if (end := tokens // size) > start:

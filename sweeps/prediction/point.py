@@ -21,7 +21,7 @@ from sweeps.stats.figures import point_figures
 from sweeps.stats.metrics import PERCENTILES
 from sweeps.store.telemetry_file import Reading
 from sweeps.traffic.material import Material
-from sweeps.traffic.sessions import traffic_for
+from sweeps.traffic.sessions import draw_sessions
 
 MAX_SAMPLES = 500
 
@@ -90,7 +90,7 @@ def predict_point(
     cluster_spec = deployment if isinstance(deployment, ClusterSpec) else ClusterSpec.of(deployment)
     if seed is not None:
         material = replace(material, workload=replace(material.workload, seed=seed))
-    cluster, traffic = Cluster(cluster_spec), traffic_for(material, level.repeat)
+    cluster, traffic = Cluster(cluster_spec), draw_sessions(material, level.repeat)
     cluster.clock.now = start_s
     phase = measured_phase(load, level, material.trace, traffic.mean_turns, material.workload.seed or 0)
     readings: list[Reading] = []

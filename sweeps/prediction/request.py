@@ -4,7 +4,7 @@ import math
 from typing import TYPE_CHECKING
 
 from engines.sim.sequence import Sequence
-from sweeps.traffic.sessions import RequestSpec
+from sweeps.traffic.sessions import RequestShape
 
 if TYPE_CHECKING:
     from sweeps.prediction.engine_core import EngineCore
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 class Request:
     __slots__ = ("ask", "decode", "end", "error", "first", "prefill", "second", "sent", "session", "start", "turn")
 
-    def __init__(self, session: list[RequestSpec], turn: int, start: float, sent: float) -> None:
+    def __init__(self, session: list[RequestShape], turn: int, start: float, sent: float) -> None:
         self.session, self.turn, self.ask = session, turn, session[turn]
         self.start, self.sent = start, sent
         self.first = self.second = self.end = math.nan

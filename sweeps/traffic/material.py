@@ -36,6 +36,15 @@ class Material:
         prompt += (workload.turns - 1) * per_turn
         return prompt + output, f"a {'last turn' if workload.turns > 1 else 'request'} of {prompt:,} + {output:,}"
 
+    @cached_property
+    def first_use(self) -> dict[int, int]:
+        """The row of the trace in which each block first appears."""
+        rows: dict[int, int] = {}
+        for row, blocks in enumerate((self.trace and self.trace.block_ids) or ()):
+            for block in blocks:
+                rows.setdefault(block, row)
+        return rows
+
     @property
     def description(self) -> str:
         workload = self.workload

@@ -10,7 +10,7 @@ from sweeps.prediction.point import predict_point
 from sweeps.search.next_level import next_level
 from sweeps.settings import Level
 from sweeps.stats.metrics import BOUNDED, latency_figures, slo_scale
-from sweeps.traffic.rendering import DRAWS
+from sweeps.traffic.sessions import DRAWS
 from tests.rigs.planning import job_for
 
 COARSE_STEP, DENSE_STEP, DENSE_REACH = 1.3, 1.02, 1.1

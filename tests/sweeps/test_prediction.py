@@ -19,7 +19,7 @@ from sweeps.prediction.point import predict_point
 from sweeps.settings import Level, Load, Workload
 from sweeps.traffic import rendering
 from sweeps.traffic.material import Material
-from sweeps.traffic.sessions import traffic_for
+from sweeps.traffic.sessions import draw_sessions
 
 
 @dataclass(frozen=True)
@@ -137,15 +137,15 @@ def test_a_trace_is_replayed_with_its_shared_blocks():
 
 def test_the_lengths_of_own_prompts_are_guessed_from_their_text():
     conversation = Conversation((Turn("word" * 100, 7), Turn("word" * 10, 3)), system="word" * 20)
-    session = traffic_for(Material(Workload(1, osl=1, turns=2), conversations=[conversation]), 0).session(0, 0)
+    session = draw_sessions(Material(Workload(1, osl=1, turns=2), conversations=[conversation]), 0).session(0, 0)
     assert [(ask.input_tokens, ask.output_tokens) for ask in session] == [(124, 7), (141, 3)]
 
 
 def test_the_requests_are_those_that_a_server_would_be_sent():
     material = Material(Workload(300, 100, osl=50, osl_stdev=20, isl_cached=20, seed=5))
-    real = rendering.traffic_for(material, Target("http://127.0.0.1:1", "m"), Dialect("completions", True, ()), 20)
+    real = rendering.Traffic(material, Target("http://127.0.0.1:1", "m"), Dialect("completions", True, ()), 20)
     real.draw(1)
-    sent, virtual = [next(real.session(number)) for number in range(20)], traffic_for(material, 1)
+    sent, virtual = [next(real.session(number)) for number in range(20)], draw_sessions(material, 1)
     assert [virtual.session(0, number)[0][:2] for number in range(20)] == [
         (ask.input_tokens, ask.output_tokens) for ask in sent
     ]
@@ -194,7 +194,7 @@ workloads = st.builds(
 
 
 def run(deployment, workload, timeout_s=None):
-    cluster, traffic = Cluster(deployment), traffic_for(Material(workload), 0)
+    cluster, traffic = Cluster(deployment), draw_sessions(Material(workload), 0)
     arrivals_s = np.random.default_rng(workload.seed).exponential(0.05, 20).cumsum()
     phase = Phase(None, 20, 1e6, arrivals_s, request_timeout_s=timeout_s)
     return cluster, request_table(Client(phase, cluster, lambda number: traffic.session(0, number)).run(), 0, False)

@@ -115,7 +115,7 @@ def test_a_deployment_that_is_invalid_at_any_load_is_given_up():
     assert amounts(course(USERS, lambda level, at: steady(50, "kv_transfer"))) == [16, 16, 4, 4]
 
 
-@pytest.mark.parametrize(("load", "words"), [(USERS, "Even one user"), (RATE, "Even requests that hardly overlap")])
+@pytest.mark.parametrize(("load", "words"), [(USERS, "Even one user"), (RATE, "Even 1 requests/s, with under 0.25")])
 def test_an_slo_that_one_user_misses_gets_a_clear_answer(load, words):
     points = course(load, lambda level, at: point_with([150 + level.amount / 100] * 40, level)[0])
     found = capacity(points, SLO)
