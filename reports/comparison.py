@@ -6,15 +6,16 @@ from typing import Any
 
 from engines.problems import BadInput, Problem, refuse_if_any
 from engines.settings import limit_problems
-from reports.differences import labels
+from reports.differences import as_text, labels
 from reports.ranking import Ranking
 from reports.regression import Gate, Verdict, judge
 from reports.series import Series
 from reports.verdict import load_verdict
 from reports.wording import listed
 from sweeps.sizing import Sizing
-from sweeps.store.results import NOT_STARTED, UNREADABLE, Run, load_runs
+from sweeps.store.results import Run, load_runs
 from sweeps.store.run_folder import RunFolder
+from sweeps.store.run_info import NOT_STARTED, Status
 
 _NOT_MEASURED = {
     "simulated": "come from a simulator, not from GPUs",
@@ -73,7 +74,7 @@ class Comparison:
         """Runs with the same outcome and cause are told of once. Those that only wait come last."""
         groups: dict[tuple[bool, str, str], list[str]] = {}
         for series in self.series:
-            if series.fact("status") != "done" or series.fact("stopped_by"):
+            if series.fact("status") != Status.DONE or series.fact("stopped_by"):
                 waiting = series.fact("status") in NOT_STARTED
                 groups.setdefault((waiting, series.outcome, series.cause), []).append(series.label)
         return [
@@ -97,7 +98,7 @@ class Comparison:
     @property
     def source_notes(self) -> dict[str, str]:
         """By source, for those that are not measurements."""
-        notes, known = {}, [series for series in self.series if series.fact("status") != UNREADABLE]
+        notes, known = {}, [series for series in self.series if series.fact("status") != Status.UNREADABLE]
         for source, words in _NOT_MEASURED.items():
             if names := [series.label for series in known if series.source == source]:
                 subject = "These figures" if len(names) == len(known) else f"The figures of {listed(names)}"
@@ -123,27 +124,40 @@ class Comparison:
     def setting_of(self, ranking: Ranking) -> str:
         """What sets it apart from the other rankings."""
         first = ranking.members[0]
-        facts = {"workloads": first.fact("workload"), "SLOs": first.run.slo.summary, "sources": first.source}
+        facts = {"workloads": self._workload_of(first), "SLOs": first.run.slo.summary, "sources": first.source}
         return "; ".join(str(facts[name]) for name in self.mismatches)
+
+    def _workload_of(self, series: Series) -> str:
+        """Its description, and the keys that tell it from other workloads with the same description."""
+        description = series.fact("workload")
+        if series.imported:
+            return str(description)
+        alike = [each for each in self.with_points if each.fact("workload") == description and not each.imported]
+        differing = [
+            f"{key}={as_text(value)}"
+            for key, value in series.traffic.items()
+            if any(each.traffic.get(key) != value for each in alike)
+        ]
+        return ", ".join([str(description), *differing])
 
     @property
     def warnings(self) -> list[str]:
         notes = list(dict.fromkeys(note for notes in self.distinct("warnings") for note in notes))
         for problem in filter(None, [self.plan_problem, *(series.telemetry_problem for series in self.with_points)]):
-            notes.append(f"{problem.key}: {problem.cause} What needs it is left out.")
+            notes.append(f"{problem.key}: {problem.cause} The parts of the report that need this file are left out.")
         own_slos = [series.fact("config", "slo") for series in self.with_points]
         if any(slo != own_slos[0] for slo in own_slos) and "SLOs" not in self.mismatches:
             shared = self.with_points[0].run.slo.summary
             notes.append(f"The runs had different SLOs. Here all are scored under one: {shared}.")
         if self.mismatches:
             differ = listed(self.mismatches)
-            notes.append(f"The runs have different {differ}, so they do not rank topologies across those.")
+            notes.append(f"The runs have different {differ}, so each group is ranked on its own.")
         by_audit: dict[str, list[Series]] = {}
         for series in self.series:
             for name in series.audit_warnings:
                 by_audit.setdefault(name, []).append(series)
         for name, (first, *others) in by_audit.items():
-            also = f" Likewise {listed(series.label for series in others)}." if others else ""
+            also = f" The same warning applies to {listed(series.label for series in others)}." if others else ""
             notes.append(f"{first.label}: {first.audit_warnings[name]}{also}")
         return notes
 
@@ -164,7 +178,8 @@ def load_comparison(folder: RunFolder) -> Comparison:
         gate = Gate(baseline, float(info["tolerance"])) if baseline else None
     except (KeyError, TypeError, ValueError):
         cause = "its sizing, baseline or tolerance is not as pdrun wrote it."
-        raise BadInput(Problem(str(folder.info_file), cause, "restore it.")) from None
+        fix = "restore this file from a backup, or give pdrun report the folders of the runs themselves."
+        raise BadInput(Problem(str(folder.info_file), cause, fix)) from None
     refuse_if_any(limit_problems(sizing, f"{folder.info_file}: sizing."))
     comparison = Comparison(runs, info.get("command", ""), sizing, gate)
     try:

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from engines.topology import ROLES
-from sweeps.store.results import UNREADABLE, Run
+from sweeps.store.results import Run
+from sweeps.store.run_info import Status
 
 MAX_KEYS_IN_LABEL, MAX_NAME_IN_LABEL = 2, 28
 _NO_SETTING = ("out", "dry_run", "topology.name", "engine._target_", "launcher.port", "slo.", "sizing.")
+_FREE_MAPS = ("args", "env", "router_args", "extra_body", "headers")
 _FOLLOWS_FROM = {"model.name": ("model.shape.", "model.checkpoints."), "hardware.name": ("hardware.",)}
 
 
@@ -26,9 +28,8 @@ def differences(runs: Sequence[Run]) -> dict[str, list[str | None]]:
 
 
 def _differs(key: str, values: list[str | None]) -> bool:
-    if any(part in ("args", "env", "router_args", "extra_body", "headers") for part in key.split(".")):
-        return len(set(values)) > 1  # a free map's key is a difference by its absence too
-    if key.endswith(".workers"):
+    in_free_map = any(part in _FREE_MAPS for part in key.split("."))
+    if in_free_map or key.endswith(".workers"):  # these differ by their absence too
         return len(set(values)) > 1
     return len(set(values) - {None}) > 1
 
@@ -49,7 +50,11 @@ def _flatten(content: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, s
         if isinstance(value, dict):
             yield from _flatten(value, f"{prefix}{key}.")
         else:
-            yield f"{prefix}{key}", value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+            yield f"{prefix}{key}", as_text(value)
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
 def labels(runs: Sequence[Run], baseline: Sequence[Path] = ()) -> list[str]:
@@ -82,7 +87,7 @@ def labels(runs: Sequence[Run], baseline: Sequence[Path] = ()) -> list[str]:
 
 
 def _known(runs: Sequence[Run], key: str) -> set[str]:
-    return {str(run.info[key]) for run in runs if run.info.get(key) and run.info.get("status") != UNREADABLE}
+    return {str(run.info[key]) for run in runs if run.info.get(key) and run.info.get("status") != Status.UNREADABLE}
 
 
 def _suffixes(runs: list[Run], places: list[int]) -> list[str]:

@@ -33,13 +33,12 @@ class Ranking:
         if len(self.members) > 1 and any(series.fact("hardware") == "cpu" for series in self.members):
             return "Workers on a CPU share its cores"
         if not self.per_gpu and any(series.gpus for series in self.members):
-            return "Only some have a count of GPUs (gpus=N gives one)"
+            return "Only some have a GPU count (set it with gpus=N)"
         return None
 
     def goodput(self, series: Series) -> tuple[float, float, float]:
         """In the ranking's unit, with its low and high."""
-        capacity = series.capacity
-        return (self.per_gpu and capacity.per_gpu) or (capacity.goodput_req_s, capacity.low, capacity.high)
+        return series.goodput(self.per_gpu)
 
     def interval(self, series: Series) -> tuple[float, float] | None:
         _, low, high = self.goodput(series)
@@ -84,7 +83,7 @@ class Ranking:
         leader, count = self.leader, sum(series.scored for series in self.members)
         source = "" if self.members[0].source == "measured" else f" ({self.members[0].source})"
         if not count:
-            return "These results hold no single requests, so they cannot be held against the SLO."
+            return "These results have no per-request data, so they cannot be scored against the SLO."
         if not any(series.best for series in self.members):
             if not any(row["valid"] for series in self.members for row in series.rows):
                 return f"No load point passed its audits{source}, so there is no answer."
@@ -118,16 +117,12 @@ class Ranking:
         return f", {self.ratio(leader):.2f}x the aggregated baseline ({baseline.label})"
 
     def _sized(self, leader: Series) -> str:
-        copies, gpus, cost = (
-            self.sizing.copies(leader.capacity.goodput_req_s),
-            self.gpus_needed(leader),
-            self.cost(leader),
-        )
         parts = []
-        if copies:
+        if copies := self.sizing.copies(leader.capacity.goodput_req_s):
+            gpus = self.gpus_needed(leader)
             need = counted(gpus, "GPU") if gpus else f"{counted(copies, 'deployment')} like it"
             parts.append(f"{exact(self.sizing.rate or 0)} requests/s need {need}")
-        if cost:
+        if cost := self.cost(leader):
             parts.append(f"a million output tokens cost {number(cost)}")
         return f"; {', and '.join(parts)}" if parts else ""
 
@@ -156,7 +151,7 @@ class Ranking:
                 f"In whole deployments, {fewest[1].label} needs fewer for that rate: {counted(fewest[0], 'GPU')}."
             )
         if self.sizing.gpu_hour_price and not leader.gpus:
-            notes.append("There is no cost, since there is no count of GPUs.")
+            notes.append("The cost is left out, since the number of GPUs is not known.")
         return list(filter(None, notes))
 
     def _nearest_miss(self) -> list[str]:

@@ -9,6 +9,7 @@ from reports.series import Series
 from reports.wording import counted, interval_of, listed, number
 from sweeps.search.levels import failed_audits, level_of
 from sweeps.settings import Figures
+from sweeps.store.run_info import Status
 
 DEFAULT_TOLERANCE = 0.05
 LOWER_IS_BETTER = {f"{name.lower()}_ms_p{p}": f"{name} p{p} (ms)" for name in ("TTFT", "TPOT") for p in (50, 90, 99)}
@@ -59,7 +60,7 @@ class Verdict:
             return f"Regression: {len(self.regressions)} of {checks} against the baseline failed, at {bound}."
         sentence = f"No regression in {checks} against the baseline, at {bound}."
         if noisy := sum(check.outcome == NOISE and check.change is not None for check in self.checks):
-            sentence += f" {noisy} moved by more, but within their intervals: longer points would tell."
+            sentence += f" {noisy} moved by more, but within their intervals: run longer points to tell."
         return sentence
 
 
@@ -75,7 +76,7 @@ def judge(everything: list[Series], gate: Gate) -> Verdict:
         )
     if not candidates:
         raise BadInput(
-            Problem("baseline", "there is no other run to hold against it.", "give the new run's folder too.")
+            Problem("baseline", "there is no other run to compare with it.", "give the new run's folder too.")
         )
     checks = []
     for baseline, matches in _pairs(usable, candidates, single=len(baselines) == 1):
@@ -102,7 +103,7 @@ def _pairs(baselines: list[Series], candidates: list[Series], single: bool) -> l
 
 
 def _checks(baseline: Series, candidate: Series, tolerance: float) -> Iterator[Check]:
-    if candidate.fact("status") != "done":
+    if candidate.fact("status") != Status.DONE:
         yield Check(candidate.label, f"the run is {candidate.outcome}", WORSE)
     elif not candidate.rows:
         yield Check(candidate.label, "the run has no load point", WORSE)
@@ -110,7 +111,9 @@ def _checks(baseline: Series, candidate: Series, tolerance: float) -> Iterator[C
         return
     if differ := candidate.mismatches(baseline):
         cause = f"{baseline.label} and {candidate.label} have different {listed(differ)}."
-        raise BadInput(Problem("baseline", cause, "compare like with like, or leave baseline out to see both."))
+        raise BadInput(
+            Problem("baseline", cause, "rerun one with the other's settings, or leave baseline out to see both.")
+        )
     per_gpu = bool(baseline.gpus and candidate.gpus and baseline.gpus != candidate.gpus)
     rows = {level_of(row): row for row in candidate.rows}
     searched = any(
@@ -125,11 +128,7 @@ def _checks(baseline: Series, candidate: Series, tolerance: float) -> Iterator[C
             yield from _level_checks(where, before, after, per_gpu, tolerance)
     # The best goodput of a shorter sweep is no regression.
     if baseline.best and candidate.scored and (searched or level_of(baseline.best) in rows):
-        old, new = (
-            (per_gpu and series.capacity.per_gpu)
-            or (series.capacity.goodput_req_s, series.capacity.low, series.capacity.high)
-            for series in (baseline, candidate)
-        )
+        old, new = baseline.goodput(per_gpu), candidate.goodput(per_gpu)
         outcome = _outcome(old[0], new[0], old[1:], new[1:], tolerance, lower_is_better=False)
         yield Check(
             candidate.label, f"best goodput within the SLO{' per GPU' * per_gpu} (req/s)", outcome, old[0], new[0]

@@ -1,21 +1,25 @@
 """One run as the terminal and the page present it."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from engines.problems import BadInput, Problem
-from reports.wording import listed
+from reports.wording import counted, listed
 from sweeps.audits.evidence import FAILED, WARNING
 from sweeps.importers.result import same_lengths
 from sweeps.search.capacity import INVALID, Capacity
 from sweeps.search.levels import level_of
-from sweeps.settings import Figures
+from sweeps.settings import Figures, Workload
 from sweeps.stats.metrics import MIN_REQUESTS_FOR_P99
-from sweeps.store.results import NOT_STARTED, UNREADABLE, Point, Run
+from sweeps.store.results import Point, Run
+from sweeps.store.run_info import NOT_STARTED, Status
 from sweeps.store.telemetry_file import load_telemetry
 from sweeps.telemetry.bottleneck import Bottleneck, bottleneck
+
+_NOT_TRAFFIC = ("seed", "headers", "header_env")
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +70,11 @@ class Series:
         return str(self.fact("source"))
 
     @property
+    def imported(self) -> bool:
+        """From another tool's results."""
+        return bool(self.fact("imported_from"))
+
+    @property
     def gpus(self) -> int | None:
         """None on a CPU, and for an endpoint of unknown size."""
         return self.fact("gpus") or None
@@ -91,9 +100,6 @@ class Series:
     def _named(self, pattern: str) -> bool:
         return bool(re.match(pattern, str(self.fact("topology"))))
 
-    def meets_slo(self, row: Figures) -> bool:
-        return bool(row["goodput_req_s"] and row["slo_attainment"] >= self.run.slo.attainment)
-
     def has_reliable_p99(self, row: Figures) -> bool:
         return bool(row.get("p99_reliable", row["requests"] - row["errors"] >= MIN_REQUESTS_FOR_P99))
 
@@ -112,9 +118,16 @@ class Series:
 
     def _has_workload_of(self, other: "Series") -> bool:
         """Other tools do not describe theirs, so there the lengths that were served decide."""
-        if not (self.fact("imported_from") or other.fact("imported_from")):
-            return bool(self.fact("workload") == other.fact("workload"))
+        if not (self.imported or other.imported):
+            return self.fact("workload") == other.fact("workload") and self.traffic == other.traffic
         return same_lengths(self.rows[0], other.rows[0])
+
+    @cached_property
+    def traffic(self) -> dict[str, Any]:
+        """The workload's keys that shape the requests. A file counts by its name, since it may have been moved."""
+        keys = asdict(Workload()) | (self.fact("config", "workload") or {})
+        keys |= {key: Path(str(keys[key])).name for key in ("trace", "prompts") if keys[key]}
+        return {key: value for key, value in keys.items() if key not in _NOT_TRAFFIC}
 
     def point_at(self, row: Figures) -> Point:
         """Of a level's repeats, the last valid one."""
@@ -126,6 +139,11 @@ class Series:
         if (index := point.figures["point"]) not in self._bottlenecks:  # each reads the point's telemetry
             self._bottlenecks[index] = bottleneck(self.run, point)
         return self._bottlenecks[index]
+
+    def goodput(self, per_gpu: bool) -> tuple[float, float, float]:
+        """The best within the SLO, with its low and high."""
+        capacity = self.capacity
+        return (per_gpu and capacity.per_gpu) or (capacity.goodput_req_s, capacity.low, capacity.high)
 
     @property
     def limiting_row(self) -> Figures:
@@ -143,9 +161,9 @@ class Series:
     def outcome(self) -> str:
         """Of a run that is not done."""
         status, finished = self.fact("status"), len(self.run.points)
-        if status in (*NOT_STARTED, "refused", UNREADABLE) and not finished:
-            return {"refused": "skipped", "pending": "not started yet"}.get(status, str(status))
-        return f"{status}, with {finished} finished point{'' if finished == 1 else 's'}"
+        if status in (*NOT_STARTED, Status.REFUSED, Status.UNREADABLE) and not finished:
+            return {Status.REFUSED: "skipped", Status.PENDING: "not started yet"}.get(status, str(status))
+        return f"{status}, with {counted(finished, 'finished point')}"
 
     @property
     def cause(self) -> str:

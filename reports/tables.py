@@ -21,13 +21,13 @@ _LATENCIES = {f"{name.lower()}_ms_p{p}": f"{name} p{p}\nms" for name in ("TTFT",
 _FURTHER = {
     **{f"{name.lower()}_ms_p{p}": f"{name} p{p}\nms" for name in ("E2E", "ITL") for p in (50, 99)},
     "first_gap_ms_p50": "First gap\np50 ms",
-    "send_delay_ms_p99": "Sent late\np99 ms",
+    "send_delay_ms_p99": "Send delay\np99 ms",
     "steady_ttft_ms_p99": "Steady\nTTFT p99",
     "steady_tpot_ms_p99": "Steady\nTPOT p99",
     "steady_output_tok_s": "Steady\ntokens/s",
     "input_tokens_mean": "Tokens\nin",
     "output_tokens_mean": "Tokens\nout",
-    "tokens_per_chunk": "Tokens\na chunk",
+    "tokens_per_chunk": "Tokens\nper chunk",
     "peak_concurrency": "Peak in\nflight",
     "ramp_s": "Ramp\ns",
     "duration_s": "Duration\ns",
@@ -59,7 +59,7 @@ class Table:
 
     def without_empty_columns(self) -> "Table":
         kept = [index for index in range(len(self.headers)) if any(row.cells[index].text != "-" for row in self.rows)]
-        rows = [Row([row.cells[index] for index in kept], row.style, row.series) for row in self.rows]
+        rows = [replace(row, cells=[row.cells[index] for index in kept]) for row in self.rows]
         return Table([self.headers[index] for index in kept], rows)
 
 
@@ -94,7 +94,7 @@ def _style(series: Series, row: Figures) -> str:
 def ranking_table(ranking: Ranking) -> Table:
     """Each run at its best level."""
     per_gpu = " per GPU" * ranking.per_gpu
-    table = Table(["Run", f"Goodput{per_gpu}\nreq/s", "To the\nbaseline", "GPUs", "At load", f"Tokens/s\n{per_gpu}"])
+    table = Table(["Run", f"Goodput{per_gpu}\nreq/s", "Ratio to\nbaseline", "GPUs", "At load", f"Tokens/s\n{per_gpu}"])
     table.headers.extend(["TTFT p90\nms", "TPOT p90\nms", f"GPUs for\n{exact(ranking.sizing.rate or 0)} req/s"])
     table.headers.extend(["Cost per\n1M tokens", "Limited by"])
     leader, tied = ranking.leader, ranking.tied
@@ -191,7 +191,7 @@ def bottleneck_table(places: list[tuple[Series, Figures]], named: bool) -> Table
 def audit_summary(runs: list[Series]) -> Table:
     audits = [audit for series in runs for point in series.run.points for audit in point.audits]
     counts = Counter((audit.name, audit.outcome) for audit in audits)
-    table = Table(["Audit", *(outcome.capitalize() for outcome in _OUTCOMES), "What was seen, at its worst"])
+    table = Table(["Audit", *(outcome.capitalize() for outcome in _OUTCOMES), "Worst case"])
     for name in dict.fromkeys(audit.name for audit in audits):
         outcome = next((each for each in (FAILED, WARNING, UNKNOWN) if counts[name, each]), PASSED)
         example = next((each.detail for each in reversed(audits) if (each.name, each.outcome) == (name, outcome)), "")
@@ -232,11 +232,3 @@ def gate_table(verdict: Verdict) -> Table:
         cells = [words(check.where), words(check.figure), amount(check.before), amount(check.after), change]
         table.rows.append(Row([*cells, words(check.outcome)], "invalid" if check.outcome == WORSE else ""))
     return table
-
-
-def hover(cell: Cell) -> str:
-    return (
-        ""
-        if cell.value is None
-        else " ".join(filter(None, [exact(cell.value), cell.interval and f"({cell.interval})"]))
-    )

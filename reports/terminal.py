@@ -69,7 +69,7 @@ def _points(series: Series, per_gpu: bool) -> Table:
     columns |= {"output_tok_s_per_gpu": "tok/s\nper GPU"} if per_gpu else {"output_tok_s": "tok/s"}
     columns["goodput_req_s"] = "goodput\nreq/s"
     table = _empty_table()
-    for header in ("asked\nreq/s" if series.open_loop else "users", "errors", *columns.values(), "in\nSLO", "audit"):
+    for header in ("offered\nreq/s" if series.open_loop else "users", "errors", *columns.values(), "in\nSLO", "audit"):
         table.add_column(header, justify="right", overflow="fold")
     for row in series.rows:
         thin = _thin(series, row)

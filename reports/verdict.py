@@ -22,7 +22,8 @@ def load_verdict(folder: Path) -> dict[str, Any] | None:
     try:
         return {**verdict, "tables": verdict_tables(verdict), "summary": verdict["summary"], "notes": verdict["notes"]}
     except (KeyError, TypeError, ValueError):
-        raise BadInput(Problem(str(file), "not as pdrun wrote it.", "delete it, and run `pdrun resume`.")) from None
+        cause = "it is damaged, or not pdrun's."
+        raise BadInput(Problem(str(file), cause, "delete it, and run `pdrun resume` to write it again.")) from None
 
 
 def verdict_tables(verdict: dict[str, Any]) -> list[Table]:

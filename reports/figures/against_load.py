@@ -8,12 +8,17 @@ from reports.figures.charts import DASHES, Axis, Entry, Line, LineChart, Look, M
 from reports.figures.legend import Legend, source_of
 from reports.series import Series
 from reports.wording import exact, interval_of, load_text, load_with_unit, percent
+from sweeps.search.levels import meets_slo
 from sweeps.settings import Figures
 from sweeps.stats.metrics import PERCENTILES
 
 LATENCIES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT"}
 _SPEED = "output_tok_s_per_user"
-_LOAD_TITLES = {"concurrency": "concurrency (users)", "rate": "requests/s asked for", "req_s": "requests/s served"}
+_LOAD_TITLES = {
+    "concurrency": "concurrency (users)",
+    "rate": "offered load (requests/s)",
+    "req_s": "throughput (requests/s)",
+}
 _FRONTIER = Entry("frontier", "Pareto frontier", Look("#e3e6ea", width=7))
 _HOLLOW = "Hollow marks miss the SLO."
 
@@ -79,7 +84,7 @@ def latency_charts(comparison: Comparison, legend: Legend, level: int | None) ->
         yield LineChart(
             name=f"{title.lower()}-p{level}" if level else title.lower(),
             title=f"{title} p{level} against load" if level else f"{title} against load",
-            caption="A hollow p99 comes from too few requests to be trusted." if thin else "",
+            caption="A hollow p99 comes from too few requests to be reliable." if thin else "",
             source=source_of(runs),
             x=axis,
             y=Axis(f"{title} (ms)", log=None, limit=slo_limit(runs, name)),
@@ -115,7 +120,7 @@ def _marks(series: Series, x: str, y: str, unit: str) -> Iterator[tuple[Figures,
             continue
         if series.scored:
             tip.append(f"{percent(row['slo_attainment'])} of {row['requests']:,} requests within the SLO")
-        misses = series.scored and not series.meets_slo(row)
+        misses = series.scored and not meets_slo(row, series.run.slo)
         yield row, Mark(row[x], row[y], "\n".join(tip), interval, "hollow" if misses else "solid")
 
 

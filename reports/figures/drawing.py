@@ -132,7 +132,7 @@ def _line(drawing: Drawing, line: Line, x: Scale, y: Scale, aside: float) -> Non
     # A line without markers would not show a mark between two gaps.
     dots = places("solid")[:: line.mark_every] if look.marker else [path[0] for path in paths if len(path) == 1]
     drawing.add(
-        svg.strokes(whiskers, Look(look.colour, width=WHISKER), opacity=0.45),
+        svg.strokes(whiskers, Look(look.colour, width=WHISKER), stroke_opacity=0.45),
         svg.strokes(paths, look, stroke_linecap="butt" if look.dashes else "round"),
         svg.markers(dots, look.marker or ".", look),
         svg.markers(places("hollow"), look.marker or ".", look, hollow=True),

@@ -15,7 +15,7 @@ _METRICS = {  # the title, the unit, and the factor to it
     "waiting": ("Queue depth", "requests waiting", 1),
     "running": ("Batch size", "requests running", 1),
     "kv_usage": ("KV cache in use", "% of the pool", 100),
-    "transfer_ms": ("KV transfer time", "ms a transfer", 1),
+    "transfer_ms": ("KV transfer time", "ms per transfer", 1),
     "transfer_gb_s": ("KV transfer traffic", "GB/s", 1),
     "gpu_utilisation": ("GPU utilisation", "% busy", 100),
     "gpu_power_w": ("GPU power", "W per GPU", 1),

@@ -53,7 +53,7 @@ def distribution_charts(runs: list[Series], legend: Legend) -> Iterator[LineChar
             title=f"Distribution of {title}",
             source=source_of(runs),
             x=Axis(f"{title} (ms)", log=True, limit=slo_limit(runs, name)),
-            y=Axis("% of requests within", ticks=[0, 25, 50, 75, 100], top=104),
+            y=Axis("cumulative % of requests", ticks=[0, 25, 50, 75, 100], top=104),
             lines=lines,
         )
 
@@ -79,9 +79,9 @@ def breakdown_chart(runs: list[Series]) -> BarChart:
     return BarChart(
         name="ttft-breakdown",
         title="Mean TTFT by stage",
-        caption="Hatched stages are waits. What a bar lacks of 100% is time that no timer covers.",
+        caption="Hatched stages are waits. A bar ends short of 100% by the time that no timer covers.",
         source=source_of(runs),
-        x=Axis("% of the TTFT that the client saw", top=max([100, *sizes])),
+        x=Axis("% of TTFT at the client", top=max([100, *sizes])),
         bars=bars,
         legend=[entry for entry in entries.values() if entry in visible],
     )
