@@ -7,7 +7,16 @@ import re
 from pathlib import Path
 
 SECRET_NAME = re.compile(r"(^|[_.-])(token|secret|password|passwd|credentials?|(api|access|secret)[_-]?key)$", re.I)
+_NUMBER = re.compile(r"-?\d{1,12}(\.\d+)?(e[+-]?\d{1,3})?")  # a longer row of digits may be a key
 SHORTEST = 6  # a switch, such as HF_HUB_DISABLE_IMPLICIT_TOKEN=true, is no secret
+
+
+def is_secret(name: str, value: object) -> bool:
+    """Of a setting. A switch is none, and neither is a size such as kv-bytes-per-token=1000."""
+    if str(value) in ("0", "1", "True", "False"):
+        return False
+    is_size = name.lower().endswith("token") and _NUMBER.fullmatch(str(value))
+    return bool(SECRET_NAME.search(name)) and not is_size
 
 
 def _secrets() -> list[str]:

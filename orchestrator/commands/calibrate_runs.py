@@ -3,21 +3,19 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import cast
-
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from engines.adapter import Serving
 from engines.hardware import RATES, Calibration, Hardware
 from engines.problems import BadInput, Problem, refuse_if_any
 from engines.settings import limit_problems
-from orchestrator.config.compose import Composer
-from orchestrator.config.schema import Config
+from orchestrator.config.compose import Composer, compose_group
+from orchestrator.config.schema import Config, saved_config
 from orchestrator.preflight.auto import resolve_auto
 from orchestrator.preflight.checks import preflight
 from sweeps.calibration.points import MeasuredPoint
-from sweeps.store.results import UNREADABLE, Run
+from sweeps.store.results import Run
+from sweeps.store.run_folder import damaged
+from sweeps.store.run_info import Status
 from sweeps.traffic.material import load_material
 
 DEPLOYMENT = ("model", "topology", "engine", "hardware")
@@ -46,7 +44,7 @@ def points_of(run: Run, overrides: list[str], left_out: list[str]) -> Iterator[M
 
 
 def _unusable(run: Run, overrides: list[str]) -> str | None:
-    if run.info["status"] == UNREADABLE:
+    if run.info["status"] == Status.UNREADABLE:
         return "is damaged"
     if not run.points:
         return "has no finished point"
@@ -65,16 +63,11 @@ def _described(overrides: list[str]) -> Config:
 
 
 def _config(run: Run) -> Config:
-    try:
-        config = cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), run.info["config"])))
-        cause = next((f"{problem.key}: {problem.cause}" for problem in limit_problems(config)), None)
-    except OmegaConfBaseException as error:
-        cause = f"{str(error).splitlines()[0]}."
-    else:
-        if cause is None and not config.endpoint and (config.model.shape.missing or not config.topology.roles):
-            cause = "it lacks the model's shape or the workers."
-    if cause:
-        raise BadInput(Problem(str(run.folder.info_file), f"its config is damaged: {cause}", "restore the file."))
+    config, file = saved_config(run.folder, run.info), run.folder.info_file
+    if problem := next(limit_problems(config), None):
+        raise damaged(file, f"its config is damaged: {problem.key}: {problem.cause.rstrip('.')}")
+    if not config.endpoint and (config.model.shape.missing or not config.topology.roles):
+        raise damaged(file, "its config is damaged: it lacks the model's shape or the workers")
     return config
 
 
@@ -82,7 +75,7 @@ def common_engine(points: list[MeasuredPoint]) -> str:
     engines = sorted({point.engine for point in points})
     if len(engines) > 1:
         cause = f"the runs are of {' and '.join(engines)}, and a calibration holds for one engine."
-        raise BadInput(Problem("calibrate", cause, "calibrate each engine's runs apart."))
+        raise BadInput(Problem("calibrate", cause, "calibrate each engine's runs separately."))
     return engines[0]
 
 
@@ -90,17 +83,15 @@ def common_hardware(points: list[MeasuredPoint], overrides: list[str]) -> Hardwa
     found = [point.serving.hardware for point in points]
     hardware = found[-1]
     if any(override.startswith("hardware=") for override in overrides):
-        _, [(_, config)] = Composer([override for override in overrides if override.startswith("hardware")]).jobs()
-        hardware = cast(Hardware, OmegaConf.to_object(config.hardware))
+        hardware = compose_group("hardware", [override for override in overrides if override.startswith("hardware")])
         refuse_if_any(limit_problems(hardware, "hardware."))
         if any(own.kind != hardware.kind for own in found):
             cause = f"{hardware.name} is a {hardware.kind.upper()}, and not all of the runs were on one."
             raise BadInput(Problem("hardware", cause, "remove it, or name the hardware that they ran on."))
     elif len(kinds := {_identity(own): own.name for own in found}) > 1:
         cause = f"the runs are on {' and '.join(kinds.values())}, whose rates differ."
-        raise BadInput(
-            Problem("calibrate", cause, "calibrate them apart; if it is one machine, name it with hardware=.")
-        )
+        fix = "calibrate them separately; if it is one machine, name it with hardware=."
+        raise BadInput(Problem("calibrate", cause, fix))
     if not hardware.is_cpu and any(getattr(hardware, rate) is None for rate in RATES):
         fix = "measure them with pdrun doctor and give its profile as hardware=, or give the nearest preset."
         raise BadInput(Problem("hardware", f"the rates of {hardware.name} are not known.", fix))

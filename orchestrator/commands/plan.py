@@ -9,42 +9,30 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from engines.problems import BadInput, Problem, refuse_if_any
+from engines.problems import Problem, refuse_if_any
 from engines.settings import limit_problems
 from orchestrator import display
+from orchestrator.commands.common import (
+    read_command_line,
+)
 from orchestrator.commands.plan_runs import CHOSEN_LOADS, PlannerRuns, RunSource, planner_for, typed_keys
-from orchestrator.config.compose import Composer
 from orchestrator.config.schema import Config
 from orchestrator.exit_status import DONE, FAILED
-from orchestrator.facts.gpus import detect_gpus
 from orchestrator.interrupts import Interrupts
 from orchestrator.job.batch import PendingRun
 from orchestrator.job.job import Job
 from orchestrator.job.provenance import command_line, now
 from orchestrator.launch.follow import conclude, detach, submit_and_follow, with_weights
-from orchestrator.preflight.auto import resolve_auto
-from orchestrator.preflight.prediction import resolve_for_prediction
 from reports.verdict import load_verdict, verdict_tables
 from sweeps.planner.budget import MOST_GPUS
 from sweeps.planner.verdict import make_verdict, verdict_file
 from sweeps.store.multirun import close_multirun
 from sweeps.store.run_folder import RunFolder, out_problems
+from sweeps.store.run_info import Status
 
 
 def plan(argv: list[str], interrupts: Interrupts) -> int:
-    composer = Composer(argv)
-    if composer.show_hydra_output():
-        return DONE
-    multirun, [(overrides, composed), *_] = composer.jobs()
-    if multirun:
-        raise BadInput(Problem("--multirun", "a plan chooses its own runs.", "remove -m, and give one value per key."))
-    if composed.dry_run:
-        request = resolve_for_prediction(composer, overrides, composed)
-    else:
-        request = resolve_auto(composer, overrides, composed, detect_gpus())
-    if composer.args.cfg:
-        composer.print_config(composed)
-        return DONE
+    [request] = read_command_line(argv, "a plan chooses its own runs.", lambda config: config.dry_run).requests
     config = request.config
     refuse_if_any(_problems(config))
     planner = planner_for(config, request.arguments, list(out_problems(config.out)))
@@ -53,7 +41,7 @@ def plan(argv: list[str], interrupts: Interrupts) -> int:
     largest = None if config.dry_run else planner_runs.largest  # a budget that this machine lacks is refused now
     _announce(planner_runs, request.notes, simulated=bool(largest and largest.simulated))
     weights = with_weights(largest) if largest else None
-    info = {"status": "dry_run" if config.dry_run else "running", "command": command_line(["plan", *argv])}
+    info = {"status": Status.DRY_RUN if config.dry_run else Status.RUNNING, "command": command_line(["plan", *argv])}
     info |= {"started": now(), "working_directory": str(Path.cwd())}
     record = {"arguments": request.arguments, "config": asdict(replace(config, gpus=planner.gpus))}
     root = RunFolder.create(config.out, f"plan_{config.model.name}", info | {"runs": [], "plan": record})
@@ -91,8 +79,8 @@ def conclude_plan(root: RunFolder) -> int:
         _show(verdict)
         display.say(str(root.report_file))
         return status
-    if info["status"] == "done":  # its runs are, but it stopped between two of them
-        root.update(status="interrupted")
+    if info["status"] == Status.DONE:  # its runs are, but it stopped between two of them
+        root.update(status=Status.INTERRUPTED)
         display.failure(info.get("error") or "The plan stopped before its verdict.")
         display.say(f"To finish: pdrun resume {shlex.quote(str(root.path))}")
     return FAILED
@@ -122,11 +110,12 @@ def _problems(config: Config) -> Iterator[Problem]:
     if config.endpoint is not None:
         yield Problem("endpoint", "a plan launches the layouts that it measures.", "remove it.")
     elif config.gpus is None and config.sizing.rate is None:
-        yield Problem("gpus", "a plan needs a budget or a target.", "give gpus=N, or sizing.rate=REQUESTS_PER_S.")
-    if (config.gpus or 0) > MOST_GPUS:
         yield Problem(
-            "gpus", f"{config.gpus:,} are too many to plan.", f"plan for at most {MOST_GPUS:,}, and repeat it."
+            "gpus", "a plan needs a GPU count or a rate.", "give gpus=N, or sizing.rate=REQUESTS_PER_S."
         )
+    if (config.gpus or 0) > MOST_GPUS:
+        fix = f"plan for at most {MOST_GPUS:,}, and deploy several copies of the result."
+        yield Problem("gpus", f"{config.gpus:,} are too many to plan.", fix)
     for key in ("parallel_jobs", "nodes"):
         if getattr(config.launcher, key):
             yield Problem(f"launcher.{key}", "a plan sizes one job for all its runs.", "remove it.")
@@ -151,15 +140,12 @@ def _announce(planner_runs: PlannerRuns, notes: list[str], simulated: bool) -> N
 
 
 def _show_cost(planner_runs: PlannerRuns) -> None:
-    first, price = (
-        sum(trial.gpu_minutes for trial in planner_runs.first_trials),
-        planner_runs.config.sizing.gpu_hour_price,
-    )
-    most = planner_runs.most_gpu_minutes
+    first = sum(trial.gpu_minutes for trial in planner_runs.first_trials)
+    most, price = planner_runs.most_gpu_minutes, planner_runs.config.sizing.gpu_hour_price
     money = f", or {most / 60 * price:,.2f} at {price:g} a GPU-hour" if price else ""
     display.say(
-        f"Expected cost: {first:,.0f} GPU-minutes for the best layout of each kind, and up to {most:,.0f} in all"
-        f"{money}. plan.gpu_minutes and plan.max_runs limit it."
+        f"Expected cost: {first:,.0f} GPU-minutes for the best aggregated and disaggregated layouts, "
+        f"and up to {most:,.0f} in all{money}. plan.gpu_minutes and plan.max_runs limit it."
     )
 
 

@@ -9,12 +9,15 @@ from typing import Any
 
 from engines.problems import BadInput, Problem
 from engines.topology import ROLES, Role, Topology
+from orchestrator.commands.common import (
+    run_record,
+)
 from orchestrator.config.schema import Config
 from orchestrator.facts.gpus import detect_gpus
 from orchestrator.job.batch import PendingRun
 from orchestrator.job.job import Job
 from orchestrator.job.placement import lay_out
-from orchestrator.job.provenance import command_line, describe_run
+from orchestrator.job.provenance import command_line
 from orchestrator.preflight.checks import preflight
 from orchestrator.preflight.fit import fit_problems
 from orchestrator.preflight.prediction import predicted_job
@@ -26,8 +29,9 @@ from sweeps.planner.planner import STARTUP_MINUTES, Planner, Trial
 from sweeps.planner.verdict import make_verdict, verdict_file
 from sweeps.search.capacity import MISSED
 from sweeps.store import results
-from sweeps.store.multirun import create_members, members
-from sweeps.store.run_folder import RunFolder, file_name, write_json
+from sweeps.store.multirun import add_member, members
+from sweeps.store.run_folder import RunFolder, write_json
+from sweeps.store.run_info import Status
 
 LIFETIMES_PER_POINT = 4
 SLOWEST_TPOT_MS = 200
@@ -60,8 +64,8 @@ def planner_for(config: Config, arguments: list[str], found: list[Problem]) -> P
         planner = planner_for_rate(question, config.sizing.rate or 0, partial(_accepts, job))
     if not planner.layouts:
         least = f"{job.config.topology.label} takes {job.gpus}"
-        cause = f"no layout of {serving.model.name} fits on {planner.gpus}; {least}."
-        raise BadInput(Problem("gpus", cause, "give more, or use a smaller or quantised model."))
+        cause = f"no layout of {serving.model.name} fits on gpus={planner.gpus}; {least}."
+        raise BadInput(Problem("gpus", cause, "give more GPUs, or use a smaller or quantised model."))
     if not planner.least_split_gpus:
         _check_split(config, job.config.topology.agg, sized)
     return planner
@@ -143,20 +147,15 @@ class PlannerRuns:
         """With its folder. None once the verdict is written. A layout that preflight refuses counts as failed."""
         while isinstance(trial := self.planner.next_trial(self._measurements(root), self.config.plan), Trial):
             index, words = len(members(root)), trial.layout.overrides
-            name = file_name("_".join([str(index), *(word.partition("=")[2] for word in words)]))
             load = [f"load.rate={trial.load.rate[0]}", "load.search=true"]
             command = command_line([*self._own_arguments(trial.layout), *load, *self._load_arguments(trial)])
             try:
-                job = self.job_for(trial)
-                info = describe_run(job.config, job, command, words)
+                job: Job | BadInput = self.job_for(trial)
             except BadInput as refusal:
-                job, info = None, describe_run(self._config_for(trial), None, command, words)
-                info |= {"status": "refused", "error": str(refusal)}
-            known: dict[str, Any] = {folder.path.name: {} for folder in members(root)}
-            root.update(planned=known | {name: info})
-            create_members(root)
-            if job:
-                return PendingRun(job, RunFolder(root.path / name), index, f"Run {index + 1}: {' '.join(words)}")
+                job = refusal
+            folder = add_member(root, run_record(self._config_for(trial), job, command, words))
+            if isinstance(job, Job):
+                return PendingRun(job, folder, index, f"Run {index + 1}: {' '.join(words)}")
         self.write_verdict(root, trial)
         return None
 
@@ -202,7 +201,7 @@ class PlannerRuns:
 
 def _measurement(run: results.Run, layout: Candidate) -> Measurement:
     info = run.info
-    found = run.capacity() if info["status"] == "done" else None
+    found = run.capacity() if info["status"] == Status.DONE else None
     # Points that failed their audits show neither that the layout meets the SLO nor that it does not.
     found = found if found and (found.goodput_req_s or found.limit == MISSED) else None
     rows = run.level_rows() if found else []
@@ -237,9 +236,8 @@ class RunSource:
     @property
     def minutes(self) -> float:
         """Twice what is expected, since a job that runs out of time loses its place in the queue."""
-        return (
-            2 * self.planner_runs.most_gpu_minutes / min(trial.layout.gpus for trial in self.planner_runs.first_trials)
-        )
+        fewest_gpus = min(trial.layout.gpus for trial in self.planner_runs.first_trials)
+        return 2 * self.planner_runs.most_gpu_minutes / fewest_gpus
 
     def __call__(self) -> PendingRun | None:
         return self.planner_runs.next_run(self.root)

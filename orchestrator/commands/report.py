@@ -10,7 +10,7 @@ from typing import Any
 from engines.problems import BadInput, Problem
 from orchestrator import display
 from orchestrator.commands.report_inputs import Inputs, is_run_folder
-from orchestrator.commands.report_options import USAGE, Options, parse
+from orchestrator.commands.report_options import Options, parse
 from orchestrator.exit_status import DONE, REGRESSED
 from orchestrator.interrupts import Interrupts
 from orchestrator.job.provenance import command_line, now
@@ -18,16 +18,14 @@ from reports.comparison import Comparison, sizing_of
 from reports.publish import write_views
 from reports.regression import Gate, judge
 from sweeps.settings import Slo
-from sweeps.store.results import UNREADABLE, Run, unreadable
+from sweeps.store.results import Run, unreadable
 from sweeps.store.run_folder import RunFolder
+from sweeps.store.run_info import Status
 
 IMPORTED = "imported"
 
 
 def report(argv: list[str], interrupts: Interrupts) -> int:
-    if {"-h", "--help"} & set(argv):
-        print(USAGE)
-        return DONE
     options = parse(argv)
     if len(options.paths) == 1 and options.only_paths and is_run_folder(options.paths[0]):
         folder = RunFolder(options.paths[0].absolute())
@@ -53,7 +51,7 @@ def _compare(options: Options, command: str) -> RunFolder:
         if gate:
             judge(Comparison(runs, gate=gate).series, gate)
         sizing = replace(sizing_of(runs), **options.sizing)
-        info: dict[str, Any] = {"status": "done", "command": command, "started": now(), "runs": []}
+        info: dict[str, Any] = {"status": Status.DONE, "command": command, "started": now(), "runs": []}
         folder = RunFolder.create(options.out, "comparison", info | {"slo": asdict(slo), "sizing": asdict(sizing)})
         if any(staged.iterdir()):
             shutil.copytree(staged, folder.path / IMPORTED)
@@ -72,10 +70,11 @@ def _check(options: Options, sides: tuple[Inputs, Inputs]) -> None:
     if options.gpus and not imports:
         raise BadInput(Problem("gpus", "it describes another tool's results; a run knows its own.", "remove it."))
     if imports and options.out and os.path.lexists(Path(options.out, IMPORTED)):
-        raise BadInput(Problem("out", f"{options.out} already has a folder named {IMPORTED}.", "choose another."))
-    if not sides[0].results and all(run.info["status"] == UNREADABLE for run in sides[0].runs):
+        raise BadInput(Problem("out", f"{options.out} already has a folder named {IMPORTED}.", "choose another out."))
+    if not sides[0].results and all(run.info["status"] == Status.UNREADABLE for run in sides[0].runs):
         causes = " ".join(run.info["error"].partition("\n")[0] for run in sides[0].runs)
-        raise BadInput(Problem("report", f"there is no run that can be read. {causes}".strip(), "give one."))
+        fix = "give the folder of an undamaged run, or copy the damaged file back from a backup."
+        raise BadInput(Problem("report", f"there is no run that can be read. {causes}".strip(), fix))
 
 
 def _scored(run: Run, slo: Slo) -> Run:

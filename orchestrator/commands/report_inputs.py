@@ -10,6 +10,7 @@ from sweeps.importers.result import Result
 from sweeps.settings import Slo
 from sweeps.store.results import Run, load_run, load_runs
 from sweeps.store.run_folder import file_name
+from sweeps.store.run_info import Status
 
 MAX_DEPTH = 4
 _OF_A_RUN = ("run.json", "points.json", "requests.parquet")
@@ -42,7 +43,7 @@ class Inputs:
         for parent, folders, files in os.walk(top):
             here = Path(parent)
             if is_run_folder(here):
-                self.runs += [run for run in load_runs(here, tolerant=True) if run.info["status"] != "dry_run"]
+                self.runs += [run for run in load_runs(here, tolerant=True) if run.info["status"] != Status.DRY_RUN]
                 found, folders[:] = True, []
                 continue
             deep = len(here.relative_to(top).parts) >= MAX_DEPTH

@@ -18,6 +18,7 @@ from orchestrator.masking import masked
 from orchestrator.node.logs import tail
 from sweeps.store.multirun import info_if_readable, members
 from sweeps.store.run_folder import RunFolder, read_json
+from sweeps.store.run_info import Kind, Status, kind
 
 POLL_S = 0.2
 STOP_WAIT_S = 180
@@ -30,10 +31,11 @@ def status(argv: list[str], interrupts: Interrupts) -> int:
     folder = _folder(_parser("status", "Say how far a run is.").parse_args(argv).folder)
     submissions, infos = live_submissions(folder), [(run, info_if_readable(run)) for run in members(folder)]
     for run, info in infos:
-        points = len(read_json(run.points_file)) if run.points_file.exists() and info["status"] != "unreadable" else 0
+        has_points = run.points_file.exists() and info["status"] != Status.UNREADABLE
+        points = len(read_json(run.points_file)) if has_points else 0
         job = f", Slurm job {info['slurm_job']} on {', '.join(info['hosts'])}" if "slurm_job" in info else ""
         source = f", {info['source']}" if info.get("source", "measured") != "measured" else ""
-        finished = "" if info.get("serve") else f", {points} finished point{'s' * (points != 1)}"
+        finished = "" if kind(info) == Kind.SERVER else f", {points} finished point{'s' * (points != 1)}"
         display.say(f"{run.path.name}: {info['status']}{finished}{source}{job}", "bold")
         if cause := info.get("error") or info.get("stopped_by"):
             display.say(f"  {cause}")
@@ -42,17 +44,16 @@ def status(argv: list[str], interrupts: Interrupts) -> int:
                 _show_progress(submission)
     if not submissions and folder.report_file.exists():
         display.say(str(folder.report_file))
-    return FAILED if any(info["status"] in ("failed", "unreadable") for _, info in infos) else DONE
+    return FAILED if any(info["status"] in (Status.FAILED, Status.UNREADABLE) for _, info in infos) else DONE
 
 
 def stop(argv: list[str], interrupts: Interrupts) -> int:
     """Returns once nothing of the run is left."""
-    folder = _folder(
-        _parser("stop", "End a run, keep its finished points, and write its report.").parse_args(argv).folder
-    )
+    parser = _parser("stop", "End a run, keep its finished points, and write its report.")
+    folder = _folder(parser.parse_args(argv).folder)
     if _root_of(folder) != folder and live_submissions(folder):
         cause = "it is one run of a multirun, whose runs are stopped together."
-        raise BadInput(Problem(str(folder.path), cause, f"give {folder.path.parent}."))
+        raise BadInput(Problem(str(folder.path), cause, f"run pdrun stop {folder.path.parent}"))
     submissions, deadline = live_submissions(folder), time.monotonic() + STOP_WAIT_S
     display.say("Stopping." if submissions else "It is not running.")
     for submission in reversed(submissions):  # the last first, or each would start as the one before it ends
@@ -60,7 +61,7 @@ def stop(argv: list[str], interrupts: Interrupts) -> int:
     for submission in submissions:
         while submission.is_alive():
             if time.monotonic() > deadline:
-                display.failure(f"Error: it is still there after {STOP_WAIT_S} s. See `pdrun logs`, and squeue.")
+                display.failure(f"Error: it is still running after {STOP_WAIT_S} s. See `pdrun logs`, and squeue.")
                 return FAILED
             submission.stop()
             time.sleep(POLL_S)
@@ -80,9 +81,8 @@ def logs(argv: list[str], interrupts: Interrupts) -> int:
     files, submissions = _log_files(folder, args.names), live_submissions(folder)
     if not files and not (args.follow and submissions):
         if args.names and (known := [file.stem for file in _log_files(folder, [])]):
-            raise BadInput(
-                Problem(args.names[0], "no process has that name.", suggest(args.names[0], dict.fromkeys(known)))
-            )
+            name = args.names[0]
+            raise BadInput(Problem(name, "no process has that name.", suggest(name, dict.fromkeys(known))))
         display.say(f"There are no logs yet. {' '.join(map(activity, submissions))}".strip())
     count = max(0, (LINES_OF_ONE if len(files) == 1 else LINES_OF_EACH) if args.lines is None else args.lines)
     shown = {file: file.stat().st_size for file in files}

@@ -11,10 +11,11 @@ from engines.process import API_KEY_ENV
 from engines.settings import limit_problems
 from engines.topology import ROLES, Role
 from orchestrator.config.schema import Config
-from orchestrator.masking import SECRET_NAME
+from orchestrator.masking import SECRET_NAME, is_secret
 from sweeps.settings import Workload
 
 _URL_WITH_PASSWORD = re.compile(r"://[^/\s]*:[^/\s]*@")
+_SECRET_IN_CONFIG = "this looks like a secret, and the config is written to the run folder."
 _ASSIGNMENT = re.compile(r"""([\w-]+)=(?!["']?[$`])(?=(\S+))""")  # not one that reads its value when it runs
 
 
@@ -54,22 +55,19 @@ def _secret_problems(key: str, values: dict[str, Any]) -> Iterator[Problem]:
     for name, value in values.items():
         if isinstance(value, dict):
             yield from _secret_problems(f"{key}.{name}", value)
-        elif str(value) in ("0", "1", "True", "False"):  # a switch, such as HF_HUB_DISABLE_IMPLICIT_TOKEN=1
-            continue
-        elif SECRET_NAME.search(str(name)) or _URL_WITH_PASSWORD.search(str(value)):
+        elif is_secret(str(name), value) or _URL_WITH_PASSWORD.search(str(value)):
             fix = "export it in your shell (HF_TOKEN, VLLM_API_KEY, ...); workers inherit the environment."
-            yield Problem(
-                f"{key}.{name}", "this looks like a secret, and the config is written to the run folder.", fix
-            )
+            yield Problem(f"{key}.{name}", _SECRET_IN_CONFIG, fix)
 
 
 def _header_problems(workload: Workload) -> Iterator[Problem]:
     for name, value in workload.headers.items():
         if SECRET_NAME.search(name) or re.search("auth|cookie|-key$", name, re.I):
             fix = f"export it, and name its variable: workload.header_env.{name}=MY_VARIABLE."
-            yield Problem(f"workload.headers.{name}", "this looks like a secret, and the config is recorded.", fix)
+            yield Problem(f"workload.headers.{name}", _SECRET_IN_CONFIG, fix)
         elif not is_header_value(value):
-            yield Problem(f"workload.headers.{name}", "a header's value must be one line of ASCII.", "rewrite it.")
+            fix = "remove its line breaks, and percent-encode other characters."
+            yield Problem(f"workload.headers.{name}", "a header's value must be one line of ASCII.", fix)
     for name in (*workload.headers, *workload.header_env):
         if not re.fullmatch(r"[A-Za-z0-9_-]+", name) or name.lower() in ("content-length", "transfer-encoding"):
             yield Problem("workload.headers", f"'{name}' is not a header that can be set.", "remove it.")

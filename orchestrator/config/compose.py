@@ -47,6 +47,7 @@ _TEXT_KEYS = (
     *("out", "endpoint", "model.path", "model.name", "engine.python", "workload.trace", "workload.prompts"),
     *(f"launcher.{key}" for key in ("partition", "constraint", "job_name", "container")),
 )
+_SWEEP_LISTS = ("load.concurrency", "load.rate", "load.speed", "profile.workers")
 _TEXT_LISTS = tuple(f"launcher.{key}" for key in ("setup", "mounts", "container_args", "container_env"))
 
 
@@ -59,13 +60,8 @@ class Composer:
         user_folders = [Path(folder).absolute() for folder in (self.args.config_dir, self.args.config_path) if folder]
         for folder in user_folders:
             if not folder.is_dir():
-                raise BadInput(
-                    Problem(
-                        "--config-dir",
-                        f"{folder} is not a folder.",
-                        "give the one that holds topology/, model/ and so on.",
-                    )
-                )
+                fix = "give the folder that holds topology/, model/ and so on."
+                raise BadInput(Problem("--config-dir", f"{folder} is not a folder.", fix))
         self.flags = [f"--config-dir={folder}" for folder in user_folders]
         """Those that a run's overrides need beside them."""
         if self.args.config_name:
@@ -168,9 +164,7 @@ class Composer:
             return f"{key}=[{value if value.startswith(_QUOTES) and _is_hydra_value(value) else _quoted(value)}]"
         if key == "experiment":
             return f"{key}={value}"
-        if key in ("load.concurrency", "load.rate", "load.speed", "profile.workers") and not value.startswith(
-            ("[", "$")
-        ):
+        if key in _SWEEP_LISTS and not value.startswith(("[", "$")):
             return f"{key}=[{value}]"  # the points of one sweep, also under -m
         is_sweep = self.args.multirun and key != "out" and "," in value
         if key in _TEXT_KEYS and value not in ("", "null") and not value.startswith(_QUOTES) and not is_sweep:
@@ -184,6 +178,12 @@ class Composer:
             yield
         except (HydraException, OmegaConfBaseException, ValueError) as error:
             raise BadInput(explain(error, self.options)) from error
+
+
+def compose_group(group: str, overrides: list[str]) -> Any:
+    """One group's dataclass. The user's own conf/ counts, as it does for a run."""
+    composer = Composer(overrides)
+    return composer.to_object(composer.jobs()[1][0][1][group])
 
 
 def _quoted(text: str) -> str:
@@ -205,9 +205,7 @@ def _key_problems(override: str) -> Iterator[Problem]:
     if key in ("hydra.run.dir", "hydra.sweep.dir"):
         yield Problem(key, "pdrun chooses the run folder itself.", f"use out={value}")
     elif key in ("hydra/launcher", "hydra/sweeper"):
-        yield Problem(
-            key, "pdrun expands a multirun and launches it itself.", "remove it; the launcher group says where runs go."
-        )
+        yield Problem(key, "pdrun launches a multirun itself.", "remove it; for a cluster, use launcher=slurm.")
     elif not equals and not override.startswith("~"):
         yield Problem(override, "this is not an override.", "write key=value, such as topology=2p1d.")
     elif key not in (*KEYS, "experiment") and not key.startswith(("hydra.", "hydra/")) and not _FREE_MAP.fullmatch(key):

@@ -116,7 +116,7 @@ class LauncherSettings:
         texts = {key: getattr(self, key) for key in SLURM_ONLY if isinstance(getattr(self, key), str)}
         for key, value in (texts | {f"sbatch.{name}": value for name, value in self.sbatch.items()}).items():
             if isinstance(value, list | dict) or not str(value).isprintable():
-                yield Problem(f"launcher.{key}", "sbatch takes one line of text here.", "rewrite it, in quotes.")
+                yield Problem(f"launcher.{key}", "sbatch takes one line of text here.", "quote it, on one line.")
 
     def _given(self, *keys: str) -> list[str]:
         defaults = LauncherSettings()

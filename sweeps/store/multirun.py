@@ -3,12 +3,24 @@
 from typing import Any
 
 from engines.problems import BadInput
-from sweeps.store.run_folder import RunFolder
+from sweeps.store.run_folder import RunFolder, file_name
 from sweeps.store.run_info import RESUMABLE, Kind, Status, kind
 from sweeps.store.run_info import UNDER_WAY as UNDER_WAY
 
 PENDING = Status.PENDING
 ON_REQUEST = "It was stopped on request."
+
+
+def member_name(index: int, varied: list[str]) -> str:
+    return file_name("_".join([str(index), *(word.partition("=")[2] for word in varied)]))
+
+
+def add_member(root: RunFolder, info: dict[str, Any]) -> RunFolder:
+    names = root.info()["runs"]
+    name = member_name(len(names), info["varied"])
+    root.update(planned={known: {} for known in names} | {name: info})
+    create_members(root)
+    return RunFolder(root.path / name)
 
 
 def create_members(root: RunFolder) -> None:

@@ -12,10 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from engines.problems import BadInput, Problem
 from sweeps.client.records import NUMBERS, Recording
 from sweeps.settings import Figures
-from sweeps.store.run_folder import replacing
+from sweeps.store.run_folder import damaged, replacing
 
 _FIRST = ("start_s", "ttft_ms", "tpot_ms", "e2e_ms", "input_tokens", "output_tokens")
 _TYPES = {name: pa.float64() if name.endswith(("_s", "_ms")) else pa.int64() for name in NUMBERS}
@@ -81,7 +80,7 @@ def check_requests(file: Path, columns: list[str], points: Sequence[Figures]) ->
             cause = f"its point {point} lasts {found_s:g} s, and points.json says {duration_s:g}"
         else:
             continue
-        raise BadInput(Problem(str(file), f"not this run's: {cause}.", "restore the two files, or repeat the run."))
+        raise damaged(file, f"not this run's: {cause}")
 
 
 def _groups(
@@ -115,5 +114,4 @@ def _reading(file: Path) -> Iterator[None]:
         detail = (
             "it lacks pdrun's columns" if isinstance(error, KeyError) else str(error).partition("\n")[0].rstrip(".")
         )
-        cause = f"cannot be read: {detail if file.exists() else 'it is missing'}."
-        raise BadInput(Problem(str(file), cause, "restore it, or repeat the run.")) from None
+        raise damaged(file, f"cannot be read: {detail if file.exists() else 'it is missing'}") from None

@@ -11,7 +11,7 @@ from typing import Any
 
 import pandas as pd
 
-from engines.problems import BadInput, Problem
+from engines.problems import BadInput
 from engines.settings import limit_problems
 from sweeps.audits.evidence import Audit, Counters
 from sweeps.search.capacity import Capacity, capacity
@@ -24,7 +24,7 @@ from sweeps.stats.pooling import POOLED_COLUMNS, pool
 from sweeps.store.request_file import REQUEST_SCHEMA as REQUEST_SCHEMA
 from sweeps.store.request_file import check_requests, last_point, read_requests, write_requests
 from sweeps.store.request_file import request_table as request_table
-from sweeps.store.run_folder import RunFolder, read_json, replacing, write_json
+from sweeps.store.run_folder import RunFolder, read_json, reading, replacing, write_json
 from sweeps.store.run_info import NOT_STARTED as NOT_STARTED
 from sweeps.store.run_info import Status
 
@@ -161,7 +161,7 @@ def load_runs(path: Path, tolerant: bool = False) -> Iterator[Run]:
         if "runs" not in info:
             yield load_run(folder)
             return
-        with _reading(folder.info_file):
+        with reading(folder.info_file):
             if not isinstance(info["runs"], list):
                 raise TypeError("its runs are not a list")
             members = [RunFolder((folder.path / member).resolve()) for member in info["runs"]]
@@ -181,22 +181,22 @@ def load_runs(path: Path, tolerant: bool = False) -> Iterator[Run]:
 
 def load_run(folder: RunFolder) -> Run:
     info = folder.info()
-    with _reading(folder.info_file):
+    with reading(folder.info_file):
         if info["status"] in NOT_STARTED:
             info = _blank_info(folder) | info
         _require(info, (*IDENTITY, "status", "error", "command", "started", "hosts", "versions"), _INFO_KINDS)
         run = Run(folder, info, _slo(info["config"]["slo"]))
     if folder.plan_file.exists():
-        with _reading(folder.plan_file):
+        with reading(folder.plan_file):
             for process in read_json(folder.plan_file)["processes"]:
                 _require(process, ("name", "role", "node", "gpus", "argv", "env"), _PROCESS_KINDS)
                 run.processes.append(process)
     # A finished sweep's summary must not be rebuilt from nothing.
     if folder.points_file.exists() or (info["status"] == Status.DONE and info.get("workload")):
-        with _reading(folder.points_file):
+        with reading(folder.points_file):
             run.points.extend(_points(read_json(folder.points_file)))
     if any(point.counters for point in run.points):  # the bottleneck rules read them beside these settings
-        with _reading(folder.info_file):
+        with reading(folder.info_file):
             _require(info["config"], ("topology", "engine", "hardware", "model"), {})
     if run.points and not info.get("summary_only"):
         check_requests(folder.requests_file, POOLED_COLUMNS, run.rows())
@@ -206,7 +206,7 @@ def load_run(folder: RunFolder) -> Run:
 def unreadable(folder: RunFolder, error: BadInput) -> Run:
     """What stands for a damaged run among others. It keeps what run.json still tells."""
     info, slo = _blank_info(folder), Slo()
-    with contextlib.suppress(BadInput), _reading(folder.info_file):
+    with contextlib.suppress(BadInput), reading(folder.info_file):
         known = folder.info()
         slo = _slo(known["config"]["slo"])
         info |= {key: value for key, value in known.items() if _fits(info, key, value)}
@@ -248,18 +248,7 @@ def _require(content: dict[str, Any], keys: Iterable[str], kinds: dict[str, Any]
             raise KeyError(key)
     for key, kind in kinds.items():
         if key in content and not isinstance(content[key], kind):
-            raise TypeError(f"'{key}' is of the wrong kind")
-
-
-@contextlib.contextmanager
-def _reading(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
-        raise BadInput(
-            Problem(str(file), f"not as pdrun wrote it: {cause}.", "restore it, or repeat the run.")
-        ) from None
+            raise TypeError(f"'{key}' has the wrong type")
 
 
 def write_summary(path: Path, runs: Iterable[Run]) -> None:

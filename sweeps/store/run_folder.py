@@ -42,7 +42,21 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())  # from bytes, json finds the encoding and skips a BOM
     except (OSError, ValueError, RecursionError) as error:
         cause = error.strerror if isinstance(error, OSError) else f"not valid JSON: {error}"
-        raise BadInput(Problem(str(path), f"{cause}.", "restore the file, or repeat the run.")) from None
+        raise damaged(path, cause) from None
+
+
+def damaged(file: Path, cause: str) -> BadInput:
+    return BadInput(Problem(str(file), f"{cause}.", f"copy {file.name} back from a backup, or repeat the run."))
+
+
+@contextlib.contextmanager
+def reading(file: Path) -> Iterator[None]:
+    """Blames the file for content of the wrong shape."""
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+        raise damaged(file, f"not as pdrun wrote it: {cause}") from None
 
 
 def out_problems(out: str | None) -> Iterator[Problem]:
@@ -104,18 +118,13 @@ class RunFolder:
         return self.path / "logs" / f"{process}.log"
 
     def info(self) -> dict[str, Any]:
+        fix = "give the folder that holds a run's report.html, such as one under runs/."
         if not self.info_file.is_file():
-            raise BadInput(
-                Problem(str(self.path), "not a run folder: it has no run.json.", "give a folder that pdrun wrote.")
-            )
+            raise BadInput(Problem(str(self.path), "not a run folder: it has no run.json.", fix))
         info = read_json(self.info_file)
         version = info.get("format_version") if isinstance(info, dict) else None
         if not isinstance(version, int):
-            raise BadInput(
-                Problem(
-                    str(self.info_file), "not pdrun's: it has no format_version.", "give a folder that pdrun wrote."
-                )
-            )
+            raise BadInput(Problem(str(self.info_file), "not pdrun's: it has no format_version.", fix))
         if version > FORMAT_VERSION:
             cause = f"format {version} is newer than this pdrun's ({FORMAT_VERSION})."
             raise BadInput(Problem(str(self.info_file), cause, "upgrade pdrun."))

@@ -56,4 +56,5 @@ def load_telemetry(folder: RunFolder, point: int | None = None) -> pd.DataFrame:
         return table.cast(SCHEMA).to_pandas()
     except (OSError, pa.ArrowException):
         cause = "cannot be read: it is damaged, or not pdrun's."
-        raise BadInput(Problem(str(file), cause, "restore it, or delete it to do without the timelines.")) from None
+        fix = "copy it back from a backup, or delete it to get a report without timelines."
+        raise BadInput(Problem(str(file), cause, fix)) from None

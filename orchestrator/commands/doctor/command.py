@@ -3,20 +3,23 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from engines.problems import BadInput, Problem, refuse_if_any
+from engines.problems import BadInput, refuse_if_any
 from orchestrator import display, exit_status
+from orchestrator.commands.common import (
+    read_command_line,
+)
 from orchestrator.commands.doctor.findings import FAILED, NOTE, OK, WARNING, Finding
 from orchestrator.commands.doctor.machine import gpu_findings, limit_findings
 from orchestrator.commands.doctor.measurement import Unmeasured, measure
-from orchestrator.commands.doctor.profile import name_problems, save_profile
+from orchestrator.commands.doctor.profile import save_profile
 from orchestrator.commands.doctor.software import engine_findings, model_findings, needs_of
 from orchestrator.config.checks import config_problems
 from orchestrator.config.compose import Composer
+from orchestrator.config.hardware_file import name_problems
 from orchestrator.config.schema import Config
-from orchestrator.facts.gpus import Gpu, detect_gpus
+from orchestrator.facts.gpus import Gpu
 from orchestrator.interrupts import Interrupts
 from orchestrator.job.job import Job
-from orchestrator.preflight.auto import resolve_auto
 from orchestrator.preflight.checks import preflight
 from orchestrator.slurm.checks import cluster_problems
 
@@ -24,22 +27,15 @@ _STYLES = {OK: "green", NOTE: "dim", WARNING: "yellow", FAILED: "bold red"}
 
 
 def doctor(argv: list[str], interrupts: Interrupts) -> int:
-    composer = Composer(argv)
-    if composer.show_hydra_output():
-        return exit_status.DONE
-    multirun, [(overrides, composed), *_] = composer.jobs()
-    if multirun:
-        raise BadInput(Problem("--multirun", "doctor checks one config.", "remove -m, and give one value per key."))
-    gpus = detect_gpus()
-    request = resolve_auto(composer, overrides, composed, gpus)
-    if composer.args.cfg:
-        composer.print_config(composed)
-        return exit_status.DONE
-    refuse_if_any([*config_problems(request.config), *name_problems(request.config.doctor.name)])
+    line = read_command_line(argv, "doctor checks one config.")
+    [request] = line.requests
+    name = request.config.doctor.name
+    bad_name = () if name is None else name_problems("doctor.name", name, "measured")
+    refuse_if_any([*config_problems(request.config), *bad_name])
     config = replace(request.config, dry_run=False, launcher=replace(request.config.launcher, gpu_wait_s=0))
 
     shown: list[Finding] = []
-    for title, findings in _sections(composer, config, gpus, request.notes):
+    for title, findings in _sections(line.composer, config, line.gpus, request.notes):
         display.heading(title)
         for finding in _guarded(findings):
             if finding.outcome == FAILED and finding in shown:  # preflight repeats what earlier checks found

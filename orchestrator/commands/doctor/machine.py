@@ -42,7 +42,7 @@ def gpu_findings(gpus: list[Gpu]) -> Iterator[Finding]:
         if is_idle(gpu):
             yield Finding(OK, f"{text}; also open in {held_by}." if held_by else f"{text}.")
         else:
-            fix = "a run passes it over; if it is needed, wait for that work or end it."
+            fix = "a run skips this GPU. To use it, wait for that process or end it."
             yield Finding(WARNING, f"{text}; held by {held_by or 'a process that cannot be seen from here'}.", fix)
 
 
@@ -61,15 +61,15 @@ def limit_findings(real_engine: bool, moves_kv_between_gpus: bool) -> Iterator[F
         yield Finding(OK, "Locked memory: unlimited.")
     elif locked < MIN_LOCKED_BYTES and moves_kv_between_gpus:
         fix = "set memlock to unlimited in /etc/security/limits.conf, or start the container with --ulimit memlock=-1."
-        yield Finding(WARNING, f"Locked memory: {_size(locked)}. RDMA fails under it, as if memory had run out.", fix)
+        yield Finding(WARNING, f"Locked memory: {_size(locked)}. RDMA would fail with an out-of-memory error.", fix)
     else:
         yield Finding(OK, f"Locked memory: {_size(locked)}. Only KV transfer over RDMA needs it unlimited.")
 
     if real_engine and SHM.is_dir():
         free = shutil.disk_usage(SHM).free
         if free < MIN_SHM_BYTES:
-            fix = "remove what is stale there, or start the container with --ipc=host or --shm-size=16g."
-            yield Finding(WARNING, f"{SHM}: {_size(free)} free. A worker's ranks talk through it.", fix)
+            fix = "delete unused files there, or start the container with --ipc=host or --shm-size=16g."
+            yield Finding(WARNING, f"{SHM}: {_size(free)} free. A worker's ranks communicate through it.", fix)
         else:
             yield Finding(OK, f"{SHM}: {_size(free)} free.")
 

@@ -23,7 +23,7 @@ from orchestrator.facts.install import find_install
 
 TIMEOUT_S = 300
 TORCH = Needs(("torch",))
-SKIP = "doctor.measure=false leaves this out."
+SKIP = "doctor.measure=false skips the measurement."
 _RATES = {
     "matmul_tflops": "Matmul in {dtype}: {rate} TFLOP/s.",
     "fp8_tflops": "Matmul in fp8: {rate} TFLOP/s.",
@@ -63,7 +63,7 @@ class Measurement:
             if name in self.rates:
                 yield Finding(OK, text.format(dtype=self.dtype, rate=f"{rounded(self.rates[name]):,g}"))
         for name, reason in self.skipped.items():
-            yield Finding(WARNING, f"{name} could not be measured: {reason}", "upgrade torch, or do without it.")
+            yield Finding(WARNING, f"{name} could not be measured: {reason}", "upgrade torch to measure it.")
         if self.peer_access is False:
             fix = "choose GPUs that `nvidia-smi topo -m` shows on one NVLink or PCIe switch."
             yield Finding(WARNING, "The two GPUs copy through the host, which slows TP and KV transfer.", fix)
@@ -100,7 +100,7 @@ def _idle_devices(config: Config, gpus: list[Gpu]) -> list[Device]:
         return slices[:1]  # a process sees only one
     if idle := [device for device in devices if (gpu := find_gpu(device, gpus)) and is_idle(gpu)]:
         return idle
-    raise Unmeasured(WARNING, "Not measured: every GPU that the run may use is held.", "ask again when one is free.")
+    raise Unmeasured(WARNING, "Not measured: every GPU that the run may use is busy.", "run doctor when one is free.")
 
 
 def _interpreters(config: Config) -> list[str]:

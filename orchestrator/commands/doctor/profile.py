@@ -1,47 +1,28 @@
 """A measurement as a file of the hardware group."""
 
 import json
-import re
 import time
-from collections.abc import Iterator
 from decimal import Decimal
-from pathlib import Path
 from typing import Any
 
-from engines.problems import Problem
-from orchestrator.commands.doctor.findings import FAILED, NOTE, OK, Finding
+from orchestrator.commands.doctor.findings import NOTE, OK, Finding
 from orchestrator.commands.doctor.measurement import Measurement, rounded
-from orchestrator.config.compose import OUR_FOLDER, Composer
+from orchestrator.config.compose import Composer
 from orchestrator.config.doctor import Doctor
-from sweeps.store.run_folder import replacing
+from orchestrator.config.hardware_file import PLAIN_NAME, name_from, write_hardware
 
-FOLDER = Path("conf/hardware")
 SHARE_OF_PEAK = 0.85
 """What a large copy reaches of a link's data sheet."""
 ASSUMED_NETWORK_GB_S = 12.5  # 100 Gb/s
-_NAME = re.compile(r"(?!(true|false|null|inf|nan|yes|no|on|off|auto)$)[a-z][a-z0-9_-]{0,99}", re.I | re.A)
 
 Entry = tuple[Any, str]
 """A value, and a remark on where it came from."""
 
 
-def name_problems(name: str | None) -> Iterator[Problem]:
-    if name is None:
-        return
-    if not _NAME.fullmatch(name):
-        yield Problem(
-            "doctor.name", f"'{name}' cannot follow hardware=.", "use a letter, then letters, digits, - or _."
-        )
-    elif (preset := OUR_FOLDER / "hardware" / f"{name}.yaml").is_file() and "rates: measured" not in preset.read_text():
-        yield Problem("doctor.name", f"it would hide pdrun's own hardware={name}.", f"use {name}-measured.")
-
-
 def save_profile(measurement: Measurement, settings: Doctor, composer: Composer) -> Finding:
     preset = _data_sheet(composer, measurement.name)
-    words = re.findall(r"[a-z0-9]+", (measurement.name or "cpu").lower())
-    name = settings.name or f"{preset.get('name') or '-'.join(words)}-measured"
-    file = FOLDER / f"{name}.yaml"
-    if not settings.overwrite and (name in composer.options("hardware") or file.exists()):
+    name = settings.name or f"{preset.get('name') or name_from(measurement.name or 'cpu')}-measured"
+    if not settings.overwrite and name in composer.options("hardware"):
         fix = "replace it with doctor.overwrite=true, or give these figures another doctor.name."
         return Finding(NOTE, f"hardware={name} exists already, and was kept as it is.", fix)
     entries = {"name": (name, ""), **(_gpu(measurement, preset) if measurement.name else _cpu(measurement))}
@@ -49,13 +30,7 @@ def save_profile(measurement: Measurement, settings: Doctor, composer: Composer)
         f"# Measured by pdrun doctor on {time.strftime('%Y-%m-%d')}: {measurement.subject}, torch {measurement.torch}."
     ]
     lines += [f"{key}: {_spelled(value)}{remark and f'  # {remark}'}" for key, (value, remark) in entries.items()]
-    try:
-        FOLDER.mkdir(parents=True, exist_ok=True)
-        with replacing(file) as scratch:
-            scratch.write_text("\n".join(lines) + "\n", encoding="utf-8")
-    except OSError as error:
-        fix = "run pdrun doctor in a folder that you can write to."
-        return Finding(FAILED, f"{file} could not be written: {error.strerror}.", fix)
+    file = write_hardware(name, "\n".join(lines) + "\n")
     also = ", and so does hardware=auto on this GPU" if measurement.name else ""
     return Finding(OK, f"Wrote {file}. From this folder, hardware={name} uses it{also}.")
 
@@ -105,5 +80,5 @@ def _gpu(measurement: Measurement, preset: dict[str, Any]) -> dict[str, Entry]:
 
 def _spelled(value: Any) -> str:
     if isinstance(value, str):
-        return value if _NAME.fullmatch(value) else json.dumps(value)
+        return value if PLAIN_NAME.fullmatch(value) else json.dumps(value)
     return str(value) if isinstance(value, Decimal) else f"{rounded(value):g}"

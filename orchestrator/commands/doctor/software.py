@@ -33,7 +33,7 @@ def engine_findings(composer: Composer, config: Config) -> Iterator[Finding]:
         engines.setdefault(name, EngineSettings(name, preset.get("_target_"), backend=preset.get("backend")))
     if config.launcher.container or (config.launcher.setup and not chosen.python):
         source = "its container" if config.launcher.container else "launcher.setup"
-        yield Finding(NOTE, f"{engines.pop(chosen.name).name} comes from {source}, which is not looked into.")
+        yield Finding(NOTE, f"{engines.pop(chosen.name).name} comes from {source}, which doctor cannot check.")
     wanted = {name: needs for name, settings in engines.items() if (needs := needs_of(settings))}
     packages = sorted({package for needs in wanted.values() for package in needs.packages})
     here = find_install(Needs(("torch", *packages)), chosen.python)  # one start of the interpreter for them all
@@ -67,7 +67,7 @@ def model_findings(config: Config) -> Iterator[Finding]:
         yield Finding(OK, f"{path} is in the hub's cache, with all its weights.")
     else:
         hub.check_access(path)
-        yield Finding(OK, f"{path} is open to you on the hub.")
+        yield Finding(OK, f"{path} can be downloaded from the hub.")
         if not model.dummy_weights:
             yield _room_for(model)
 
