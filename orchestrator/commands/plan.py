@@ -110,9 +110,7 @@ def _problems(config: Config) -> Iterator[Problem]:
     if config.endpoint is not None:
         yield Problem("endpoint", "a plan launches the layouts that it measures.", "remove it.")
     elif config.gpus is None and config.sizing.rate is None:
-        yield Problem(
-            "gpus", "a plan needs a GPU count or a rate.", "give gpus=N, or sizing.rate=REQUESTS_PER_S."
-        )
+        yield Problem("gpus", "a plan needs a GPU count or a rate.", "give gpus=N, or sizing.rate=REQUESTS_PER_S.")
     if (config.gpus or 0) > MOST_GPUS:
         fix = f"plan for at most {MOST_GPUS:,}, and deploy several copies of the result."
         yield Problem("gpus", f"{config.gpus:,} are too many to plan.", fix)

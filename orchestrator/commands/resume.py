@@ -91,13 +91,13 @@ def _launcher_change(given: dict[str, str]) -> LauncherChange:
         if not key.startswith("launcher."):
             cause = "with that changed, the new points could not be compared with the finished ones."
             raise BadInput(Problem(key, cause, "start a new run; only launcher.KEY=VALUE may change here."))
-    typed = (
-        compose_group("launcher", [f"{key}={value}" for key, value in given.items()]) if given else LauncherSettings()
-    )
-    changes = {"detach": False} | {name: getattr(typed, name) for name in (key.split(".")[1] for key in given)}
+    overrides = [f"{key}={value}" for key, value in given.items()]
+    typed = compose_group("launcher", overrides) if overrides else LauncherSettings()
+    changes: dict[str, Any] = {"detach": False}
+    changes |= {name: getattr(typed, name) for name in (key.split(".")[1] for key in given)}
 
     def changed(saved: LauncherSettings) -> LauncherSettings:
-        sbatch = typed.sbatch if "launcher.sbatch" in given else saved.sbatch | typed.sbatch
+        sbatch: Any = typed.sbatch if "launcher.sbatch" in given else saved.sbatch | typed.sbatch
         return replace(saved, **changes | {"sbatch": sbatch})
 
     return changed

@@ -8,6 +8,7 @@ import os
 import re
 from argparse import Namespace
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from string import Template
 from typing import Any, cast
@@ -212,13 +213,19 @@ def _key_problems(override: str) -> Iterator[Problem]:
         yield unknown_key(key)
 
 
-def _start_hydra(user_folders: list[Path]) -> Hydra:
-    GlobalHydra.instance().clear()
+@cache
+def _register() -> None:
+    """Once, since turning the schema into a config is a third of the time that composing takes."""
     version.setbase("1.3")
     ConfigStore.instance().store(name="schema", node=Config)
     sources: tuple[Any, ...] = (NamedTopologies, UserFiles)
     for source in sources:
         Plugins.instance().register(source)
+
+
+def _start_hydra(user_folders: list[Path]) -> Hydra:
+    GlobalHydra.instance().clear()
+    _register()
     # The first source that has a name wins, so the user's files come first.
     search_path = create_config_search_path(str(OUR_FOLDER))
     for folder in user_folders:

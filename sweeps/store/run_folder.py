@@ -41,7 +41,7 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())  # from bytes, json finds the encoding and skips a BOM
     except (OSError, ValueError, RecursionError) as error:
-        cause = error.strerror if isinstance(error, OSError) else f"not valid JSON: {error}"
+        cause = str(error.strerror) if isinstance(error, OSError) else f"not valid JSON: {error}"
         raise damaged(path, cause) from None
 
 
