@@ -1,7 +1,7 @@
 """Processes as plain data, and the addresses and ports that they are given."""
 
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from engines.topology import Role
@@ -10,6 +10,7 @@ Device = int | str
 """A GPU's index in PCI order, or its UUID."""
 LOOPBACK = "127.0.0.1"
 API_KEY_ENV = "PDRUN_API_KEY"
+_OWN_FILES = "<own-files-of-this-process>"
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,17 @@ class Process:
     """System V keys (by their low 20 bits) and globs under /dev/shm. What it makes of these is removed."""
     cleanup: tuple[str, ...] = ()
     """A command to run once it has ended."""
+    files: dict[str, str] = field(default_factory=dict)
+    """Name to text. Its node writes them before it starts; see file_path. They are recorded, so hold no secret."""
+
+    def with_files_in(self, scratch: str) -> "Process":
+        """With each file_path replaced by the real one."""
+
+        def real(text: str) -> str:
+            return text.replace(_OWN_FILES, f"{scratch}/{self.name}")
+
+        env, files = ({name: real(text) for name, text in texts.items()} for texts in (self.env, self.files))
+        return replace(self, argv=tuple(map(real, self.argv)), env=env, files=files)
 
 
 @dataclass(frozen=True)
@@ -126,6 +138,11 @@ class Network:
 
     def take_front_port(self) -> int:
         return self.front.port or self.take(self.lead, 1)[0]
+
+
+def file_path(name: str) -> str:
+    """Stands for the path of one of a process's files, anywhere in its argv, env or files. It holds in a container."""
+    return f"{_OWN_FILES}/{name}"
 
 
 def host_port(host: str, port: int) -> str:

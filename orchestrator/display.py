@@ -4,6 +4,7 @@ import itertools
 import os
 import shlex
 import sys
+from collections.abc import Iterable
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -56,19 +57,27 @@ def failure(text: str) -> None:
     console(stderr=True).print(text, style="red", soft_wrap=True)
 
 
-def announce(job: Job, notes: list[str]) -> None:
+def notes(texts: Iterable[str]) -> None:
+    for text in texts:
+        say(f"Note: {text}", "yellow")
+
+
+def deployment(job: Job) -> str:
+    config = job.config
+    hardware = "the CPU" if config.hardware.is_cpu else f"{job.gpus} x {config.hardware.name}"
+    return f"{config.topology.label} of {config.model.name} with {config.engine.name} on {hardware}"
+
+
+def announce(job: Job, choices: list[str]) -> None:
     config = job.config
     if job.simulated:
         where = "The endpoint is pdrun's simulator" if job.endpoint else f"The {config.hardware.name} GPUs are modelled"
-        say(" ".join([f"SIMULATED: no figure of this run is measured. {where}.", *notes]), "bold yellow")
-    for note in [*([] if job.simulated else notes), *job.warnings]:
-        say(f"Note: {note}", "yellow")
+        say(" ".join([f"SIMULATED: no figure of this run is measured. {where}.", *choices]), "bold yellow")
+    notes([*([] if job.simulated else choices), *job.warnings])
     if job.endpoint:
         say(f"{job.endpoint.model or 'The server'} at {job.endpoint.url}", "bold")
     else:
-        hardware = "the CPU" if config.hardware.is_cpu else f"{job.gpus} x {config.hardware.name}"
-        nodes = f", over {_counted(len(job.devices), 'Slurm node')}" if config.launcher.on_slurm else ""
-        say(f"{config.topology.label} of {config.model.name} with {config.engine.name} on {hardware}{nodes}", "bold")
+        say(deployment(job) + (f", over {counted(len(job.devices), 'Slurm node')}" if job.allocation else ""), "bold")
     if job.material:
         say(f"{job.material.description}; {'; '.join(_levels(config.load))}")
 
@@ -83,8 +92,8 @@ def _levels(load: Load) -> list[str]:
 
 def overview(runs: list[PendingRun], skipped: int) -> None:
     deployments = len({run.deployment for run in runs if run.job.engine})
-    on = f" on {_counted(deployments, 'deployment')}" if deployments else ""
-    say(f"{_counted(len(runs), 'run')}{on}{f'; {skipped} skipped' if skipped else ''}.", "bold")
+    on = f" on {counted(deployments, 'deployment')}" if deployments else ""
+    say(f"{counted(len(runs), 'run')}{on}{f'; {skipped} skipped' if skipped else ''}.", "bold")
 
 
 def submitted(batch: Batch, slurm_job: str | None) -> None:
@@ -96,7 +105,7 @@ def submitted(batch: Batch, slurm_job: str | None) -> None:
         )
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
@@ -120,17 +129,18 @@ def plan(job: Job, planned: Plan) -> None:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows)]
     say(f"\n{lines[0]}", "bold")
-    commands = (
-        f"\n# {process.name}\n"
-        + " ".join([*(f"{name}={shlex.quote(value)}" for name, value in process.env.items()), shlex.join(process.argv)])
-        for process in planned.processes
-    )
-    _verbatim("\n".join([*lines[1:], *commands, ""]))
-    real = "gets its nodes and GPUs from Slurm, and picks" if config.launcher.on_slurm else "picks"
+    _verbatim("\n".join([*lines[1:], *map(_command, planned.processes), ""]))
+    real = "gets its nodes and GPUs from Slurm, and picks" if job.allocation else "picks"
     say(
         f"A real run {real} free ports"
         + ("." if job.simulated else ". It loads a hub model from its downloaded folder.")
     )
+
+
+def _command(process: Process) -> str:
+    env = [f"{name}={shlex.quote(value)}" for name, value in process.env.items()]
+    files = [f"# {process.name}'s file {name}\n{text.rstrip()}" for name, text in process.files.items()]
+    return "\n".join([f"\n# {process.name}", " ".join([*env, shlex.join(process.argv)]), *files])
 
 
 def script(batch: Batch, text: str) -> None:

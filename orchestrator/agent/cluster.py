@@ -14,7 +14,7 @@ from orchestrator.agent.rpc import Link
 from orchestrator.agent.watch import CHECK_S, Signals, Watch
 from orchestrator.job.batch import Batch
 from orchestrator.job.channel import JOINING
-from orchestrator.job.plan import LOCAL_NODE
+from orchestrator.launchers import launcher_for
 from orchestrator.node import ports
 from orchestrator.node.addresses import loopback, routable_address
 from orchestrator.node.errors import Failed, Stopped
@@ -37,7 +37,7 @@ class Cluster:
     def gather(self, key: bytes) -> None:
         """Returns once every node has joined, and has proved that it reaches every other."""
         batch, launcher = self._batch, self._batch.launcher
-        name = inside.node_name() if launcher.on_slurm else LOCAL_NODE
+        name = launcher_for(launcher).node_name()
         if batch.nodes == 1:
             self.nodes = [Node(name, loopback(launcher.ip_version))]
             return
@@ -134,14 +134,14 @@ def join(batch: Batch, key: bytes, signals: Signals) -> tuple[Link, Node]:
         if signals.stop or batch.channel.read("ended"):
             raise Stopped
         if time.monotonic() > deadline:
-            raise Failed(f"{name} saw no word from the lead node in {batch.channel.path} within {JOIN_S} s.")
+            raise Failed(f"{name} did not find the lead node's address in {batch.channel.path} within {JOIN_S} s.")
         time.sleep(2 * CHECK_S)
     host, port = lead["address"]
     node = Node(name, routable_address(name, [host], launcher.interface, 6 if ":" in host else 4))
     try:
         link = Link(socket.create_connection((host, port), CONNECT_S), key, leads=False)
         link.socket.settimeout(None)
-        link.send(inside.rank(), node.facts)
+        link.send(launcher_for(launcher).rank(), node.facts)
     except OSError as error:
         target = f"{lead['node']} at {host_port(host, port)}"
         raise Failed(f"{name} cannot reach {target}: {error.strerror or error}.\n  {_ACROSS}") from None

@@ -18,7 +18,7 @@ from orchestrator.agent.provision import provision
 from orchestrator.agent.watch import Watch
 from orchestrator.job.channel import PROBING
 from orchestrator.job.job import Job
-from orchestrator.job.plan import Plan
+from orchestrator.job.plan import LOCAL_NODE, Plan
 from orchestrator.node.errors import Failed
 from orchestrator.node.logs import PORT_TAKEN, TAIL_BYTES, describe_exit, diagnose, find_symptom
 from orchestrator.node.node import Node
@@ -246,6 +246,7 @@ class Deployment:
 
     def _failure(self, name: str, what: str) -> Failed:
         starting, self._states[name] = self._states[name] != "ready", "failed"
-        lines, where = self._tail(name, TAIL_BYTES), f" on {self._processes[name].node}" * self._launcher.on_slurm
+        lines, node = self._tail(name, TAIL_BYTES), self._processes[name].node
+        where = "" if node == LOCAL_NODE else f" on {node}"
         kind = PortLost if starting and find_symptom(lines, [PORT_TAKEN]) else Failed
         return kind(diagnose(f"{name}{where} {what}.", lines, self._folder.log_file(name), self.engine.symptoms))

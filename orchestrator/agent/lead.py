@@ -24,25 +24,26 @@ from orchestrator.job.batch import Batch, PendingRun, RunSource, file_sizes
 from orchestrator.job.channel import NO_ROOM, SERVING, STARTING, STOPPING, Progress
 from orchestrator.job.job import Job
 from orchestrator.job.provenance import now
+from orchestrator.launchers import launcher_for
 from orchestrator.masking import masked
 from orchestrator.node.errors import Failed, Stopped
 from orchestrator.node.process_tree import identity
-from orchestrator.slurm import inside
 from sweeps.client.target import Target
 from sweeps.store.multirun import ON_REQUEST, close_multirun, has_report
 from sweeps.store.run_folder import RunFolder, write_json
+from sweeps.store.run_info import Status
 
 
 class Lead:
     def __init__(self, batch: Batch, watch: Watch) -> None:
         self._batch, self._watch, self._cluster = batch, watch, Cluster(batch, watch)
-        self._reserve = Reserve(batch.channel.path)
+        self._launcher, self._reserve = launcher_for(batch.launcher), Reserve(batch.channel.path)
         self._deployment: Deployment | None = None
         self._sweeps = 0
         self._failed_deployments: dict[int, str] = {}
         self._may_go_on = True
         watch.progress.processes = [identity(os.getpid())]
-        watch.progress.step = inside.step() if batch.launcher.on_slurm else None
+        watch.progress.step = self._launcher.step()
         watch.checks.append(TimeLimit(batch, watch.signals))
         if batch.terminal:
             watch.checks.append(partial(check_terminal, batch.terminal))
@@ -57,7 +58,7 @@ class Lead:
                     self._close_deployment()
                     self._extend(batch.source)
                 last = not self._may_go_on or run is batch.runs[-1]
-                keep = not last and statuses[-1] == "done" and batch.runs[index + 1].deployment == run.deployment
+                keep = not last and statuses[-1] == Status.DONE and batch.runs[index + 1].deployment == run.deployment
                 if not keep:  # the report is written while the engines stop: Slurm may soon kill the job
                     self._cluster.begin_close()
                 if last and batch.root != run.folder:
@@ -73,7 +74,7 @@ class Lead:
         finally:
             self._close_deployment()
             self._cluster.dismiss()
-        return statuses == ["done"] * len(batch.runs)
+        return statuses == [Status.DONE] * len(batch.runs)
 
     def _extend(self, source: RunSource) -> None:
         batch, first = self._batch, self._batch.runs[0].job
@@ -93,14 +94,14 @@ class Lead:
         watch.progress = Progress(STARTING, index, before.added, before.states, before.processes, before.step)
         try:
             watch.publish()
-            run.folder.update(status="starting", **(inside.provenance() if self._batch.launcher.on_slurm else {}))
+            run.folder.update(status=Status.STARTING, **self._launcher.provenance())
             watch.check()
             if not self._cluster.nodes:
                 self._may_go_on = False
                 self._cluster.gather(key)
                 self._may_go_on = True
             self._work(run)
-            outcome: dict[str, Any] = {"status": "done"}
+            outcome: dict[str, Any] = {"status": Status.DONE}
         except Exception as error:
             outcome = self._outcome(error, run)
         watch.progress.failure = outcome.get("error")
@@ -128,7 +129,7 @@ class Lead:
         if self._deployment:
             target = self._deployment.addressed(target)
         watch.progress.url = target.url
-        run.folder.update(status="running", url=target.url)
+        run.folder.update(status=Status.RUNNING, url=target.url)
         if job.serve:
             watch.enter(SERVING)
             watch.sleep(float("inf"))
@@ -150,17 +151,17 @@ class Lead:
             pass
         if isinstance(error, Stopped) or (not isinstance(error, NodeLost) and self._is_stopping):
             self._may_go_on = False
-            return {"status": "interrupted", "stopped_by": self._stop_cause(error)}
+            return {"status": Status.INTERRUPTED, "stopped_by": self._stop_cause(error)}
         if self._reserve.disk_is_full() or getattr(error, "errno", None) in NO_ROOM:
             self._reserve.release()
             self._may_go_on = False
-            return {"status": "failed", "error": full_disk_message(run.folder.path)}
+            return {"status": Status.FAILED, "error": full_disk_message(run.folder.path)}
         self._may_go_on &= not isinstance(error, NodeLost)
         if isinstance(error, Failed | BadInput):
-            return {"status": "failed", "error": masked(str(error))}
+            return {"status": Status.FAILED, "error": masked(str(error))}
         self._saving(partial(print, masked("".join(traceback.format_exception(error)))))
         cause = f"The node agent failed: {type(error).__name__}: {error}\n  Log: {self._batch.agent_log}"
-        return {"status": "failed", "error": masked(cause)}
+        return {"status": Status.FAILED, "error": masked(cause)}
 
     @property
     def _is_stopping(self) -> bool:
@@ -171,9 +172,10 @@ class Lead:
             return str(error)
         if self._watch.channel.stop_requested():
             return ON_REQUEST
-        by_slurm = inside.why_ending() if self._batch.launcher.on_slurm else None
         number = self._watch.signals.stop
-        return by_slurm or f"A node agent got {signal.Signals(number).name if number else 'a signal'}."
+        return (
+            self._launcher.why_ending() or f"A node agent got {signal.Signals(number).name if number else 'a signal'}."
+        )
 
     def _close_deployment(self) -> None:
         if self._deployment:
@@ -200,7 +202,7 @@ class Lead:
 @contextlib.contextmanager
 def _gpus_as_in_the_terminal(batch: Batch) -> Iterator[None]:
     """For a preflight in a local agent, which otherwise sees no GPU, so that its routers and services take none."""
-    if batch.launcher.on_slurm:
+    if launcher_for(batch.launcher).remote:
         yield
         return
     del os.environ[INHERITED]

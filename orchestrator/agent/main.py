@@ -9,12 +9,12 @@ from typing import NoReturn
 
 from orchestrator.agent.cluster import follower_log, join
 from orchestrator.agent.remote import follow
-from orchestrator.agent.rpc import KEY_ENV
 from orchestrator.agent.watch import Signals, Watch
 from orchestrator.job.batch import UNFINISHED, Batch
+from orchestrator.job.launcher import KEY_ENV
+from orchestrator.launchers import launcher_for
 from orchestrator.node.environment import raise_limits
 from orchestrator.node.errors import Failed, Stopped
-from orchestrator.slurm import inside
 
 TROUBLE_LINGER_S = 3
 
@@ -22,10 +22,11 @@ TROUBLE_LINGER_S = 3
 def run_agent(batch: Batch) -> NoReturn:
     signals, key = Signals(), os.environ.pop(KEY_ENV, "").encode()
     raise_limits()
-    if not batch.launcher.on_slurm:
+    launcher = launcher_for(batch.launcher)
+    if not launcher.remote:
         os.setsid()  # so that a SIGKILL to the terminal's process group leaves someone to finish the run folder
-    if batch.launcher.on_slurm and inside.rank():
-        _log_to(follower_log(batch, inside.node_name()))
+    if launcher.rank():
+        _log_to(follower_log(batch, launcher.node_name()))
         status = _follow(batch, key, signals)
     else:
         from orchestrator.agent.lead import Lead

@@ -10,6 +10,7 @@ from orchestrator.agent.watch import Watch
 from orchestrator.job.channel import STARTING, WAITING
 from orchestrator.job.job import Job
 from orchestrator.job.plan import Plan
+from orchestrator.launchers import launcher_for
 from orchestrator.node.addresses import loopback, routable_address
 from orchestrator.node.errors import Failed
 from orchestrator.node.gpu_claims import GPU_POLL_S, Busy
@@ -25,13 +26,14 @@ def provision(
 ) -> tuple[Job, Plan, dict[str, Node]]:
     """Leaves a supervisor ready on each node that the job needs. Returns the job as it is really placed."""
     launcher, nodes = job.config.launcher, cluster.nodes[: len(job.devices)]
+    remote = launcher_for(launcher).remote
     claims = [_claim(job, node, fractions, watch) for node, fractions in zip(nodes, job.memory_fractions, strict=True)]
     watch.enter(STARTING)
     job = replace(job, devices={node.facts.name: tuple(c.devices) for node, c in zip(nodes, claims, strict=True)})
     folder.update(**_findings(job, folder.info(), nodes, claims))
 
     front_host = loopback(6 if ":" in nodes[0].facts.address.host else 4).host
-    if job.serve and launcher.on_slurm:  # the user's clients are on other hosts
+    if job.serve and remote:  # the user's clients are on other hosts
         front_host = routable_address(
             nodes[0].facts.name, [terminal_host], launcher.interface, launcher.ip_version
         ).host
@@ -46,7 +48,7 @@ def provision(
     settings = (
         [binding.host for binding in reserved],
         own_names,
-        launcher.on_slurm,
+        remote,
         job.engine.api_key_env,
         launcher.stall_timeout_s,
     )
@@ -59,11 +61,11 @@ def provision(
 
 def _claim(job: Job, node: Node, fractions: list[float], watch: Watch) -> Claim:
     launcher, name = job.config.launcher, node.facts.name
-    pool: tuple[Device, ...] | None = (node.facts.granted or None) if launcher.on_slurm else job.pool
+    pool: tuple[Device, ...] | None = (node.facts.granted or None) if job.allocation else job.pool
     if pool is not None and len(pool) < len(fractions) and not job.config.hardware.is_cpu:
         raise Failed(
             f"Slurm gave the job {len(pool)} GPUs on {name}, and the plan needs {len(fractions)}.\n"
-            "  Fix: ask for more, or set hardware.gpus_per_node to what each node has."
+            "  Fix: set hardware.gpus_per_node to what each node has, or try the other launcher.gpu_request."
         )
     if job.config.hardware.is_cpu:
         return Claim([])
@@ -76,7 +78,7 @@ def _claim(job: Job, node: Node, fractions: list[float], watch: Watch) -> Claim:
             return watch.call(lambda: node.claim_gpus(pool, fractions, as_indices))
         except Busy as busy:
             if not str(busy):
-                fix = "see launcher.gpu_request, and the partition's nodes."
+                fix = "use fewer workers; on Slurm, check launcher.gpu_request against `sinfo -o %G`."
                 raise Failed(f"{name} has too few GPUs for the {len(fractions)} of the plan.\n  Fix: {fix}") from None
             if time.monotonic() > deadline:
                 fix = "end what holds them, choose other GPUs, or raise launcher.gpu_wait_s."
@@ -96,7 +98,7 @@ def _findings(job: Job, info: dict[str, Any], nodes: list[Node], claims: list[Cl
             f"The memlock limit on {name} is {limit // 1024:,} KiB, too low for RDMA. Have it raised in slurmd."
         )
     findings: dict[str, Any] = {"memlock_bytes": limits}
-    if job.config.launcher.on_slurm:
+    if job.allocation:
         findings["hosts"] = list(limits)
     # A measurement is never labelled with a GPU that it did not run on.
     hardware, found = job.config.hardware, sorted({claim.gpu_name for claim in claims if claim.gpu_name})

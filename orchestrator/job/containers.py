@@ -67,7 +67,7 @@ def _is_file(image: str) -> bool:
     return "://" not in image and (image.startswith(("/", ".")) or image.endswith((".sif", ".sqsh")))
 
 
-def container_problems(launcher: LauncherSettings, weights: str, will_run: bool) -> Iterator[Problem]:
+def container_problems(launcher: LauncherSettings, weights: str) -> Iterator[Problem]:
     image, runtime = launcher.container, runtime_of(launcher)
     if not image:
         return
@@ -76,18 +76,11 @@ def container_problems(launcher: LauncherSettings, weights: str, will_run: bool)
         yield Problem("launcher.container_runtime", cause, "use pyxis or apptainer.")
     elif runtime == "pyxis" and not launcher.on_slurm:
         yield Problem("launcher.container_runtime", "pyxis is a part of Slurm.", "add launcher=slurm, or use docker.")
-    elif will_run and not launcher.on_slurm and not shutil.which(runtime):
-        yield Problem(
-            "launcher.container", f"{runtime} is not on PATH.", "install it, or set launcher.container_runtime."
-        )
-    is_archive = _is_file(image) and image.endswith((".sif", ".sqsh"))
-    if image.startswith("-") or (will_run and is_archive and not os.path.lexists(image)):
-        yield Problem("launcher.container", f"there is no image {image}.", "correct its path.")
+    if image.startswith("-"):
+        yield Problem("launcher.container", f"'{image}' is not an image.", "give its name in a registry, or its file.")
     for text in launcher.mounts:
         if not (mount := Mount.parse(text)):
             yield Problem("launcher.mounts", f"'{text}' is not source[:target[:ro]].", "write it like /data:/data:ro.")
-        elif will_run and not launcher.on_slurm and not os.path.lexists(mount.source):
-            yield Problem("launcher.mounts", f"{mount.source} does not exist.", "correct it.")
         elif runtime == "pyxis" and "," in str(mount):
             yield Problem("launcher.mounts", f"pyxis would split '{text}' at its comma.", "mount a link to it.")
     if runtime == "pyxis" and weights.startswith("/") and re.search("[,:]", weights):
@@ -97,6 +90,19 @@ def container_problems(launcher: LauncherSettings, weights: str, will_run: bool)
             yield Problem(
                 "launcher.container_env", "it takes names only.", "export the value, or put it in a role's env."
             )
+
+
+def missing_for_container(launcher: LauncherSettings, here: bool) -> Iterator[Problem]:
+    """here says that it runs on this machine. An image's file must be seen from here in any case."""
+    image, runtime = launcher.container or "", runtime_of(launcher)
+    if _is_file(image) and image.endswith((".sif", ".sqsh")) and not os.path.lexists(image):
+        yield Problem("launcher.container", f"there is no image {image}.", "give the path of a .sif or .sqsh file.")
+    if image and here and not shutil.which(runtime):
+        fix = f"install {runtime}, or name another in launcher.container_runtime."
+        yield Problem("launcher.container", f"{runtime} is not on PATH.", fix)
+    for mount in filter(None, map(Mount.parse, launcher.mounts if here else ())):
+        if not os.path.lexists(mount.source):
+            yield Problem("launcher.mounts", f"{mount.source} does not exist.", "create it, or remove that mount.")
 
 
 def needed_mounts(weights: str, written: Sequence[Path], binding: NodeBinding) -> list[Mount]:

@@ -93,7 +93,7 @@ class Job:
 
     @cached_property
     def _placeholder_plan(self) -> Plan:
-        open_to_others = self.serve and self.config.launcher.on_slurm
+        open_to_others = self.serve and self.allocation
         return self._bare_plan(
             placeholder_bindings(self.devices), str(PLACEHOLDER_HOST) if open_to_others else LOOPBACK
         )

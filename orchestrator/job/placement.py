@@ -5,8 +5,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from engines.problems import BadInput, Problem
 from engines.process import Device, Share, Worker
 from engines.topology import Role, Topology
+
+MAX_GPUS = 2**17
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,17 @@ def lay_out(topology: Topology, node_size: int, nodes: int | None = None) -> Pla
     least = max(*sizes.values(), -(-topology.gpus // wanted))
     tighter = (_pack(topology, sizes, limit) for limit in range(least, full.gpus_per_node))
     return next((layout for layout in tighter if layout.nodes <= wanted), full)
+
+
+def spread(topology: Topology, node_size: int, nodes: int | None = None) -> Placement:
+    """Like lay_out, but refuses what does not lie on exactly that many nodes."""
+    if topology.gpus > MAX_GPUS:
+        raise BadInput(Problem("topology", f"{topology.gpus:,} GPUs are too many.", f"use at most {MAX_GPUS:,}."))
+    layout = lay_out(topology, node_size, nodes)
+    if nodes and layout.nodes != nodes:
+        cause = f"{topology.label} lies on {layout.nodes} nodes of {node_size} GPUs, not on {nodes}."
+        raise BadInput(Problem("launcher.nodes", cause, f"set it to {layout.nodes}, or remove it."))
+    return layout
 
 
 def place(topology: Topology, layout: Placement, devices: Mapping[str, Sequence[Device]]) -> list[Worker]:

@@ -44,4 +44,7 @@ class Plan:
 
 def make_plan(engine: Engine, workers: Sequence[Worker], bindings: dict[str, NodeBinding], front: Front) -> Plan:
     network = Network(bindings, front)
-    return Plan(tuple(engine.processes(workers, network)), network.taken)
+    processes = (
+        p.with_files_in(bindings[p.node].scratch) if p.files else p for p in engine.processes(workers, network)
+    )
+    return Plan(tuple(processes), network.taken)

@@ -1,6 +1,5 @@
 """Readies the profilers of the workers that profile.workers names. Nothing is started here."""
 
-import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -82,6 +81,3 @@ def _tool_problems(config: Config, engine: Engine, worker: Process) -> Iterator[
         yield Problem("profile.tool", f"pdrun cannot start {tool} in {name}.", f"use profile.tool={offered[0]}.")
     elif tool == "nsys" and config.hardware.is_cpu:
         yield Problem("profile.tool", "Nsight Systems is started through CUDA.", "use profile.tool=torch on a CPU.")
-    elif tool == "nsys" and engine.serving.install and not config.launcher.on_slurm and not shutil.which("nsys"):
-        fix = "install Nsight Systems and put its bin folder on PATH, or use profile.tool=torch."
-        yield Problem("profile.tool", "nsys is not on PATH.", fix)

@@ -10,8 +10,9 @@ from typing import Any
 
 from orchestrator.config.schema import Config
 from orchestrator.job.job import Job
+from sweeps.store.run_info import Status
 
-LIBRARIES = ("pdrun", "hydra-core", "submitit", "httptools", "uvloop", "pandas", "pyarrow", "matplotlib")
+LIBRARIES = ("pdrun", "hydra-core", "submitit", "httptools", "uvloop", "pandas", "pyarrow")
 
 
 def command_line(words: list[str]) -> str:
@@ -29,7 +30,7 @@ def describe_run(config: Config, job: Job | None, command: str, varied: list[str
     install = job.engine.serving.install if job and job.engine else None
     simulated = job.simulated if job else config.endpoint is None and config.engine.name == "sim"
     return {
-        "status": "dry_run" if config.dry_run else "pending",
+        "status": Status.DRY_RUN if config.dry_run else Status.PENDING,
         "error": None,
         "topology": "endpoint" if config.endpoint else config.topology.label,
         "engine": "endpoint" if config.endpoint else config.engine.name,

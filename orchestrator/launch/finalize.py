@@ -13,8 +13,9 @@ from orchestrator.job.provenance import now
 from orchestrator.launch.submission import Submission
 from orchestrator.node.logs import diagnose, tail
 from orchestrator.slurm.inside import describe_end
-from sweeps.store.multirun import ON_REQUEST, UNDER_WAY, close_multirun, has_report, info_if_readable
+from sweeps.store.multirun import ON_REQUEST, close_multirun, has_report, info_if_readable
 from sweeps.store.run_folder import RunFolder
+from sweeps.store.run_info import UNDER_WAY, Status
 
 LATE_FILES_S = 90  # NFS may cache a file's attributes for 60 s
 AFTER_KILL_S = 5
@@ -83,9 +84,9 @@ def _has_changed_since_end(submission: Submission) -> bool:
 def _fate(submission: Submission) -> dict[str, str]:
     job, job_id, first = submission.slurm, submission.handle.slurm_job, submission.folders[0]
     if submission.channel.stop_requested():
-        return {"status": "interrupted", "stopped_by": ON_REQUEST}
+        return {"status": Status.INTERRUPTED, "stopped_by": ON_REQUEST}
     if job and (cause := describe_end(job_id or "", job)):
-        return {"status": "interrupted", "stopped_by": cause}
+        return {"status": Status.INTERRUPTED, "stopped_by": cause}
     what = "died" if submission.progress.at else "never started"
     how = (
         f" (Slurm job {job_id}{f' is {job.state}' if job else ' has left the queue'})"
@@ -97,7 +98,7 @@ def _fate(submission: Submission) -> dict[str, str]:
     error = diagnose(f"The node agent {what}{how}.", lines, log)
     if job_id and not log.exists():
         error += "\n  Fix: the job wrote nothing there; set out to a folder that the compute nodes share."
-    return {"status": "failed", "error": error}
+    return {"status": Status.FAILED, "error": error}
 
 
 def _write_views(folder: RunFolder) -> None:

@@ -5,22 +5,25 @@ import shlex
 import signal
 import time
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from engines.problems import BadInput, Problem
 from orchestrator import display
-from orchestrator.exit_status import DONE, FAILED, INVALID
+from orchestrator.exit_status import DONE, FAILED, of_runs
 from orchestrator.facts import hub
 from orchestrator.interrupts import Interrupts
 from orchestrator.job.batch import Batch, PendingRun, RunSource
 from orchestrator.job.channel import ONLY_BATCH, SWEEPING, Channel, jobs_folder
 from orchestrator.job.job import Job
+from orchestrator.launch.finalize import finalize
 from orchestrator.launch.sharing import split_into_jobs
-from sweeps.store.multirun import PENDING, UNDER_WAY, info_if_readable, members
+from orchestrator.launch.submission import Submission
+from orchestrator.launchers import launcher_for
+from orchestrator.node.process_tree import identity
+from orchestrator.slurm.checks import explain_refusal
+from orchestrator.slurm.commands import SlurmError
+from sweeps.store.multirun import info_if_readable, members
 from sweeps.store.run_folder import RunFolder
-
-if TYPE_CHECKING:
-    from orchestrator.launch.submission import Submission
+from sweeps.store.run_info import RESUMABLE, UNDER_WAY, Kind, Status, kind
 
 FOLLOW_S = 0.05
 SWEEP_FOLLOW_S = 0.25  # the client may be sharing this core
@@ -60,50 +63,44 @@ def submit_and_follow(
 
 def conclude(root: RunFolder) -> int:
     infos = [info_if_readable(member) for member in members(root)]
-    if infos[0].get("serve"):
+    if kind(infos[0]) is Kind.SERVER:
         display.say(f"Stopped. The logs are in {root.log_file('agent').parent}")
-        return FAILED if infos[0]["status"] == "failed" else DONE
+        return FAILED if infos[0]["status"] == Status.FAILED else DONE
     from reports.comparison import load_comparison
     from reports.publish import write_views
 
-    if waiting := sum(info["status"] == PENDING for info in infos):
+    if waiting := sum(info["status"] == Status.PENDING for info in infos):
         display.say(f"{waiting} of the {len(infos)} runs were not started.")
-    if any(info["status"] in (PENDING, "interrupted") for info in infos):
+    if any(info["status"] in RESUMABLE for info in infos):
         display.say(f"To finish: pdrun resume {shlex.quote(str(root.path))}")
     # Where the job could not write the report, this either does or shows why not.
     comparison = load_comparison(root) if root.report_file.exists() else write_views(root)
     display.results(comparison, root)
-    runs = comparison.runs
-    if any(run.info["status"] != "done" for run in runs):
-        return FAILED
-    return DONE if all(point.figures["valid"] for run in runs for point in run.points) else INVALID
+    return of_runs(comparison.runs)
 
 
-def _submit(batches: list[Batch], interrupts: Interrupts) -> dict["Submission", Batch]:
-    from orchestrator.launch.submit import announce, submit
-    from orchestrator.node.process_tree import identity
-    from orchestrator.slurm.checks import explain_refusal
-    from orchestrator.slurm.commands import SlurmError
-
+def _submit(batches: list[Batch], interrupts: Interrupts) -> dict[Submission, Batch]:
     root, launcher = batches[0].root, batches[0].launcher
     try:
         jobs_folder(root).mkdir()
     except FileExistsError:
-        raise BadInput(Problem(str(root.path), "another pdrun is at work on it.", "see `pdrun status`.")) from None
-    terminal = None if launcher.detach or launcher.on_slurm else identity(os.getpid())
+        raise BadInput(
+            Problem(str(root.path), "another pdrun is at work on it.", "wait for it, or end it with `pdrun stop`.")
+        ) from None
+    terminal = None if launcher.detach or launcher_for(launcher).remote else identity(os.getpid())
     batches = [replace(batch, terminal=terminal) for batch in batches]
-    submissions = {announce(batch): batch for batch in batches}
+    submissions = {Submission.announce(batch): batch for batch in batches}
     job_ids: list[str | None] = [None] * (launcher.parallel_jobs or 1)  # each waits for the one that many before it
     for index, (submission, batch) in enumerate(submissions.items()):
         try:
             if interrupts.received:
                 submission.channel.request_stop()
             else:
-                submit(_with_dummy_models(batch), submission, after=job_ids[index])
+                submission.submit(_with_dummy_models(batch), after=job_ids[index])
         except (SlurmError, OSError) as error:
             cause = explain_refusal(error) if isinstance(error, SlurmError) else f"It could not be submitted: {error}"
             for run in batch.runs:
-                run.folder.update(status="failed", error=str(cause))
+                run.folder.update(status=Status.FAILED, error=str(cause))
         if submission.handle.process == identity(os.getpid()):
             submission.handle.process = None
         job_ids.append(submission.handle.slurm_job or job_ids[index])
@@ -111,19 +108,18 @@ def _submit(batches: list[Batch], interrupts: Interrupts) -> dict["Submission", 
     return submissions
 
 
-def _follow(submissions: dict["Submission", Batch], interrupts: Interrupts) -> bool:
+def _follow(submissions: dict[Submission, Batch], interrupts: Interrupts) -> bool:
     """False if the terminal was lost and the jobs go on without it."""
-    from orchestrator.launch.finalize import finalize
     from orchestrator.launch.live import following
 
     with following(submissions) as view:
         while submissions:
-            for submission, batch in list(submissions.items()):
+            for submission in list(submissions):
                 if not submission.is_alive():
                     finalize(submission)
                     view.finish(submission)
                     del submissions[submission]
-                elif interrupts.received == signal.SIGHUP and batch.launcher.on_slurm:
+                elif interrupts.received == signal.SIGHUP and submission.launcher.remote:
                     return False
                 elif interrupts.received:
                     submission.stop()
@@ -135,10 +131,10 @@ def _follow(submissions: dict["Submission", Batch], interrupts: Interrupts) -> b
 
 def detach(root: RunFolder) -> int:
     infos = [member.info() for member in members(root)]
-    failures = [info["error"] for info in infos if info["status"] == "failed" and info["error"]]
+    failures = [info["error"] for info in infos if info["status"] == Status.FAILED and info["error"]]
     for failure in dict.fromkeys(failures):
         display.failure(f"Error: {failure}")
-    if not failures or any(info["status"] in (PENDING, *UNDER_WAY) for info in infos):
+    if not failures or any(info["status"] in (Status.PENDING, *UNDER_WAY) for info in infos):
         display.say("The run goes on without this terminal. `pdrun status`, `logs` and `stop` take its folder:")
     display.say(str(root.path))
     return FAILED if failures else DONE

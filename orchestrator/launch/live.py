@@ -21,8 +21,9 @@ from orchestrator.job.channel import JOINING, PROBING, QUEUED, SERVING, STARTING
 from orchestrator.launch.submission import Submission
 from orchestrator.node.logs import tail
 from sweeps.search.levels import level_of
-from sweeps.store.multirun import PENDING, info_if_readable
+from sweeps.store.multirun import info_if_readable
 from sweeps.store.run_folder import read_json
+from sweeps.store.run_info import Status
 
 REFRESH_S = 0.25
 MAX_ROWS = 24
@@ -115,7 +116,9 @@ class _BatchView:
 
     def finish(self) -> None:
         self._take_added_runs()
-        begun = [index for index, run in enumerate(self._runs) if info_if_readable(run.folder)["status"] != PENDING]
+        begun = [
+            index for index, run in enumerate(self._runs) if info_if_readable(run.folder)["status"] != Status.PENDING
+        ]
         self._move_to(max(begun, default=0))
         self._show_outcome()
 

@@ -26,12 +26,12 @@ def inherited(
     binding: NodeBinding,
     hosts: Sequence[str],
     aliases: Sequence[str],
-    on_slurm: bool,
+    remote: bool,
     api_key_env: str | None,
 ) -> dict[str, str]:
     """hosts holds the address of every node of the deployment, and aliases what their names resolve to."""
     defaults = {}
-    if on_slurm:
+    if remote:
         cache = _cache_folder() or Path(binding.scratch)
         defaults = {name: str(cache / name.lower()) for name in CACHES}
         # It would follow XDG_CACHE_HOME, away from the user's token and downloads.

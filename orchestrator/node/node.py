@@ -80,12 +80,12 @@ class Node:
         binding: NodeBinding,
         hosts: list[str],
         aliases: list[str],
-        on_slurm: bool,
+        remote: bool,
         api_key_env: str | None,
         stall_timeout_s: float,
     ) -> int:
         """Returns the supervisor's pid."""
-        env = environment.inherited(os.environ, binding, hosts, aliases, on_slurm, api_key_env)
+        env = environment.inherited(os.environ, binding, hosts, aliases, remote, api_key_env)
         self._supervisor = Supervisor(binding.scratch, env, stall_timeout_s)
         return self._supervisor.pid
 

@@ -57,7 +57,7 @@ class Supervisor:
     def __init__(self, scratch: str, env: dict[str, str], stall_timeout_s: float) -> None:
         """env is the whole environment that the processes inherit."""
         adopt_orphans()
-        self._remains = Remains(scratch)
+        self._scratch, self._remains = scratch, Remains(scratch)
         self._process = subprocess.Popen(
             (*own_program(__name__), scratch, str(stall_timeout_s)),
             env=env,
@@ -71,6 +71,10 @@ class Supervisor:
         self._report = Report()
 
     def start(self, process: Process, log: Path) -> None:
+        for name, text in process.files.items():
+            file = Path(self._scratch, process.name, name)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(text, encoding="utf-8")
         remains = (process.ipc_keys, process.shm_patterns, process.cleanup)
         self._remains.note(*remains)
         self._order(name=process.name, argv=process.argv, env=process.env, log=str(log), remains=remains)

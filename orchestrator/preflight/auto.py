@@ -14,6 +14,7 @@ from orchestrator.facts.gpus import Gpu
 from orchestrator.slurm.nodes import gpu_type
 
 ASSUMED_GPU = "h100"
+LOAD_PRESETS = ("minimal", "quick", "full")
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def resolve_auto(composer: Composer, overrides: list[str], config: DictConfig, g
             notes.append(f"{unknown}, so this plan is for hardware={ASSUMED_GPU}.")
 
     composer.fill(config, "workload", "short" if on_cpu else "standard")
-    _settle_load_shape(config, overrides)
+    _resolve_load_shape(composer, config, overrides)
     composer.fill(config, "load", "minimal" if on_cpu else "quick" if simulated else "full")
     for key in ("out", "workload.trace", "workload.prompts", "launcher.container"):
         if (path := OmegaConf.select(config, key)) and path.startswith("~/"):
@@ -67,21 +68,34 @@ def resolve_auto(composer: Composer, overrides: list[str], config: DictConfig, g
     return ResolvedConfig(composer.to_object(config), arguments, notes)
 
 
-def _settle_load_shape(config: DictConfig, overrides: list[str]) -> None:
+def _resolve_load_shape(composer: Composer, config: DictConfig, overrides: list[str]) -> None:
     """A trace is replayed at its own pace unless told otherwise, and a concurrency beside a rate is its cap."""
     load = config.load
-    typed = any(override.lstrip("+").startswith("load.concurrency=") for override in overrides)
-    if config.workload.trace and not (typed or load.rate or load.speed):
+    given = _gives_concurrency(composer, load, {override.lstrip("+").partition("=")[0] for override in overrides})
+    if config.workload.trace and not (given or load.rate or load.speed):
         load.speed = [1.0]
-    elif typed and (load.rate or load.speed):
+    elif given and (load.rate or load.speed):
         if len(load.concurrency) != 1:
             cause = "beside a rate or a speed it is a cap, so it takes one value."
             raise BadInput(Problem("load.concurrency", cause, "to compare caps, use -m load.max_concurrency=8,16."))
         load.max_concurrency = load.concurrency[0]
 
 
+def _gives_concurrency(composer: Composer, load: DictConfig, typed: set[str]) -> bool:
+    """Typed, or in a file. The points of pdrun's presets are only defaults, and a typed rate replaces a file's."""
+    if "load.concurrency" in typed or OmegaConf.is_missing(load, "concurrency"):
+        return "load.concurrency" in typed
+    if len(load.concurrency) > 1 and typed & {"load.rate", "load.speed"}:
+        return False
+    return all(load.concurrency != composer.preset("load", name).get("concurrency") for name in LOAD_PRESETS)
+
+
 def _preset_for(composer: Composer, gpu: Gpu) -> str | None:
-    patterns = {name: composer.preset("hardware", name).get("matches") for name in composer.options("hardware")}
+    """Never a calibrated one, which holds for one engine."""
+    presets = {name: composer.preset("hardware", name) for name in composer.options("hardware")}
+    patterns = {
+        name: p.get("matches") for name, p in presets.items() if not OmegaConf.select(p, "calibration.constants")
+    }
     matching = [name for name, pattern in patterns.items() if pattern and str(pattern) in gpu.name]
     return max(matching, key=lambda name: len(str(patterns[name])), default=None)
 

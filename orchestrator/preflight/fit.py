@@ -23,6 +23,11 @@ def context_problems(material: Material, limit: int, owner: str, remedy: str = "
             yield Problem("workload.isl", cause, f"lower workload.isl or workload.osl, or their maximums{remedy}.")
 
 
+def unknown_memory(hardware: Hardware) -> Iterator[Problem]:
+    if hardware.memory_gib is None and not hardware.is_cpu:
+        yield Problem("hardware.memory_gib", f"{hardware.name} has no memory size.", "set it, in GiB per GPU.")
+
+
 def fit_problems(model: Model, hardware: Hardware, topology: Topology, material: Material | None) -> Iterator[Problem]:
     limit = model.shape.context
     if model.context_len > limit:
@@ -69,7 +74,8 @@ def _parallel_problems(key: str, model: Model, role: Role) -> Iterator[Problem]:
         cause = f"tp={role.tp} does not divide the {shape.heads} heads and {shape.kv_heads} KV heads of {model.name}."
         yield Problem(f"{key}.tp", cause, f"use one of {usable}.")
     if role.pp > shape.layers:
-        yield Problem(f"{key}.pp", f"pp={role.pp} is more than the {shape.layers} layers of {model.name}.", "lower it.")
+        cause = f"pp={role.pp} is more than the {shape.layers} layers of {model.name}."
+        yield Problem(f"{key}.pp", cause, f"set it to at most {shape.layers}.")
     if role.ep > 1 and not shape.experts:
         yield Problem(f"{key}.ep", f"{model.name} has no experts to spread.", "remove it; use tp for a dense model.")
     elif (role.tp * role.dp) % role.ep:
@@ -81,13 +87,13 @@ def _limit_problems(key: str, model: Model, role: Role) -> Iterator[Problem]:
     tokens, max_len = role.max_num_batched_tokens, model.context_len
     if tokens and not role.chunked_prefill and tokens < max_len:
         cause = f"without chunked prefill a batch must hold model.max_len={max_len:,} tokens, not {tokens:,}."
-        yield Problem(f"{key}.max_num_batched_tokens", cause, "raise it, or turn chunked_prefill on.")
+        yield Problem(f"{key}.max_num_batched_tokens", cause, f"set it to {max_len}, or turn chunked_prefill on.")
     if tokens and role.max_num_seqs and tokens < role.max_num_seqs:
         cause = f"{tokens:,} tokens cannot give one to each of max_num_seqs={role.max_num_seqs:,}."
-        yield Problem(f"{key}.max_num_batched_tokens", cause, "raise it, or lower max_num_seqs.")
+        yield Problem(f"{key}.max_num_batched_tokens", cause, f"set it to {role.max_num_seqs}, or lower max_num_seqs.")
     if role.kv_tokens and role.kv_tokens < max_len:
         cause = f"{role.kv_tokens:,} tokens cannot hold one request of model.max_len, {max_len:,}."
-        yield Problem(f"{key}.kv_tokens", cause, "raise it, or lower model.max_len.")
+        yield Problem(f"{key}.kv_tokens", cause, f"set it to at least {max_len}, or lower model.max_len.")
 
 
 def _fits(model: Model, hardware: Hardware, role: Role) -> bool:

@@ -51,7 +51,9 @@ def as_found(hardware: Hardware, gpus: list[Gpu]) -> Hardware:
     if not gpus:
         return hardware
     if not describes(hardware, gpus):  # a measurement is never labelled with a GPU that it did not run on
-        hardware = Hardware(name=gpus[0].name, gpus_per_node=hardware.gpus_per_node)
+        if hardware.matches or not hardware.calibration.constants:  # a calibration that names no GPU is taken on trust
+            hardware = Hardware(gpus_per_node=hardware.gpus_per_node)
+        hardware = replace(hardware, name=gpus[0].name)
     return replace(
         hardware, memory_gib=min(filter(None, (gpu.memory_gib for gpu in gpus)), default=hardware.memory_gib)
     )

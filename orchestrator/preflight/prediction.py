@@ -1,4 +1,4 @@
-"""Preflight for a deployment that is only predicted: as in a dry run, and on as many nodes as it takes."""
+"""Preflight for a deployment that is only predicted: resolved on as many nodes as it takes, with no machine checked."""
 
 from dataclasses import replace
 
@@ -10,8 +10,11 @@ from orchestrator.config.launcher import LauncherSettings
 from orchestrator.config.schema import Config
 from orchestrator.facts.gpus import detect_gpus
 from orchestrator.job.job import Job
+from orchestrator.job.placement import spread
+from orchestrator.launchers import launcher_for
 from orchestrator.preflight.auto import ResolvedConfig, resolve_auto
-from orchestrator.preflight.checks import preflight
+from orchestrator.preflight.fit import unknown_memory
+from orchestrator.preflight.resolve import read_inputs, resolve
 from sweeps.prediction.limits import prediction_problems
 
 
@@ -29,12 +32,17 @@ def predicted_job(config: Config, found: list[Problem]) -> Job:
     if config.endpoint is not None:
         fix = "remove it, and describe the server with model, hardware, engine and topology."
         raise BadInput(*found, Problem("endpoint", "a server that already runs is measured, not predicted.", fix))
-    launcher, hardware = replace(config.launcher, use_allocation=False), config.hardware
-    if not launcher.on_slurm:
-        launcher = LauncherSettings() if hardware.is_cpu else LauncherSettings("slurm", use_allocation=False)
-        hardware = hardware if hardware.is_cpu else replace(hardware, gpus_per_node=hardware.node_size)
-    predicted = replace(config, launcher=launcher, hardware=hardware, dry_run=True, out=None)
-    job = preflight(predicted, [], serve=False, found=found)
+    hardware, topology = config.hardware, config.topology
+    launcher = replace(config.launcher, use_allocation=False) if config.launcher.on_slurm else LauncherSettings()
+    facts = read_inputs(replace(config, launcher=launcher), serve=False, found=found)
+    facts.problems += unknown_memory(hardware)
+    with facts.collecting():
+        if facts.model:  # a cluster that the user names says how large its nodes are
+            facts.placement, _ = launcher_for(launcher).size(replace(config, launcher=launcher, model=facts.model))
+        if not facts.placement and not hardware.is_cpu:
+            facts.hardware = replace(hardware, gpus_per_node=hardware.node_size)
+            facts.placement = spread(topology, hardware.node_size)
+    job = resolve(replace(config, launcher=launcher), facts)
     assert job.engine
     refuse_if_any(prediction_problems(job.engine.serving))
-    return replace(job, config=replace(job.config, launcher=config.launcher, dry_run=False, out=config.out))
+    return replace(job, config=replace(job.config, launcher=config.launcher, dry_run=False))

@@ -21,7 +21,7 @@ _REFUSALS = (
     ("feature", "launcher.constraint", "`sinfo -o %f` lists the features."),
     ("memory", "launcher.mem", "lower it; `sinfo -o %m` shows what nodes have, in MB."),
     ("cpu", "launcher.cpus_per_gpu", "lower it; `sinfo -o %c` shows what nodes have."),
-    ("gres", "launcher.gpu_request", "try the other style, or launcher.gpu_type; `sinfo -o %G` shows the GPUs."),
+    ("gres", "launcher.gpu_request", "try gres or gpus_per_node, or set launcher.gpu_type from `sinfo -o %G`."),
     ("partition", "launcher.partition", "`sinfo -s` lists them."),
     ("option", "launcher.sbatch", "`sbatch --help` lists the options."),
 )
@@ -61,19 +61,19 @@ def _size_problems(job: Job, wanted: Allocation, found: Surroundings) -> Iterato
         fix = suggest(launcher.gpu_type, types) if types else "remove it; this cluster does not name its GPUs."
         yield Problem("launcher.gpu_type", f"{where} has no GPUs of type '{launcher.gpu_type}'.", fix)
     elif wanted.gpus and not any(kind.gpus for kind in found.kinds):
-        fix = "choose one that has, or set launcher.gpu_request=none if Slurm does not manage this cluster's GPUs."
+        fix = "choose one with GPUs, or set launcher.gpu_request=none if Slurm does not manage this cluster's GPUs."
         yield Problem("launcher.partition", f"{where} has no GPUs.", fix)
     elif large_enough < wanted.nodes:
         size = f" of {wanted.gpus} GPUs" if wanted.gpus else ""
         cause = f"{job.config.topology.label} needs {wanted.nodes} nodes{size}, and {where} has {large_enough}."
-        yield Problem("topology", cause, "use fewer workers, another partition, or a true hardware.gpus_per_node.")
+        yield Problem("topology", cause, "use fewer workers or another partition, or correct hardware.gpus_per_node.")
     most_cpus, most_mb = max(kind.cpus for kind in found.kinds), max(kind.mem_mb for kind in found.kinds)
     if wanted.cpus > most_cpus:
         cause = f"the job would ask for {wanted.cpus} CPUs a node, and {where} has at most {most_cpus}."
-        yield Problem("launcher.cpus_per_gpu", cause, "lower it.")
+        yield Problem("launcher.cpus_per_gpu", cause, "lower it, or remove it to get the GPUs' share of the node.")
     if wanted.mem_mb > most_mb:
         cause = f"the job would ask for {wanted.mem_mb // 1024:,} GiB a node, and {where} has {most_mb // 1024:,}."
-        yield Problem("launcher.mem", cause, "lower it.")
+        yield Problem("launcher.mem", cause, f"set it to at most {most_mb // 1024}G, or remove it.")
     longest_min = max(kind.max_time_s for kind in found.kinds) / 60
     if (launcher.time_min or 0) > longest_min and not launcher.qos:  # a QoS may allow more
         cause = f"{launcher.time_min:g} minutes are more than {where} allows, so the job would never start."

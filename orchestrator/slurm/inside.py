@@ -1,7 +1,6 @@
 """What a node agent can find out about the Slurm job that it runs in."""
 
 import contextlib
-import math
 import os
 import re
 import socket
@@ -12,21 +11,8 @@ from orchestrator.slurm.commands import JobState, SlurmError, ask, job_state
 TIME_LIMIT = "It reached its time limit (launcher.time_min)."
 
 
-def rank() -> int:
-    return int(os.environ["SLURM_PROCID"])
-
-
 def node_name() -> str:
     return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-
-
-def step() -> str:
-    return f"{os.environ['SLURM_JOB_ID']}.{os.environ.get('SLURM_STEP_ID', 0)}"
-
-
-def provenance() -> dict[str, str | list[str]]:
-    """A deployment adds its other nodes to the hosts."""
-    return {"slurm_job": os.environ["SLURM_JOB_ID"], "hosts": [node_name()]}
 
 
 def hostnames() -> list[str]:
@@ -47,16 +33,6 @@ def peers() -> Iterator[str]:
             yield from re.findall(r"NodeAddr=(\S+)", ask("scontrol", "show", "node", name))
 
 
-def seconds_left() -> float:
-    state = _own_state()
-    return state.seconds_left if state else math.inf
-
-
-def why_ending() -> str | None:
-    state = _own_state()
-    return describe_end(os.environ["SLURM_JOB_ID"], state) if state else None
-
-
 def describe_end(job_id: str, job: JobState) -> str | None:
     """None unless it is Slurm, or a user through Slurm, that ends the job."""
     if job.state == "TIMEOUT" or job.reason == "TimeLimit":
@@ -68,7 +44,7 @@ def describe_end(job_id: str, job: JobState) -> str | None:
     return None
 
 
-def _own_state() -> JobState | None:
+def own_state() -> JobState | None:
     with contextlib.suppress(SlurmError):
         return job_state(os.environ["SLURM_JOB_ID"])
     return None

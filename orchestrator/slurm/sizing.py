@@ -5,29 +5,23 @@ import math
 from engines.problems import BadInput, Problem
 from orchestrator.config.schema import Config
 from orchestrator.job.job import Allocation
-from orchestrator.job.placement import Placement, lay_out
+from orchestrator.job.placement import Placement, spread
 from orchestrator.slurm.commands import SlurmError
 from orchestrator.slurm.nodes import Held, NodeKind, held_allocation, survey
 from orchestrator.slurm.request import CLIENT_CPUS, RUNTIME_MB, allocation_for
 
-MAX_GPUS = 2**17
 _OWN_JOB = "or submit a job of its own with launcher.use_allocation=false."
 
 
 def size_for_slurm(config: Config) -> tuple[Placement, Allocation]:
     """A dry run takes the cluster's word where it can get it, but may be for another cluster."""
     launcher, hardware, topology = config.launcher, config.hardware, config.topology
-    if topology.gpus > MAX_GPUS:
-        raise BadInput(Problem("topology", f"{topology.gpus:,} GPUs are too many.", f"use at most {MAX_GPUS:,}."))
     wants_gpus = not hardware.is_cpu and launcher.gpu_request != "none"
     held = held_allocation(launcher)
     node = None if held else _usual_node(config, wants_gpus)
     found = held.gpus if held else node.gpus if node else 0
     node_size = hardware.gpus_per_node or (topology.gpus if hardware.is_cpu else found or hardware.node_size)
-    layout = lay_out(topology, node_size, launcher.nodes)
-    if launcher.nodes and layout.nodes != launcher.nodes:
-        cause = f"{topology.label} lies on {layout.nodes} nodes of {node_size} GPUs, not on {launcher.nodes}."
-        raise BadInput(Problem("launcher.nodes", cause, f"set it to {layout.nodes}, or remove it."))
+    layout = spread(topology, node_size, launcher.nodes)
     if held:
         _check_held(config, layout, held, wants_gpus)
         return layout, Allocation(layout.nodes, layout.gpus_per_node, job_id=held.job_id)

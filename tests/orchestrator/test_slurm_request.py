@@ -11,9 +11,10 @@ import pytest
 from orchestrator.agent.watch import PUBLISH_S, Watch
 from orchestrator.job.batch import PendingRun
 from orchestrator.job.channel import Channel
+from orchestrator.job.launcher import Handle
 from orchestrator.launch import finalize
 from orchestrator.launch.follow import batches_of
-from orchestrator.launch.submission import Handle, Submission
+from orchestrator.launch.submission import Submission
 from orchestrator.node.errors import Stopped
 from orchestrator.slurm import inside
 from orchestrator.slurm.commands import job_state

@@ -1,0 +1,69 @@
+"""What differs between the places where a job can run. A new one implements Launcher, and joins launchers.py."""
+
+import socket
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from engines.problems import Problem
+from orchestrator.config.schema import Config
+from orchestrator.job.batch import Batch
+from orchestrator.job.channel import Channel, Progress
+from orchestrator.job.job import Allocation, Job
+from orchestrator.job.placement import Placement
+
+KEY_ENV = "PDRUN_JOB_KEY"
+Agent = Callable[[Batch], None]
+
+
+@dataclass
+class Handle:
+    runs: list[str]
+    """Their folders, from the root's."""
+    process: tuple[int, float] | None
+    """On host: the terminal until it has submitted, and then submitit's controller, or the step's srun."""
+    terminal: tuple[int, float] | None = None
+    """If the work ends with it."""
+    host: str = field(default_factory=socket.gethostname)
+    slurm_job: str | None = None
+    script: str | None = None
+    """None where the job is the user's own allocation, which is not ours to cancel."""
+
+
+class Launcher(Protocol):
+    remote: bool
+    """Its nodes are other machines: preflight cannot look at them, and the job outlives the terminal."""
+
+    def size(self, config: Config) -> tuple[Placement | None, Allocation | None]:
+        """How the workers spread over nodes, and what to ask for. Neither, if this machine holds them all."""
+
+    def check(self, job: Job) -> Iterable[Problem]:
+        """Why the job would not be taken."""
+
+    def script(self, batch: Batch) -> str | None:
+        """What a dry run shows in place of submitting it."""
+
+    def submit(self, batch: Batch, agent: Agent, handle: Handle, after: str | None) -> None:
+        """Has the agent run on every node, and fills the handle in. after names a job that must end first."""
+
+    def is_alive(self, handle: Handle, channel: Channel, progress: Progress) -> bool:
+        """Cheap enough for a loop. An instance follows one submission."""
+
+    def stop(self, handle: Handle, progress: Progress) -> None:
+        """Called until the batch has ended: it tries again, and at last uses force."""
+
+    # The rest is asked inside the job.
+    def rank(self) -> int: ...
+
+    def node_name(self) -> str: ...
+
+    def step(self) -> str | None:
+        """By which another shell can signal the agents."""
+
+    def provenance(self) -> dict[str, Any]:
+        """For run.json."""
+
+    def seconds_left(self) -> float: ...
+
+    def why_ending(self) -> str | None:
+        """None unless it is the scheduler that ends the job."""
