@@ -143,8 +143,6 @@ class Engine(ABC):
     """Counters that only a worker's log has. A match adds 1, or its one group, or the range between its two."""
     log_folder_env: str | None = None
     """The variable that names a folder for the engine's own log files, which are read like the process's log."""
-    recomputes: bool = True
-    """False if decode cannot compute a prompt itself, so that no counter is needed to show that it did not."""
     gauges: Mapping[str, Counter] = {}
     """For telemetry: requests that are waiting, and running."""
     kv_usage: str | None = None
@@ -160,7 +158,7 @@ class Engine(ABC):
     first_token_from: str = "decode"
     """Which role sends it to the client, and so whether TTFT or the first gap holds the KV transfer."""
     stack: Stack | None = None
-    """How `pdrun predict` hands a request over. Default: that of its name or backend in engines.stack, or vLLM's."""
+    """How it is predicted. Default: the one in engines.stack.STACKS that has its name, or else as vLLM is."""
     threaded_router: bool = False
     """Its router spreads its work over every core, so one busy core does not mean that it is the limit."""
     needs_min_tokens: bool = False

@@ -59,16 +59,18 @@ def spell_value(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
-def managed_flag_problems(key: str, passed: Iterable[str], managed: Mapping[str, str]) -> Iterator[Problem]:
+def managed_flag_problems(
+    key: str, passed: Iterable[str], managed: Mapping[str, str], whole: Collection[str] = ()
+) -> Iterator[Problem]:
     """Refuses the flags that placement and preflight depend on.
 
     key is where the user gave them, such as topology.prefill.args. managed has the config key that sets each flag, in
     which {role} stands for topology.prefill. argparse takes the beginning of a flag for the flag, so those are refused
-    too.
+    too, except for those in whole: flags of the engine's own that happen to begin a managed one.
     """
     for flag in passed:
         name = flag if flag in managed else flag.removeprefix("no-")
-        begun = (owner for full, owner in managed.items() if full.startswith(name))
+        begun = (owner for full, owner in managed.items() if full.startswith(name) and name not in whole)
         if owner := managed.get(name) or next(begun, None):
             fix = f"remove it and use {owner.format(role=key.rpartition('.')[0])}."
             yield Problem(key, f"pdrun sets --{flag} itself, and its checks depend on it.", fix)

@@ -1,4 +1,4 @@
-"""How a serving stack hands a request from prefill to decode. The simulator does whatever this data says."""
+"""How a serving stack runs its steps and hands a request from prefill to decode. The simulator does as this says."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -15,13 +15,17 @@ class Stack:
     """The pieces in which KV leaves prefill, each as soon as it is computed. All but whole need dual dispatch."""
     decode_caches: bool = True
     """Decode has a prefix cache, and what that holds is not transferred."""
+    prefill_first: bool = False
+    """Decoding waits while there is a prompt to run. Otherwise one step takes both."""
+    cost_family: str | None = None
+    """Whose constants in sim/cost_fitted.json time its steps. Default: those of the engine's name, or else vLLM's."""
 
 
 STACKS = {
-    "vllm": Stack(),
-    "trtllm": Stack(first_token="relayed"),
-    "sglang": Stack("dual", "relayed", "chunks", decode_caches=False),
-    "lightllm": Stack("dual", "prefill", "chunks"),
-    "fastdeploy": Stack("dual", "relayed", "layers"),
+    "vllm": Stack(cost_family="vllm"),
+    "trtllm": Stack(first_token="relayed", cost_family="trtllm"),
+    "sglang": Stack("dual", "relayed", "chunks", decode_caches=False, prefill_first=True, cost_family="sglang"),
+    "lightllm": Stack("dual", "prefill", "chunks", prefill_first=True, cost_family="sglang"),
+    "fastdeploy": Stack("dual", "relayed", "layers", cost_family="vllm"),
 }
 """By the engine that runs the model, which under Dynamo and in the simulator is engine.backend."""

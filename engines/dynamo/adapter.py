@@ -88,10 +88,11 @@ class Dynamo(Engine):
     def __init__(self, serving: Serving) -> None:
         super().__init__(serving)
         self.backend = backend = _backend(serving.engine)(serving)
-        self.counters, self.gauges, self.kv_usage = backend.counters, backend.gauges, backend.kv_usage
+        self._wrapped = wrapped = backend.engine
+        self.counters, self.gauges, self.kv_usage = wrapped.counters, wrapped.gauges, wrapped.kv_usage
         self.flush_path, self.profile_paths = backend.flush_path, backend.profile_paths
-        self.log_counters = backend.log_counters
-        self.symptoms = (*SYMPTOMS, *backend.symptoms)
+        self.log_counters, self.stack = wrapped.log_counters, wrapped.stack
+        self.symptoms = (*SYMPTOMS, *wrapped.symptoms)
         self.parser = backend.parser + _PARSER
 
     @classmethod
@@ -100,7 +101,7 @@ class Dynamo(Engine):
         return Needs(
             (PACKAGE, *backend.packages),
             programs=tuple(PROGRAMS),
-            watched_env=backend.watched_env,
+            watched_env=backend.wraps.needs(settings).watched_env,
             simulated=mocked,
             model_files="tokenizer" if mocked else "weights",
         )
@@ -134,10 +135,11 @@ class Dynamo(Engine):
         return route | pins
 
     def must_agree(self, self_report: str) -> dict[str, str]:
-        return self.backend.must_agree(self_report)
+        """SGLang tells its settings on a route that Dynamo's workers do not have."""
+        return self._wrapped.must_agree(self_report) if self._wrapped.self_report_path == self.self_report_path else {}
 
     def profiled(self, process: Process, tool: Literal["torch", "nsys"], folder: str) -> Process | None:
-        return self.backend.profiled(process, tool, folder)
+        return self._wrapped.profiled(process, tool, folder)
 
     def problems(self) -> Iterator[Problem]:
         settings, install = self.serving.engine, self.serving.install
@@ -162,7 +164,7 @@ class Dynamo(Engine):
             yield from self.backend.problems()
 
     def role_problems(self) -> Iterator[Problem]:
-        return self.backend.role_problems()
+        return self._wrapped.role_problems()
 
     def warnings(self) -> Iterator[str]:
         version = self.serving.version(PACKAGE)

@@ -2,49 +2,43 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
-from engines.adapter import Counter, Install, Serving, Symptom
+from engines.adapter import Counter, Engine, Install, Serving
 from engines.flags import Flags, gpu_env, managed_flag_problems, passed_env, passed_flags, release, spell_flags
 from engines.memory import batch_limits, block_size, memory_budget
 from engines.problems import Problem
 from engines.process import Network, Process, Worker, own_python
-from engines.sglang import adapter as sglang
-from engines.sglang import metrics as sglang_metrics
 from engines.sglang import rules as sglang_rules
 from engines.sglang import worker as sglang_worker
+from engines.sglang.adapter import Sglang
+from engines.sim.adapter import Simulator
 from engines.topology import Role
-from engines.vllm import adapter as vllm
-from engines.vllm import metrics as vllm_metrics
 from engines.vllm import rules as vllm_rules
 from engines.vllm import worker as vllm_worker
+from engines.vllm.adapter import ANY_PLATFORM, Vllm
 
 PACKAGE = "ai-dynamo"
 CHECKED = (1, 6)
 PINNED = {"vllm": "0.31.0", "nixl": "1.4.1", "sglang": "0.5.21"}
 """What the extras of that release install."""
-_PROFILE_PATHS = ("/engine/control/start_profile", "/engine/control/stop_profile")
 
 
 class Backend(ABC):
     """The part of an Engine that depends on what runs under Dynamo. The attributes mean what they mean there."""
 
+    wraps: type[Engine]
+    """The adapter of the engine by itself, whose metrics, symptoms, role rules, profiler and stack hold here too."""
     packages: tuple[str, ...] = ()
-    watched_env: tuple[str, ...] = ()
-    counters: Mapping[str, Counter] = {}
-    log_counters: Mapping[str, str] = {}
-    gauges: Mapping[str, Counter] = {}
-    kv_usage: str
     flush_path: str | None = "/engine/flush_cache"
-    profile_paths: tuple[str, str] | None = _PROFILE_PATHS
-    symptoms: tuple[Symptom, ...] = ()
+    profile_paths: tuple[str, str] | None = ("/engine/control/start_profile", "/engine/control/stop_profile")
     parser: str
     """Python that defines parse_worker(argv)."""
 
     def __init__(self, serving: Serving) -> None:
-        self.serving = serving
+        self.serving, self.engine = serving, self.wraps(serving)
 
     @abstractmethod
     def shares(self, program: tuple[str, ...], worker: Worker, network: Network) -> Iterator[Process]:
@@ -53,17 +47,8 @@ class Backend(ABC):
     @abstractmethod
     def problems(self) -> Iterator[Problem]: ...
 
-    def role_problems(self) -> Iterator[Problem]:
-        yield from ()
-
-    def warnings(self) -> Iterator[str]:
-        yield from ()
-
-    def must_agree(self, metrics: str) -> dict[str, str]:
-        return {}
-
-    def profiled(self, process: Process, tool: Literal["torch", "nsys"], folder: str) -> Process | None:
-        return None
+    @abstractmethod
+    def warnings(self) -> Iterator[str]: ...
 
     def hears_every_rank(self, worker: Worker) -> bool:
         """Whether the KV events of all of this worker's DP ranks can reach the frontend."""
@@ -84,24 +69,15 @@ def _events(endpoint: str) -> dict[str, Any]:
 
 
 class VllmBackend(Backend):
+    wraps = Vllm
     packages = vllm_rules.PACKAGES
-    watched_env = vllm_rules.WATCHED_ENV
-    counters = vllm_metrics.COUNTERS
-    gauges = vllm_metrics.GAUGES
-    kv_usage = vllm_metrics.KV_USAGE
-    symptoms = vllm.SYMPTOMS
-    parser = f"""{vllm.ANY_PLATFORM}
+    parser = f"""{ANY_PLATFORM}
 import os
 from dynamo.vllm.args import parse_args as parse_worker
 
 # Every worker is given one. Without it, the parser fails on a host that has no route out.
 os.environ.setdefault("VLLM_NIXL_SIDE_CHANNEL_HOST", "127.0.0.1")
 """
-
-    def __init__(self, serving: Serving) -> None:
-        super().__init__(serving)
-        if serving.engine.transfer == "mooncake":
-            self.log_counters = vllm.MOONCAKE_LOG_COUNTERS
 
     def shares(self, program: tuple[str, ...], worker: Worker, network: Network) -> Iterator[Process]:
         for launch in vllm_worker.launches(self.serving, worker, network):
@@ -129,27 +105,14 @@ os.environ.setdefault("VLLM_NIXL_SIDE_CHANNEL_HOST", "127.0.0.1")
                 yield Problem("engine.python", cause, fix)
         yield from vllm_rules.worker_problems(self.serving)
 
-    def role_problems(self) -> Iterator[Problem]:
-        return vllm_rules.transfer_problems(self.serving)
-
     def warnings(self) -> Iterator[str]:
         yield from self._unpinned("vllm")
         yield from vllm_rules.worker_warnings(self.serving)
 
-    def must_agree(self, metrics: str) -> dict[str, str]:
-        return vllm.agreed_settings(self.serving, metrics)
-
-    def profiled(self, process: Process, tool: Literal["torch", "nsys"], folder: str) -> Process | None:
-        return vllm.with_profiler(process, tool, folder)
-
 
 class SglangBackend(Backend):
+    wraps = Sglang
     packages = ("sglang", *dict.fromkeys(module for module, _ in sglang_rules.TRANSFERS.values()), "torch")
-    watched_env = sglang_rules.WATCHED_ENV
-    counters = sglang_metrics.COUNTERS
-    gauges = sglang_metrics.GAUGES
-    kv_usage = sglang_metrics.KV_USAGE
-    symptoms = sglang.SYMPTOMS
     # Dynamo's own parse_args would download the model. These are its three parsers, in its order.
     parser = """
 import argparse
@@ -179,24 +142,21 @@ def parse_worker(argv):
     def problems(self) -> Iterator[Problem]:
         return sglang_rules.worker_problems(self.serving)
 
-    def role_problems(self) -> Iterator[Problem]:
-        return sglang_rules.transfer_problems(self.serving)
-
     def warnings(self) -> Iterator[str]:
         yield from self._unpinned("sglang")
         yield from sglang_rules.worker_warnings(self.serving)
 
-    def profiled(self, process: Process, tool: Literal["torch", "nsys"], folder: str) -> Process | None:
-        return sglang.Sglang(self.serving).profiled(process, tool, folder)
-
 
 class MockerBackend(Backend):
-    counters = {"requests": Counter("dynamo_component_requests_total", {"dynamo_endpoint": "generate"})}  # noqa: RUF012
-    gauges = {name: vllm_metrics.GAUGES[name] for name in ("waiting", "running")}  # noqa: RUF012
-    kv_usage = vllm_metrics.KV_USAGE
+    wraps = Simulator
     flush_path = None
     profile_paths = None
     parser = "from dynamo.mocker.args import parse_args as parse_worker\n"
+
+    def __init__(self, serving: Serving) -> None:
+        super().__init__(serving)
+        self.engine.counters = {"requests": Counter("dynamo_component_requests_total", {"dynamo_endpoint": "generate"})}
+        self.engine.gauges = {name: self.engine.gauges[name] for name in ("waiting", "running")}
 
     def shares(self, program: tuple[str, ...], worker: Worker, network: Network) -> Iterator[Process]:
         """The first share simulates the whole worker. The others only stand where an engine's ranks would."""

@@ -19,6 +19,7 @@ from engines.flags import TELEMETRY_OFF, Flags, gpu_env, json_map, passed_env, p
 from engines.problems import BadInput, Problem
 from engines.process import Device, Network, Process, Worker, base_url, host_port
 from engines.registration import named_address, random_probes, require_ipv4, router_hosts
+from engines.stack import STACKS
 
 QUEUE_PORTS = 2 * NODE_GPUS
 KEY_BITS = 20
@@ -70,7 +71,7 @@ class FastDeploy(Engine):
     log_counters = LOG_COUNTERS
     gauges = GAUGES
     kv_usage = None  # its gpu_cache_usage_perc counts cached prefixes as in use
-    recomputes = False
+    stack = STACKS["fastdeploy"]
     needs_min_tokens = True  # it drops ignore_eos without a word
     log_folder_env = "FD_LOG_DIR"
     self_report_path = "/config-info"

@@ -15,6 +15,7 @@ from engines.process import LOOPBACK, Network, Process, Worker, base_url
 from engines.proxy.launch import proxy_process
 from engines.proxy.routing import PIN_HEADER
 from engines.registration import MAX_PROBES, named_address, random_probes, require_ipv4, router_hosts
+from engines.stack import STACKS
 
 ACCEPTED_LOOPBACK = "127.0.0.2"
 """A prefill or decode worker kills itself, once loaded, if its host is spelt 127.0.0.1 or localhost."""
@@ -66,7 +67,7 @@ class LightLlm(Engine):
     counters = COUNTERS
     log_counters = LOG_COUNTERS
     gauges = GAUGES
-    recomputes = False
+    stack = STACKS["lightllm"]
     flush_path = "/flush_cache"
     self_report_path = "/get_server_info"
     first_token_from = "prefill"

@@ -145,7 +145,7 @@ def _model_problems(serving: Serving) -> Iterator[Problem]:
 
 def _worker_problems(serving: Serving, name: str, role: Role) -> Iterator[Problem]:
     key, model, passed = f"topology.{name}", serving.model, passed_args(role)
-    yield from managed_flag_problems(f"{key}.args", passed, MANAGED_FLAGS)
+    yield from managed_flag_problems(f"{key}.args", passed, MANAGED_FLAGS, whole=["mode"])  # a flag of 1.1
     yield from undoing_problems(f"{key}.args", passed, "quant_type", "model.quantization", model.quantised_on_load)
     yield from managed_env_problems(f"{key}.env", role.env)
     if role.pp > 1:

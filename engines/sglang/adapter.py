@@ -14,6 +14,7 @@ from engines.sglang import router
 from engines.sglang.metrics import COUNTERS, FLUSH_PATH, GAUGES, KV_USAGE, SELF_REPORT_PATH
 from engines.sglang.rules import TRANSFERS, WATCHED_ENV, transfer_problems, worker_problems, worker_warnings
 from engines.sglang.worker import SHM_PATTERNS, launches
+from engines.stack import STACKS
 
 SYMPTOMS = (
     Symptom("The memory capacity is unbalanced", "free that GPU, or choose others with launcher.visible_devices."),
@@ -59,11 +60,6 @@ _MUST_AGREE = {
 }
 
 
-def agreed_settings(server_info: str) -> dict[str, str]:
-    reported = json.loads(server_info)
-    return {key: str(reported[name]) for name, key in _MUST_AGREE.items() if name in reported}
-
-
 class Sglang(Engine):
     counters = COUNTERS
     gauges = GAUGES
@@ -71,6 +67,7 @@ class Sglang(Engine):
     flush_path = FLUSH_PATH
     profile_paths = ("/start_profile", "/stop_profile")
     self_report_path = SELF_REPORT_PATH
+    stack = STACKS["sglang"]
     symptoms = SYMPTOMS
     parser = router.PARSER
 
@@ -116,7 +113,8 @@ class Sglang(Engine):
         return pinned_routes(workers)
 
     def must_agree(self, self_report: str) -> dict[str, str]:
-        return agreed_settings(self_report)
+        reported = json.loads(self_report)
+        return {key: str(reported[name]) for name, key in _MUST_AGREE.items() if name in reported}
 
     def profiled(self, process: Process, tool: Literal["torch", "nsys"], folder: str) -> Process | None:
         """For nsys, SGLang wants a body in the POST that starts it."""

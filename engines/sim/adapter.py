@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from engines.adapter import Engine, EngineSettings, Needs, Serving
+from engines.hardware import RATES
 from engines.problems import Problem, suggest
 from engines.process import Network, Process, Worker, base_url, own_program, own_python
 from engines.proxy.launch import pinned_routes, proxy_problems, proxy_process
 from engines.sglang import metrics as sglang_metrics
 from engines.sglang import router as sglang_router
-from engines.sim.cost import RATES
 from engines.sim.spec import WorkerSpec, worker_spec
+from engines.stack import STACKS
 from engines.topology import Role
 from engines.vllm.metrics import COUNTERS, FLUSH_PATH, GAUGES, KV_USAGE
 
@@ -25,6 +26,7 @@ class Simulator(Engine):
 
     def __init__(self, serving: Serving) -> None:
         super().__init__(serving)
+        self.stack = STACKS.get(serving.engine.backend or "vllm")
         self._speaks_sglang = serving.engine.backend == "sglang"
         if self._speaks_sglang:
             self.flush_path = sglang_metrics.FLUSH_PATH

@@ -6,16 +6,13 @@ from dataclasses import dataclass
 
 from engines.hardware import RATES, Hardware
 from engines.model import Model, Shape
-from engines.sim.cost_constants import Constants, constants_for, cost_engine
+from engines.sim.cost_constants import Constants
 from engines.topology import Role
-
-__all__ = ["RATES", "TRANSFER_S", "CostModel", "cost_engine", "cost_model", "cost_model_from", "prefill_first"]
 
 NOMINAL_CPU_RATES = (0.1, 12.0, 2.0, 1.0)
 """Of one worker, until they are measured."""
 MEASURED_SHARES = (0.72, 0.9, 0.85, 1.0)
 """What a large matmul or copy usually reaches of a GPU's data sheet, against which the efficiencies were fitted."""
-TRANSFER_S = Constants.transfer_s
 STATE_BYTES = 4  # linear attention keeps its state in float32
 INDEXER_SHARE = 128 / 576
 SHARPNESS = 3
@@ -106,21 +103,10 @@ def _slower(one_s: float, other_s: float, sharpness: float = SHARPNESS) -> float
     return time_s
 
 
-def prefill_first(engine: str) -> bool:
-    """Whether decoding waits while there is a prompt to run. The other engines put both in one step."""
-    return engine in ("sglang", "lightllm")
-
-
 def cost_model(
-    model: Model, hardware: Hardware, role: Role, peer_tp: int, crosses_nodes: bool, engine: str = "vllm"
-) -> CostModel:
-    """peer_tp is that of the other role; crosses_nodes says whether KV travels over the network."""
-    return cost_model_from(constants_for(hardware, engine), model, hardware, role, peer_tp, crosses_nodes)
-
-
-def cost_model_from(
     constants: Constants, model: Model, hardware: Hardware, role: Role, peer_tp: int, crosses_nodes: bool
 ) -> CostModel:
+    """peer_tp is that of the other role; crosses_nodes says whether KV travels over the network."""
     shape, tp = model.shape, role.tp
     flops, memory, link, network = _peak_rates(hardware)
     expert_flops = flops * _speed_up(model.quantization, hardware)

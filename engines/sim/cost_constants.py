@@ -7,13 +7,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from engines.adapter import EngineSettings
+from engines.adapter import Serving, find_adapter
 from engines.hardware import Hardware
 from engines.problems import Problem, refuse_if_any, suggest
+from engines.stack import STACKS, Stack
 
 FITTED_FILE = Path(__file__).with_name("cost_fitted.json")
-NEAREST_FITTED = {"lightllm": "sglang"}
-"""For an engine that has no measurements. Any other such engine is taken for vLLM."""
 
 
 @dataclass(frozen=True)
@@ -71,8 +70,21 @@ ON_CPU = Constants(
 )
 
 
-def cost_engine(settings: EngineSettings) -> str:
-    """The engine that runs the steps, which for Dynamo and the simulator is their backend."""
+def stack_of(serving: Serving) -> Stack:
+    """As its adapter declares it. The engine's name counts only where no adapter does."""
+    adapter = find_adapter(serving.engine)
+    return (adapter(serving).stack if adapter else None) or STACKS.get(_named(serving), Stack())
+
+
+def cost_engine(serving: Serving) -> str:
+    """Whose measurements and calibrations hold: a known stack's, unless one was made under the engine's own name."""
+    stack, name = stack_of(serving), _named(serving)
+    known = (engine for engine, its in STACKS.items() if its == stack)
+    return name if serving.hardware.calibration.engine == name else next(known, name)
+
+
+def _named(serving: Serving) -> str:
+    settings = serving.engine
     return (settings.backend or "vllm") if settings.name in ("dynamo", "sim") else settings.name
 
 
@@ -82,11 +94,13 @@ def fitted() -> dict[str, Any]:
     return dict(json.loads(FITTED_FILE.read_text(encoding="utf-8")))
 
 
-def constants_for(hardware: Hardware, engine: str) -> Constants:
+def constants_of(serving: Serving) -> Constants:
+    return constants_for(serving.hardware, cost_engine(serving), stack_of(serving).cost_family)
+
+
+def constants_for(hardware: Hardware, engine: str, family: str | None = None) -> Constants:
     by_engine, calibration = fitted()["constants"], hardware.calibration
-    own = ON_CPU
-    if not hardware.is_cpu:
-        own = Constants(**by_engine[engine if engine in by_engine else NEAREST_FITTED.get(engine, "vllm")])
+    own = ON_CPU if hardware.is_cpu else Constants(**by_engine.get(family or engine, by_engine["vllm"]))
     if not calibration.holds_for(engine):
         return own
     refuse_if_any(filter(None, map(_problem, calibration.constants.items())))

@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass
 
 from engines.adapter import Serving
 from engines.memory import batch_limits, block_size, memory_budget
-from engines.sim.cost import CostModel, cost_engine, cost_model, prefill_first
+from engines.sim.cost import CostModel, cost_model
+from engines.sim.cost_constants import constants_of, stack_of
 from engines.sim.scheduler import Limits
 from engines.stack import STACKS, Stack
 from engines.topology import Role
@@ -40,11 +41,9 @@ class WorkerSpec:
         return cls(**fields | {name: part(**fields[name]) for name, part in parts.items()})
 
 
-def worker_spec(serving: Serving, role: Role, stack: Stack | None = None) -> WorkerSpec:
-    """The stack's default is that of the engine's name, or else vLLM's."""
+def worker_spec(serving: Serving, role: Role) -> WorkerSpec:
     model, hardware, topology = serving.model, serving.hardware, serving.topology
-    engine, roles = cost_engine(serving.engine), list(topology.roles.values())
-    stack = stack or STACKS.get(engine, Stack())
+    stack, roles = stack_of(serving), list(topology.roles.values())
     limits, block = batch_limits(model, hardware, role), block_size(hardware, role)
     # A full pipeline has one batch in each stage, so it is modelled as pp schedulers that split the pool.
     pool_tokens = memory_budget(model, hardware, role).kv_tokens // role.pp
@@ -64,9 +63,9 @@ def worker_spec(serving: Serving, role: Role, stack: Stack | None = None) -> Wor
             max_seqs=limits.seqs,
             max_batched_tokens=limits.tokens,
             chunked_prefill=role.chunked_prefill,
-            prefill_first=prefill_first(engine),
+            prefill_first=stack.prefill_first,
             stages=role.pp,
         ),
-        cost=cost_model(model, hardware, role, peer_tp, topology.gpus > hardware.node_size, engine),
+        cost=cost_model(constants_of(serving), model, hardware, role, peer_tp, topology.gpus > hardware.node_size),
         stack=stack,
     )

@@ -9,6 +9,7 @@ from engines.adapter import PORT_TAKEN_FIX, Engine, EngineSettings, Needs, Servi
 from engines.problems import Problem
 from engines.process import Network, Process, Worker, base_url
 from engines.proxy.launch import WARM_UP, pinned_routes, proxy_problems, proxy_process, warm_up_proxy
+from engines.stack import STACKS
 from engines.vllm import router, rules
 from engines.vllm.metrics import COUNTERS, FLUSH_PATH, GAUGES, KV_USAGE
 from engines.vllm.worker import launches, spell
@@ -60,18 +61,8 @@ def parse(role, argv):
 """
 
 
-def agreed_settings(serving: Serving, metrics: str) -> dict[str, str]:
-    """vLLM may override either, for the sake of an attention back end or of the checkpoint."""
-    series = re.search(r"^vllm:cache_config_info\{(.*)\}", metrics, re.MULTILINE)
-    labels = dict(re.findall(r'(\w+)="([^"]*)"', series[1])) if series else {}
-    keys = {"cache_dtype": "model.kv_dtype"}
-    if serving.topology.prefill.block_size == serving.topology.decode.block_size:  # else the rules have allowed it
-        keys["block_size"] = "block_size"
-    return {key: labels[label] for label, key in keys.items() if label in labels}
-
-
 def with_profiler(process: Process, tool: Literal["torch", "nsys"], folder: str) -> Process:
-    # Python's stacks, and the API server's own trace, take minutes to write, during which the worker serves nobody.
+    # Python's stacks, and the API server's own trace, take minutes to write, while the worker serves nobody.
     lean = {"ignore_frontend": True, "torch_profiler_with_stack": False}
     config = {"profiler": "torch", "torch_profiler_dir": folder, **lean} if tool == "torch" else {"profiler": "cuda"}
     env = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"} if tool == "nsys" else {}  # Nsight loses forked ranks
@@ -86,6 +77,7 @@ class Vllm(Engine):
     flush_path = FLUSH_PATH
     profile_paths = ("/start_profile", "/stop_profile")
     self_report_path = "/metrics"
+    stack = STACKS["vllm"]
     symptoms = SYMPTOMS
     parser = PARSER
 
@@ -121,7 +113,14 @@ class Vllm(Engine):
         return ({} if self._mooncake else route for route in pinned_routes(workers))
 
     def must_agree(self, self_report: str) -> dict[str, str]:
-        return agreed_settings(self.serving, self_report)
+        """vLLM may override either, for the sake of an attention back end or of the checkpoint."""
+        series = re.search(r"^vllm:cache_config_info\{(.*)\}", self_report, re.MULTILINE)
+        labels = dict(re.findall(r'(\w+)="([^"]*)"', series[1])) if series else {}
+        keys = {"cache_dtype": "model.kv_dtype"}
+        topology = self.serving.topology
+        if topology.prefill.block_size == topology.decode.block_size:  # else the rules have allowed it
+            keys["block_size"] = "block_size"
+        return {key: labels[label] for label, key in keys.items() if label in labels}
 
     def profiled(self, process: Process, tool: Literal["torch", "nsys"], folder: str) -> Process | None:
         return with_profiler(process, tool, folder)

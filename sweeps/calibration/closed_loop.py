@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engines.memory import batch_limits, memory_budget
-from engines.sim.cost import CostModel, cost_model_from, prefill_first
+from engines.sim.cost import CostModel, cost_model
 from engines.sim.cost_constants import Constants
+from engines.stack import STACKS, Stack
 from sweeps.calibration.gpu_runs import REQUESTS_PER_USER, GpuRun
 
 Vector = NDArray[np.float64]
@@ -31,7 +32,7 @@ class ClosedLoops:
         _, firsts, self._deployment = np.unique(keys, return_index=True, return_inverse=True)
         self._deployments = [runs[index] for index in firsts]
         self._isl, self._osl = column(lambda run: run.isl), column(lambda run: run.osl)
-        self._mixes = column(lambda run: not prefill_first(run.engine))
+        self._mixes = column(lambda run: not STACKS.get(run.engine, Stack()).prefill_first)
         self._users = np.maximum(1, column(lambda run: run.concurrency / run.topology.agg.dp))
         self._budget = column(lambda run: batch_limits(run.model, run.hardware, run.topology.agg).tokens)
         pool = column(lambda run: memory_budget(run.model, run.hardware, run.topology.agg).kv_tokens)
@@ -41,7 +42,7 @@ class ClosedLoops:
     def predict_ms(self, constants: Constants) -> Vector:
         """A row of mean [TTFT, TPOT] for each run."""
         models = [
-            cost_model_from(constants, run.model, run.hardware, run.topology.agg, 1, False) for run in self._deployments
+            cost_model(constants, run.model, run.hardware, run.topology.agg, 1, False) for run in self._deployments
         ]
         cost = stacked(models, self._deployment)
         isl, osl, running, budget = self._isl, self._osl, self._running, self._budget

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import block_diag
 from scipy.optimize import approx_fprime, least_squares
 
-from engines.sim.cost import cost_model_from
+from engines.sim.cost import cost_model
 from engines.sim.cost_constants import Constants
 from sweeps.calibration.closed_loop import ClosedLoops, Vector, stacked
 from sweeps.calibration.gpu_runs import GpuRun, TimedSteps
@@ -102,7 +102,7 @@ class _StepMisses:
         self._measured = np.array([[step.prefill_ms, step.decode_ms] for step in steps])
 
     def __call__(self, constants: Constants) -> Vector:
-        models = [cost_model_from(constants, one.model, one.hardware, one.role, 1, False) for one in self._workers]
+        models = [cost_model(constants, one.model, one.hardware, one.role, 1, False) for one in self._workers]
         cost, (batch, isl, osl) = stacked(models, self._worker), self._sizes
         tokens, context = batch * isl, batch * (isl + osl / 2)
         times = (

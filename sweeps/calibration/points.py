@@ -7,7 +7,7 @@ import numpy as np
 
 from engines.adapter import Serving
 from engines.hardware import Hardware
-from engines.sim.cost import cost_engine
+from engines.sim.cost_constants import cost_engine
 from sweeps.calibration.refit import Vector, refit
 from sweeps.prediction.bands import layouts
 from sweeps.prediction.point import predict_point
@@ -41,7 +41,7 @@ class MeasuredPoint:
     @property
     def engine(self) -> str:
         """The one that ran the steps."""
-        return cost_engine(self.serving.engine)
+        return cost_engine(self.serving)
 
     @classmethod
     def of(cls, run: Run, figures: Figures, serving: Serving, material: Material, load: Load) -> "MeasuredPoint":
@@ -76,7 +76,7 @@ def predict_ms(points: Sequence[MeasuredPoint], hardware: Hardware) -> Vector:
 def calibrated(points: Sequence[MeasuredPoint], hardware: Hardware) -> Hardware:
     """The hardware with a calibration to these points, which are all of one engine."""
     measured = [[point.ttft_ms, point.tpot_ms] for point in points]
-    fitted = refit(hardware, points[0].engine, measured, lambda trial: predict_ms(points, trial))
+    fitted = refit(replace(points[0].serving, hardware=hardware), measured, lambda trial: predict_ms(points, trial))
 
     def span(name: str) -> list[float]:
         return [round(float(pick(getattr(point, name) for point in points)), 3) for pick in (min, max)]

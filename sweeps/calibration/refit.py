@@ -6,8 +6,9 @@ from dataclasses import asdict, replace
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from engines.adapter import Serving
 from engines.hardware import Calibration, Hardware
-from engines.sim.cost_constants import constants_for
+from engines.sim.cost_constants import constants_of, cost_engine
 from sweeps.prediction.bands import COVERAGE
 
 Vector = NDArray[np.float64]
@@ -35,14 +36,15 @@ ROUNDS = 4
 SETTLED = 0.02
 
 
-def refit(hardware: Hardware, engine: str, measured: ArrayLike, predict: Callable[[Hardware], ArrayLike]) -> Hardware:
-    """The hardware with a calibration. measured, and what predict gives, have a row of [TTFT, TPOT] for each point.
+def refit(serving: Serving, measured: ArrayLike, predict: Callable[[Hardware], ArrayLike]) -> Hardware:
+    """Its hardware with a calibration. measured, and what predict gives, have a row of [TTFT, TPOT] for each point.
 
     A figure that does not exist is NaN. The caller may fill in the calibration's ranges, which narrow the bands.
     """
     from scipy.optimize import least_squares
 
-    start, target = asdict(constants_for(hardware, engine)), np.log(np.asarray(measured, dtype=float))
+    hardware, engine = serving.hardware, cost_engine(serving)
+    start, target = asdict(constants_of(serving)), np.log(np.asarray(measured, dtype=float))
     spread = CPU_SPREAD if hardware.is_cpu else GPU_SPREAD
 
     def slowed(logs: Vector) -> Hardware:

@@ -198,7 +198,7 @@ class Curves:
             peer = WorkerType("decode" if kind.role == "prefill" else "prefill", team.peer_tp)
             teams = [(kind, max(1, (self._gpus - peer.gpus) // kind.gpus)), (peer, 1)]
         topology = Candidate(tuple(teams)).topology(question.serving.topology)
-        cluster_spec = ClusterSpec.of(replace(question.serving, topology=topology), question.stack)
+        cluster_spec = ClusterSpec.of(replace(question.serving, topology=topology))
         specs = {role: spec if role == kind.role else _unhindered(spec) for role, spec in cluster_spec.specs.items()}
         return replace(cluster_spec, specs=specs)
 

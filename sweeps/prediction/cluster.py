@@ -7,7 +7,6 @@ from dataclasses import asdict, dataclass
 from engines.adapter import Serving
 from engines.sim.kv_pool import Runs
 from engines.sim.spec import WorkerSpec, worker_spec
-from engines.stack import Stack
 from sweeps.audits.evidence import Counters
 from sweeps.prediction.clock import Clock
 from sweeps.prediction.engine_core import EngineCore, Fault, Tally
@@ -31,10 +30,10 @@ class ClusterSpec:
     fault: Fault | None = None
 
     @classmethod
-    def of(cls, serving: Serving, stack: Stack | None = None) -> "ClusterSpec":
+    def of(cls, serving: Serving) -> "ClusterSpec":
         roles = serving.topology.roles
         return cls(
-            {name: worker_spec(serving, role, stack) for name, role in roles.items()},
+            {name: worker_spec(serving, role) for name, role in roles.items()},
             {name: role.workers for name, role in roles.items()},
             0 if serving.hardware.is_cpu else serving.topology.gpus,
             serving.engine.routing,

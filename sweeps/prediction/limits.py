@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 
 from engines.adapter import Serving
+from engines.hardware import RATES
 from engines.problems import Problem
-from engines.sim.cost import RATES
-from engines.sim.cost_constants import constants_for, cost_engine
+from engines.sim.cost_constants import constants_of
 from sweeps.traffic.material import BYTES_PER_TOKEN, Material
 
 
 def prediction_problems(serving: Serving) -> Iterator[Problem]:
     hardware = serving.hardware
-    constants_for(hardware, cost_engine(serving.engine))  # it refuses a bad calibration
+    constants_of(serving)  # it refuses a bad calibration
     if not hardware.is_cpu and (missing := [rate for rate in RATES if getattr(hardware, rate) is None]):
         fix = "set them, measure them with `pdrun doctor`, or choose a preset such as hardware=h100."
         yield Problem("hardware", f"a prediction needs {', '.join(missing)} for {hardware.name}.", fix)

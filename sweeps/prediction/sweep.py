@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from engines.adapter import Serving
-from engines.sim.cost import cost_engine
+from engines.sim.cost_constants import cost_engine
 from engines.stack import Stack
 from sweeps.audits import requests
 from sweeps.audits.evidence import Audit, Evidence, Subject
@@ -29,7 +29,7 @@ def predict_sweep(
     folder: RunFolder, serving: Serving, stack: Stack | None, material: Material, load: Load, slo: Slo, sample_s: float
 ) -> Iterator[tuple[Level, Band]]:
     """Yields as each point is saved. It continues a folder that has points."""
-    cluster_spec, results = ClusterSpec.of(serving, stack), ResultWriter(folder)
+    cluster_spec, results = ClusterSpec.of(serving), ResultWriter(folder)
     elapsed_s = results.elapsed_s
     while level := next_level(load, slo, results.figures):
         index = len(results.figures)
@@ -46,7 +46,7 @@ def band_of(predicted: Prediction, serving: Serving) -> Band:
     measured = predicted.measured
     in_flight = measured.duration_s.sum() / (predicted.figures["duration_s"] or 1)
     return error_band(
-        *(serving.model, serving.hardware, serving.topology, cost_engine(serving.engine)),
+        *(serving.model, serving.hardware, serving.topology, cost_engine(serving)),
         *(measured.asked_input_tokens.mean(), measured.asked_output_tokens.mean(), max(1, in_flight)),
     )
 

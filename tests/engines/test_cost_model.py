@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from engines.hardware import Calibration, Hardware
+from engines.hardware import RATES, Calibration, Hardware
 from engines.hf_config import read_shape
 from engines.memory import memory_budget
 from engines.model import Model, Shape
 from engines.problems import BadInput
-from engines.sim.cost import MEASURED_SHARES, RATES, cost_model
+from engines.sim.cost import MEASURED_SHARES, cost_model
 from engines.sim.cost_constants import Constants, constants_for, fitted
 from engines.topology import Role, Topology
 from sweeps.prediction.bands import error_band
@@ -31,7 +31,7 @@ def gpu(name):
 
 def cost(name="llama8b", hardware="h100", quantization="bf16", **role):
     hardware = gpu(hardware) if isinstance(hardware, str) else hardware
-    return cost_model(model(name, quantization), hardware, Role(1, **role), 1, False)
+    return cost_model(constants_for(hardware, "vllm"), model(name, quantization), hardware, Role(1, **role), 1, False)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from engines.adapter import EngineSettings, Install
 from engines.model import Model
 from engines.problems import BadInput
-from engines.stack import STACKS
+from engines.sim.cost_constants import stack_of as predicted_stack
 from engines.topology import Role
 from tests.rigs.adapters import Stack
 from tests.rigs.command import ROOT
@@ -145,7 +145,7 @@ def test_a_setting_changes_the_plan_or_is_refused(engine, variant, topology):
 @pytest.mark.parametrize(("engine", "variant"), [stack for stack in EVERY_STACK if stack[0] != "sim"])
 def test_m13_the_report_and_the_predictor_agree_on_who_sends_the_first_token(engine, variant):
     stack = stack_of(engine, variant, "1p1d")
-    hand_over = STACKS.get(stack.engine.backend or engine, STACKS["vllm"])
+    hand_over = predicted_stack(stack.adapter.serving)
     assert (stack.adapter.first_token_from == "prefill") == (hand_over.first_token == "prefill")
 
 

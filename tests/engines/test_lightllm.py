@@ -30,6 +30,20 @@ def test_the_recorded_parser_accepts_the_grid():
     assert set(MANAGED_FLAGS) <= parser.flags
 
 
+@pytest.mark.parametrize("version", ["1.1.0", "1.2.0"])
+def test_every_flag_of_its_own_that_pdrun_does_not_set_can_be_passed(version):
+    own = RecordedParser(f"lightllm-{version}").flags - {"", "h", *MANAGED_FLAGS}
+    stack = Stack("lightllm", "agg", {"role.args": dict.fromkeys(own, 1)}, install=installed(version))
+    assert "pdrun sets" not in stack.refusal()
+
+
+def test_mode_is_passed_to_release_1_1_and_an_abbreviation_of_model_dir_is_refused():
+    stack = Stack("lightllm", "agg", {"role.args": {"mode": "triton_flashdecoding"}}, install=installed("1.1.0"))
+    assert not stack.refusal()
+    assert RecordedParser("lightllm-1.1.0").parse(stack.processes()["agg-0"]).mode == ["triton_flashdecoding"]
+    assert "pdrun sets --model_d itself" in Stack("lightllm", "agg", {"role.args": {"model_d": "x"}}).refusal()
+
+
 def test_release_1_1_gets_its_own_flags_and_waits_for_the_master():
     parser, stack = RecordedParser("lightllm-1.1.0"), Stack("lightllm", "1p-tp2_2d-tp2", install=installed("1.1.0"))
     processes = stack.processes()
