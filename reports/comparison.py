@@ -115,7 +115,7 @@ class Comparison:
                 values.append(value)
         return values
 
-    @property
+    @cached_property
     def mismatches(self) -> list[str]:
         """Why the runs are not in one ranking."""
         firsts = [ranking.members[0] for ranking in self.rankings]

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import font_source_sans_pro
-import resvg_py
+import resvg
 
 from reports.figures import svg
 from reports.figures.charts import INK, Entry
@@ -12,7 +12,8 @@ from reports.wording import shorten
 from sweeps.store.run_folder import replacing
 
 TITLE, LEGEND_ROW, MAX_LABEL = 26, 14, 58
-PIXELS_PER_POINT = 2
+PNG_DPI = 144
+_UNSCALED = (1, 0, 0, 0, 1, 0)
 # pdrun brings its own font, since a compute node may have none.
 _FONTS = [font_source_sans_pro.font_files_ttf[name] for name in ("SourceSansPro", "SourceSansProBold")]
 
@@ -28,7 +29,11 @@ def save_figures(drawings: list[Drawing], folder: Path) -> None:
 
 
 def _png(document: str) -> bytes:
-    return resvg_py.svg_to_bytes(document, dpi=72, zoom=PIXELS_PER_POINT, skip_system_fonts=True, font_files=_FONTS)
+    options = resvg.usvg.Options.default()
+    options.dpi = PNG_DPI
+    for font in _FONTS:
+        options.load_font_file(font)
+    return resvg.render(resvg.usvg.Tree.from_str(document, options), _UNSCALED)
 
 
 def _document(drawing: Drawing) -> str:

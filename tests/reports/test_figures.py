@@ -50,3 +50,9 @@ def test_a_png_file_has_two_pixels_to_a_point_and_shows_the_text(tmp_path):
     one, two = ((tmp_path / title / "chart.png").read_bytes() for title in ("One", "Two"))
     assert struct.unpack(">I", one[16:20]) == (2 * WIDTH,)
     assert one != two
+
+
+def test_text_that_the_font_lacks_stays_in_the_svg_file_and_prints_no_warning(tmp_path, capfd):
+    save_figures([drawn(Mark(1, 5, ""), title="模型 \udcff<&")], tmp_path)
+    assert "模型  <&" in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
+    assert capfd.readouterr() == ("", "")
