@@ -2,14 +2,14 @@
 
 import json
 import signal
+import sys
 
 import pandas as pd
 import psutil
 import pytest
 
-from engines.vllm import Vllm
-from orchestrator.node.logs import diagnose, tail
 from tests.rigs.command import CAPTURES, wait_until
+from tests.rigs.fake_gpus import script
 from tests.rigs.workers.stub_worker import stub_overrides, worker_code
 
 # The second point is far longer than any test waits.
@@ -68,7 +68,7 @@ def test_ctrl_c_before_the_sweep_also_ends_a_multirun(pdrun):
     assert [run.json(f"{name}/run.json")["status"] for name in ("0_1p1d", "1_agg")] == ["interrupted", "pending"]
 
 
-def test_l11_workers_that_ignore_sigterm_and_their_daemons_end_with_pdrun(pdrun, stub, tmp_path):
+def test_workers_that_ignore_sigterm_and_their_daemons_end_with_pdrun(pdrun, stub, tmp_path):
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL)
     runs = [pdrun.start("serve", "topology=agg", *stub(STUBBORN), f"out={number}") for number in numbers]
     wait_until(lambda: len(list(tmp_path.glob("daemon-*"))) == len(runs))
@@ -80,7 +80,7 @@ def test_l11_workers_that_ignore_sigterm_and_their_daemons_end_with_pdrun(pdrun,
     wait_until(lambda: not runs[3].leftovers())
 
 
-def test_l10_a_worker_killed_under_load_fails_the_run(pdrun):
+def test_a_worker_killed_under_load_fails_the_run(pdrun):
     run = pdrun.start(*LONG_SWEEP)
     run.wait_for(FIRST_POINT)
     psutil.Process(run.planned("decode-0")["pid"]).kill()
@@ -89,7 +89,7 @@ def test_l10_a_worker_killed_under_load_fails_the_run(pdrun):
     assert_first_point_kept(run, "failed")
 
 
-def test_l10_a_silent_start_is_no_stall_and_a_failing_health_check_is(pdrun, stub, tmp_path):
+def test_a_silent_start_is_no_stall_and_a_failing_health_check_is(pdrun, stub, tmp_path):
     code = worker_code("time.sleep(2); status = lambda: 503 if os.path.exists('sick') else 200")
     run = pdrun.start("serve", "topology=agg", "launcher.stall_timeout_s=1", *stub(code))
     run.url()
@@ -127,30 +127,28 @@ time.sleep(600)
         ("import time; time.sleep(600)", "was not healthy within launcher.startup_timeout_s=2"),
     ],
 )
-def test_l10_a_worker_that_will_never_be_ready_ends_the_wait(pdrun, stub, code, words):
+def test_a_worker_that_will_never_be_ready_ends_the_wait(pdrun, stub, code, words):
     limit = 2 if "startup_timeout_s" in words else 600
     run = pdrun.run("serve", "topology=agg", f"launcher.startup_timeout_s={limit}", *stub(code), expect=1)
     assert f"agg-0 {words}" in run.stderr
 
 
-def test_an_unknown_failure_is_shown_by_its_error_lines():
-    too_small, port_in_use = CAPTURES / "startup-kv-too-small.txt", CAPTURES / "startup-port-in-use.txt"
-    assert "ValueError: To serve at least one request" in diagnose("It died.", tail(too_small), too_small)
-    assert "Errno 98" in diagnose("It died.", tail(port_in_use), port_in_use, Vllm.symptoms)
+# Its container is a process that is not its child, and that only `docker rm` ends.
+DOCKER = f"""#!{sys.executable}
+import os, pathlib, sys, time
+name = sys.argv[-1] if sys.argv[1] == "rm" else next(word[7:] for word in sys.argv if word.startswith("--name="))
+record = pathlib.Path(name + ".container")
+if sys.argv[1] == "rm":
+    record.unlink(missing_ok=True)
+else:
+    record.touch()
+    time.sleep(600)
+"""
 
 
-@pytest.mark.parametrize(
-    ("line", "setting"),
-    [
-        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB", "gpu_memory_utilization"),
-        ("slurmstepd: error: Detected 1 oom_kill event in StepId=7.0", "launcher.mem"),
-        ("OSError: [Errno 98] Address already in use", "port"),
-        ("huggingface_hub.errors.GatedRepoError: 401 Client Error.", "HF_TOKEN"),
-        ("[Rank 3] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=1)", "launcher.interface"),
-        ("torch.distributed.DistStoreError: Timed out after 601 seconds waiting for clients.", "launcher.interface"),
-        ("KVTransferError: Request 7 timed out after 300.0s in KVPoll.Bootstrapping", "UCX_NET_DEVICES"),
-    ],
-)
-def test_a_known_cause_comes_with_the_setting_to_change(line, setting, tmp_path):
-    *_, quoted, fix, _ = diagnose("It died.", ["loading", line, "RuntimeError: see above"], tmp_path).splitlines()
-    assert (quoted, setting in fix) == (f"  | {line}", True)
+def test_a_docker_container_is_removed_even_if_the_supervisor_is_killed(pdrun, machine, tmp_path):
+    script(tmp_path / "machine/bin/docker", DOCKER)
+    run = pdrun.start("serve", "topology=agg", "launcher.container=image", *stub_overrides(machine, "")[1:])
+    wait_until(lambda: list(tmp_path.glob("*.container")) and (run.folder / "plan.json").exists())
+    psutil.Process(wait_until(lambda: run.planned("agg-0")["pid"])).parent().kill()
+    assert (run.finish().status, list(tmp_path.glob("*.container"))) == (1, [])

@@ -83,7 +83,7 @@ def test_a_multirun_of_70b_deployments_over_two_nodes_in_one_allocation(slurm):
     assert run.stdout.count("Submitted") == 1
 
 
-def test_parallel_jobs_keep_to_their_cap_and_h6_a_failure_fails_its_job(slurm):
+def test_parallel_jobs_keep_to_their_cap_and_a_failure_fails_its_job(slurm):
     words = ("topology=agg", "topology.agg.env.PYTHONHOME=/a,/b,''", "launcher.parallel_jobs=2", *SHORT_SWEEP)
     run = slurm.run("-m", *SIM, *words, "out=all", expect=1)
     jobs = re.findall(r"Submitted Slurm job (\d+)", run.stdout)
@@ -123,7 +123,7 @@ def test_a_detached_server_is_queued_then_looked_after_from_another_host(slurm, 
     assert (slurm.new_jobs(), run.leftovers()) == (set(), [])
 
 
-def test_h3_inside_salloc_that_allocation_is_used(slurm, tmp_path):
+def test_inside_salloc_that_allocation_is_used(slurm, tmp_path):
     with Pdrun(tmp_path, prefix=(*slurm.cluster.login, "salloc", "--nodes=2", "--gres=gpu:1")) as inside:
         run = inside.start(*SIM, *SHORT_SWEEP, "out=run").finish()
         assert run.status in (0, 3), run.stdout + run.stderr
@@ -132,7 +132,7 @@ def test_h3_inside_salloc_that_allocation_is_used(slurm, tmp_path):
         assert "has 2 x 1" in inside.run(*SIM, "topology=2p1d", expect=2).stderr
 
 
-def test_h4_pre_emption_keeps_the_finished_point_and_resume_adds_the_other(slurm):
+def test_pre_emption_keeps_the_finished_point_and_resume_adds_the_other(slurm):
     run = slurm.start(*SIM, TWO_NODES, *SLOW_SWEEP[:2], "load.concurrency=[1,2]", "load.duration_s=4", "out=run")
     run.wait_for("concurrency 1: ")
     urgent = hold(slurm.cluster, "--partition=urgent", "--nodes=3", "--exclusive")
@@ -150,7 +150,7 @@ def test_a_time_limit_keeps_the_finished_point_and_writes_the_report(slurm):
     assert (len(run.summary()), "time limit" in (run.folder / "report.html").read_text()) == (1, True)
 
 
-def test_l4_nodes_that_cannot_reach_each_other_start_no_engine(slurm):
+def test_nodes_that_cannot_reach_each_other_start_no_engine(slurm):
     route = ("prohibit", "10.78.0.3")
     slurm.cluster.run("ip", "route", "add", *route, on="node2")
     try:

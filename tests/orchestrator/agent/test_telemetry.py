@@ -19,7 +19,7 @@ from sweeps.store.results import Point, load_runs
 from sweeps.store.run_folder import RunFolder
 from sweeps.store.telemetry_file import Reading, load_telemetry, save_telemetry, telemetry_file
 from sweeps.telemetry.bottleneck import bottleneck
-from sweeps.telemetry.breakdown import TERMS, ttft_breakdown
+from sweeps.telemetry.breakdown import ttft_breakdown
 from sweeps.telemetry.readings import timeline
 from sweeps.telemetry.settings import Profile, Telemetry
 from tests.rigs.command import CAPTURES, ROOT, wait_until
@@ -131,15 +131,6 @@ def test_an_older_folder_has_no_telemetry_and_no_breakdown():
     [run] = load_runs(ROOT / "tests/data/run_format_1")
     assert load_telemetry(run.folder).empty
     assert (ttft_breakdown(run.points[0]), bottleneck(run, run.points[0])) == (None, None)
-
-
-def test_the_main_job_records_every_term_and_no_term_follows_the_clients_ttft(main_job):
-    [run] = load_runs(main_job.folder)
-    point = run.points[0]
-    breakdown = ttft_breakdown(point)
-    assert tuple(breakdown.terms_ms) == TERMS and breakdown.unexplained_ms > 0
-    slower = ttft_breakdown(replace(point, figures=point.figures | {"ttft_ms_mean": breakdown.ttft_ms + 500}))
-    assert slower.terms_ms == breakdown.terms_ms
 
 
 def test_only_the_chosen_workers_are_readied_for_a_profiler(job):

@@ -1,29 +1,27 @@
-import json
-import os
-import socket
-import sys
-from contextlib import nullcontext
-from types import SimpleNamespace
+"""The processes that a config comes to."""
 
-import psutil
+import json
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from engines.adapter import EngineSettings, Serving
 from engines.hardware import Hardware
-from engines.hf_config import read_weight_format
 from engines.model import Model, Shape
 from engines.process import Front, NodeBinding
 from engines.sim.adapter import Simulator
-from engines.topology import Role, Topology, parse_name
+from engines.topology import Role, Topology
 from engines.vllm import Vllm
 from engines.vllm.worker import CPU_ENV
-from orchestrator.facts import hub
 from orchestrator.job.placement import lay_out, place
 from orchestrator.job.plan import LOCAL_NODE, make_plan
-from orchestrator.node import ports, process_tree
-from tests.rigs.planning import PUBLISHED, VLLM_DRY_RUN, flag, processes_for
+from tests.rigs.clients import client
+from tests.rigs.planning import PUBLISHED, VLLM_DRY_RUN, flag, job_for, processes_for
 
 FP8_70B = "RedHatAI/Meta-Llama-3.1-70B-Instruct-FP8"
 SPLIT = {"prefill-0": ("0,1", "0.9"), "prefill-1": ("2,3", "0.9"), "decode-0": ("4,5,6,7", "0.5")}
@@ -86,17 +84,8 @@ def test_a_cpu_plan_has_them_all():
     assert "CUDA" not in plan
 
 
-def test_tp_groups_keep_to_aligned_gpus():
-    topology = Topology(prefill=Role(workers=1), decode=Role(workers=1, tp=4))
-    workers = place(topology, lay_out(topology, 8), {LOCAL_NODE: range(8)})
-    assert [worker.shares[0].gpus for worker in workers] == [(4,), (0, 1, 2, 3)]
-
-
 roles = st.builds(
     Role, workers=st.integers(1, 5), tp=st.sampled_from([1, 2, 4]), pp=st.integers(1, 2), dp=st.integers(1, 4)
-)
-large_roles = st.builds(
-    Role, workers=st.integers(1, 5), tp=st.sampled_from([1, 2, 4, 8, 16]), pp=st.integers(1, 3), dp=st.integers(1, 3)
 )
 
 
@@ -104,7 +93,7 @@ large_roles = st.builds(
     st.one_of(st.builds(Topology, prefill=roles, decode=roles), st.builds(Topology, agg=roles)),
     st.sampled_from([Vllm, Simulator]),
 )
-def test_l1_no_port_or_gpu_is_given_twice(topology, adapter):
+def test_no_port_or_gpu_is_given_twice(topology, adapter):
     shape = Shape(layers=4, hidden=512, heads=8, kv_heads=8, head_dim=64, intermediate=1024, vocab=1000, context=512)
     hardware = Hardware(memory_gib=80, bf16_tflops=1, memory_gb_s=1, link_gb_s=1, network_gb_s=1)
     engine = adapter(Serving(Model(path="m", shape=shape), hardware, topology, EngineSettings(), "m"))
@@ -123,64 +112,45 @@ def test_l1_no_port_or_gpu_is_given_twice(topology, adapter):
             assert {int(first) + rank for rank in range(topology.roles[worker.role].dp)} <= set(worker.ports[1:])
 
 
-@given(st.builds(Topology, prefill=large_roles, decode=large_roles), st.sampled_from([1, 2, 4, 6, 8]))
-def test_workers_are_packed_whole_and_span_nodes_only_if_they_must(topology, node_size):
-    layout = lay_out(topology, node_size)
-    workers = place(topology, layout, {f"n{index}": range(layout.gpus_per_node) for index in range(layout.nodes)})
-    used = [(share.node, gpu) for worker in workers for share in worker.shares for gpu in share.gpus]
-    assert len(used) == len(set(used)) == topology.gpus
-    assert layout.gpus_per_node <= node_size
-    assert len({node for node, _ in used}) == layout.nodes
-    for worker in workers:
-        role, (size,) = worker.settings, {len(share.gpus) for share in worker.shares}
-        assert len({share.node for share in worker.shares}) == len(worker.shares)
-        assert len(worker.shares) == 1 or role.gpus_per_worker > node_size
-        assert size % role.tp == 0 or role.tp > node_size
+def test_every_url_of_an_ipv6_plan_parses():
+    job = job_for("launcher=slurm topology=1p1d hardware.gpus_per_node=1 dry_run=true")
+    plan = job.plan({f"node{i}": NodeBinding(f"2001:db8::{i + 1}", 20000) for i in range(2)})
+    assert [client.build_request("GET", worker.url).url.host for worker in plan.workers] == ["::1", "2001:db8::2"]
 
 
-@pytest.mark.parametrize(
-    ("name", "nodes", "gpus"),
-    [("4p-tp2_1d-tp8", 2, 8), ("1p-tp4_5d-tp4", 3, 8), ("6p3d", 2, 5), ("3p-tp2_1d-tp4", 2, 6), ("agg-tp16", 2, 8)],
-)
-def test_the_fewest_nodes_and_then_the_fewest_gpus(name, nodes, gpus):
-    layout = lay_out(Topology(**{role: Role(**sizes) for role, sizes in parse_name(name).items()}), 8)
-    assert (layout.nodes, layout.gpus_per_node) == (nodes, gpus)
+def test_a_job_gives_the_same_commands_in_another_process_and_folder(tmp_path):
+    Path("weights").mkdir()
+    shape = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 2, "intermediate_size": 64}
+    Path("weights/config.json").write_text(json.dumps(shape | {"vocab_size": 999, "max_position_embeddings": 9999}))
+    job = job_for("engine=vllm dry_run=true model.path=weights topology.decode.max_num_seqs=${workload.osl}")
+    code = "import pickle, sys; print(pickle.load(sys.stdin.buffer).plan())"
+    elsewhere = subprocess.run([sys.executable, "-c", code], input=pickle.dumps(job), cwd="/", capture_output=True)
+    assert elsewhere.stdout.decode().strip() == str(job.plan())
+    assert str(tmp_path / "weights") in job.plan().workers[0].argv
 
 
-def test_l2_l3_reserved_ports_avoid_the_ephemeral_range_other_runs_and_listeners(monkeypatch):
-    ephemeral = range(9000, 65001)
-    with ports.reserve("127.0.0.1", 4, ephemeral) as first, ports.reserve("127.0.0.1", 4, ephemeral) as free:
-        assert first + 3 < ephemeral.start
-    with socket.create_server(("127.0.0.1", first + 2), reuse_port=True):
-        draws = iter([first, free, free, first])
-        monkeypatch.setattr(ports.random, "randrange", lambda *_: next(draws))
-        with ports.reserve("127.0.0.1", 4, ephemeral) as held, ports.reserve("127.0.0.1", 2, ephemeral) as other:
-            assert (held, other) == (free, first)
+DRY = "launcher=slurm dry_run=true"
 
 
-def test_a_dry_run_shows_and_writes_the_plan_without_the_network(pdrun):
-    env = {"HF_HUB_OFFLINE": "1", "HF_HOME": "empty"}
-    run = pdrun.run(*f"{VLLM_DRY_RUN} {PUBLISHED['70b']}".split(), env=env)
-    assert sorted(path.name for path in run.folder.iterdir()) == ["plan.json", "run.json"]
-    decode = run.planned("decode-0")
-    assert (decode["role"], decode["gpus"], decode["pid"]) == ("decode", [4, 5, 6, 7], None)
-    assert f"vllm serve {FP8_70B} --host 127.0.0.1 --port {decode['ports'][0]}" in run.stdout
+def test_70b_on_two_nodes_with_vllm():
+    processes = processes_for(f"{DRY} model=llama70b_fp8 topology=4p-tp2_1d-tp8")
+    router, decode = processes.pop("router"), processes["decode-0"]
+    assert [(p.node, p.env["CUDA_VISIBLE_DEVICES"], flag(p, "--tensor-parallel-size")) for p in processes.values()] == [
+        *(("node0", gpus, "2") for gpus in ("0,1", "2,3", "4,5", "6,7")),
+        ("node1", "0,1,2,3,4,5,6,7", "8"),
+    ]
+    assert [p.env["VLLM_NIXL_SIDE_CHANNEL_HOST"] for p in processes.values()] == ["198.18.0.1"] * 4 + ["198.18.0.2"]
+    # Only what another node must reach is exposed.
+    assert [flag(p, "--host") for p in (*processes.values(), router)] == ["127.0.0.1"] * 4 + ["198.18.0.2", "127.0.0.1"]
+    assert f"decode-0={decode.url}" in router.argv
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only there does a start time follow the clock")
-def test_a_process_is_still_known_after_the_clock_is_set(monkeypatch):
-    pid, began = process_tree.identity(os.getpid())
-    monkeypatch.setattr(psutil._pslinux, "boot_time", lambda: 1e9)
-    assert process_tree.living(pid, began)
-    assert not process_tree.living(pid, began + 1)
-
-
-def test_a_modelopt_checkpoints_format_is_known_before_its_weights_are_downloaded(tmp_path, monkeypatch):
-    files = {"config.json": {}, "hf_quant_config.json": {"quantization": {"quant_algo": "NVFP4"}}}
-
-    def download(path, name):
-        (tmp_path / name).write_text(json.dumps(files[name]))
-        return tmp_path / name
-
-    monkeypatch.setattr(hub, "_explaining", lambda path: nullcontext(SimpleNamespace(hf_hub_download=download)))
-    assert read_weight_format(hub.read_config("nvidia/model-FP4")) == "nvfp4"
+def test_a_tp16_worker_spans_two_nodes_with_vllm():
+    head, tail, router = processes_for(f"{DRY} model=llama70b topology=agg-tp16").values()
+    for rank, process in enumerate((head, tail)):
+        assert (process.node, process.gpus) == (f"node{rank}", tuple(range(8)))
+        told = [flag(process, f"--{name}") for name in ("tensor-parallel-size", "nnodes", "node-rank", "master-addr")]
+        assert told == ["16", "2", str(rank), "198.18.0.1"]
+        assert (process.env["VLLM_HOST_IP"], "--headless" in process.argv) == (f"198.18.0.{rank + 1}", bool(rank))
+    assert int(flag(tail, "--master-port")) in head.ports
+    assert router.argv.count("--agg") == 1

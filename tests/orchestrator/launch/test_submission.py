@@ -1,0 +1,78 @@
+"""Following a Slurm job, with stand-ins for Slurm's commands."""
+
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from orchestrator.agent.watch import PUBLISH_S, Watch
+from orchestrator.job.channel import Channel
+from orchestrator.job.launcher import Handle
+from orchestrator.launch import finalize
+from orchestrator.launch.submission import Submission
+from orchestrator.node.errors import Stopped
+from orchestrator.slurm.commands import job_state
+from sweeps.store.run_folder import RunFolder
+
+
+@pytest.fixture
+def submission(tmp_path):
+    """Of a server, which has no report to draw."""
+    root, channel = (
+        RunFolder.create("run", "", {"status": "running", "serve": True}),
+        Channel(tmp_path / "run/.job/only"),
+    )
+    channel.path.mkdir(parents=True)
+    return Submission(root, channel, Handle(["."], None, slurm_job="7", script="/ours.sbatch"))
+
+
+def test_a_job_that_leaves_the_queue_with_no_result_has_failed(slurm_says, submission):
+    slurm_says("squeue", "slurm_load_jobs error: Socket timed out on send/recv operation", status=1)
+    assert submission.is_alive(), "a controller that does not answer says nothing of the job"
+    slurm_says("squeue", "slurm_load_jobs error: Invalid job id specified", status=1)
+    submission = Submission(submission.root, submission.channel, submission.handle)
+    assert not submission.is_alive()
+    finalize.finalize(submission)
+    assert "never started (Slurm job 7 has left the queue)" in submission.root.info()["error"]
+
+
+def test_another_job_with_the_same_id_is_not_ours(slurm_says, submission):
+    slurm_says("squeue", "RUNNING|2026-01-01T00:00:00|1-02:03:04|0|N/A|None|/theirs.sbatch\n")
+    assert job_state("7").seconds_left == 93784
+    assert not submission.is_alive()
+
+
+def test_results_that_show_late_and_empty_at_first_are_waited_for(slurm_says, submission):
+    slurm_says("squeue", "COMPLETED|2026-01-01T00:00:00|1:00|0|N/A|None|/ours.sbatch\n")
+    root, ended = submission.root, submission.channel.path / "ended.json"
+    final = root.info_file.read_text().replace("running", "done")
+    steps = [
+        (0.2, ended.touch),
+        (0.4, lambda: submission.channel.write("ended", {"run.json": len(final)})),
+        (0.6, lambda: root.info_file.write_text("")),
+        (0.8, lambda: root.info_file.write_text(final)),
+    ]
+    for delay_s, step in steps:
+        threading.Timer(delay_s, step).start()
+    assert not submission.is_alive()
+    finalize.finalize(submission)
+    assert (root.info()["status"], submission.channel.path.parent.exists()) == ("done", False)
+
+
+def test_a_job_that_says_it_has_ended_is_believed_where_slurm_cannot_be_asked(slurm_says, submission):
+    slurm_says("squeue", "Unable to contact slurm controller", status=1)
+    submission.channel.write("ended", {})
+    assert not submission.is_alive()
+
+
+def test_the_load_generator_does_not_wait_for_a_slow_file_system(submission, monkeypatch):
+    answer, written = threading.Event(), []
+    monkeypatch.setattr(Channel, "write", lambda *_: written.append(answer.wait(5)))
+    watch = Watch(submission.channel, SimpleNamespace(stop=None))
+    watch.sleep(PUBLISH_S)
+    assert not written
+    submission.channel.request_stop()
+    answer.set()
+    with pytest.raises(Stopped):
+        watch.sleep(5)
+    assert written == [True]
