@@ -108,7 +108,7 @@ class Cluster:
                 missing = sorted(set(inside.hostnames()) - {inside.node_name(), *(n.facts.name for n in self._remote)})
                 raise NodeLost(
                     f"The node agent on {', '.join(missing)} did not join.\n"
-                    f"  Fix: every node must see {batch.root.path} and pdrun's environment."
+                    f"  Fix: put {batch.root.path} and pdrun's Python environment on a disk that every node mounts."
                 )
             self._watch.check()
 

@@ -25,7 +25,13 @@ def request_headers(workload: Workload, key_variable: str | None) -> tuple[dict[
     secret = {name.lower(): os.environ[variable].strip() for name, variable in workload.header_env.items()}
     key = os.environ.get(key_variable or "", "").strip()
     if key and not is_header_value(key):
-        raise BadInput(Problem(key_variable or "", "the key is not one line of ASCII.", "export it again."))
+        raise BadInput(
+            Problem(
+                key_variable or "",
+                "the key is not one line of ASCII.",
+                "export it again, with no line break or accented letter.",
+            )
+        )
     plain = {name.lower(): value for name, value in workload.headers.items()}
     bearer = {"authorization": f"Bearer {key}"} if key else {}
     # A server may quote "Token abc" whole, or the part after the scheme.

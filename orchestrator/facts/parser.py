@@ -70,7 +70,9 @@ def parser_problems(parser: str, install: Install, processes: Sequence[Process])
         if complaint:
             key = "engine.router_args" if process.role == "router" else f"topology.{process.role}.args"
             cause = f"the engine's parser refuses the {process.role} command: {complaint[:400]}"
-            yield Problem(key, cause, "correct that flag (dry_run=true shows the commands), or change the version.")
+            yield Problem(
+                key, cause, "correct that flag (dry_run=true shows the commands), or install a version that has it."
+            )
     if not any(found):
         with contextlib.suppress(OSError):
             accepted.parent.mkdir(parents=True, exist_ok=True)

@@ -97,7 +97,7 @@ def _fate(submission: Submission) -> dict[str, str]:
     lines = [line for path in (*submission.channel.path.glob("*_log.err"), log) for line in tail(path)]
     error = diagnose(f"The node agent {what}{how}.", lines, log)
     if job_id and not log.exists():
-        error += "\n  Fix: the job wrote nothing there; set out to a folder that the compute nodes share."
+        error += "\n  Fix: the job wrote no log, so give out= a folder that the compute nodes share."
     return {"status": Status.FAILED, "error": error}
 
 

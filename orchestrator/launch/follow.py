@@ -58,6 +58,8 @@ def submit_and_follow(
     submissions = _submit(batches_of(root, runs, source), interrupts)
     if runs[0].job.config.launcher.detach and not interrupts.received:
         return False
+    if not runs[0].job.serve:
+        import reports.comparison  # noqa: F401  (slow, and the terminal has nothing to do while the agent starts)
     return _follow(submissions, interrupts)
 
 

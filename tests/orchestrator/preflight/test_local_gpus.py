@@ -1,5 +1,7 @@
+import json
 import socket
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -61,3 +63,22 @@ def test_a_run_never_steps_outside_its_devices(machine, monkeypatch, inherited, 
     machine.set_gpus(4)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", inherited)
     assert words in str(refusal_for(line, machine.engine(vllm="0.33.0", nixl="1.5")))
+
+
+@pytest.mark.parametrize(
+    ("matches", "name", "tflops"),
+    [
+        ("NVIDIA H100 80GB HBM3", "mine", 700),
+        (None, "NVIDIA H100 80GB HBM3", 700),
+        ("L40S", "NVIDIA H100 80GB HBM3", None),
+    ],
+)
+def test_a_calibrated_profile_keeps_its_rates_unless_it_is_of_another_gpu(machine, matches, name, tflops):
+    machine.set_gpus(2)
+    Path("conf/hardware").mkdir(parents=True)
+    profile = {"name": "mine", "matches": matches, "bf16_tflops": 700, "calibration": {"constants": {"step_s": 0.001}}}
+    Path("conf/hardware/mine.yaml").write_text(json.dumps(profile))
+    engine = machine.engine(vllm="0.33.0", nixl="1.5")
+    hardware = job_for("hardware=mine engine.check_arguments=false", engine).config.hardware
+    assert (hardware.name, hardware.bf16_tflops, bool(hardware.calibration.constants)) == (name, tflops, bool(tflops))
+    assert job_for("dry_run=true").config.hardware.name == "h100"
