@@ -6,9 +6,9 @@ import pytest
 
 from engines.problems import BadInput
 from orchestrator.facts import hub
-from tests.rigs.adapters import Stack
 from tests.rigs.command import ROOT
-from tests.rigs.grids import ROOMY, across_nodes
+from tests.rigs.engines.adapters import Stack
+from tests.rigs.engines.grids import ROOMY, across_nodes
 from tests.rigs.planning import flag, job_for, processes_for, refusal_for
 
 DYNAMO = f"engine=dynamo {ROOMY}"

@@ -16,8 +16,8 @@ from engines.model import Model
 from engines.problems import BadInput
 from engines.sim.cost_constants import stack_of as predicted_stack
 from engines.topology import Role
-from tests.rigs.adapters import Stack
 from tests.rigs.command import ROOT
+from tests.rigs.engines.adapters import Stack
 from tests.rigs.fake_gpus import script
 from tests.rigs.planning import flag, processes_for, refusal_for
 

@@ -11,10 +11,10 @@ from engines.fastdeploy.flags import PORT_FLAGS
 from engines.fastdeploy.rules import MANAGED_FLAGS
 from engines.process import Share, Worker
 from orchestrator.node.shared_memory import Leftovers
-from tests.rigs.adapters import Stack
-from tests.rigs.engine_grids import commands
+from tests.rigs.engines.adapters import Stack
+from tests.rigs.engines.engine_grids import commands
+from tests.rigs.engines.recorded_parser import RecordedParser
 from tests.rigs.planning import flag
-from tests.rigs.recorded_parser import RecordedParser
 
 
 def test_the_recorded_parser_accepts_the_grid_and_each_list_of_ports_has_its_length():

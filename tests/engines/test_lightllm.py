@@ -11,10 +11,10 @@ from engines.lightllm.rules import MANAGED_FLAGS
 from engines.process import Front
 from engines.proxy.routing import PIN_HEADER
 from orchestrator.node.logs import count_in_log, find_symptom
-from tests.rigs.adapters import Stack
-from tests.rigs.engine_grids import commands
+from tests.rigs.engines.adapters import Stack
+from tests.rigs.engines.engine_grids import commands
+from tests.rigs.engines.recorded_parser import RecordedParser
 from tests.rigs.planning import flag
-from tests.rigs.recorded_parser import RecordedParser
 
 
 def installed(version="1.2.0", programs=("hypercorn",), **others):

@@ -12,9 +12,9 @@ from orchestrator.agent.scrape import parse_metrics, read_counters
 from orchestrator.job.placement import lay_out, place
 from orchestrator.job.plan import make_plan
 from orchestrator.node.logs import find_symptom
-from tests.rigs.grids import across_nodes
+from tests.rigs.engines.grids import across_nodes
+from tests.rigs.engines.sglang import CAPTURES, DRY_RUN, EXPERTS
 from tests.rigs.planning import flag, job_for, processes_for, refusal_for
-from tests.rigs.sglang import CAPTURES, DRY_RUN, EXPERTS
 
 
 def installed(line, **versions):

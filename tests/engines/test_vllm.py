@@ -6,8 +6,8 @@ import pytest
 
 from engines.proxy.launch import WARM_UP
 from engines.vllm.rules import SHARED_ARGS
-from tests.rigs.adapters import Stack
-from tests.rigs.grids import ROOMY, across_nodes
+from tests.rigs.engines.adapters import Stack
+from tests.rigs.engines.grids import ROOMY, across_nodes
 from tests.rigs.planning import flag, job_for, processes_for, refusal_for
 
 VLLM = f"engine=vllm {ROOMY}"

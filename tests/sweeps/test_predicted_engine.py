@@ -12,7 +12,7 @@ from sweeps.prediction.point import predict_point
 from sweeps.prediction.sweep import band_of
 from sweeps.settings import Level, Load, Workload
 from sweeps.traffic.material import Material
-from tests.rigs.adapters import Stack
+from tests.rigs.engines.adapters import Stack
 
 
 class Undeclared(Vllm):

@@ -2,7 +2,7 @@
 
 import itertools
 
-from tests.rigs.adapters import Stack
+from tests.rigs.engines.adapters import Stack
 
 DENSE = ("agg", "3agg-tp2", "1p1d", "2p1d", "2p-tp2_2d-tp2", "2p-tp4_3d")
 EXPERTS = ("1agg-dp8-ep8", "1p-tp8_1d-dp16-ep16", "1p-tp8-dp2-ep16_2d-tp8-dp2-ep16")

@@ -2,7 +2,7 @@
 
 To record them again, with the interpreter of an install (for LightLLM, any, with a checkout in PYTHONPATH):
 
-    python -m tests.rigs.recorded_parser lightllm|fastdeploy PYTHON VERSION
+    python -m tests.rigs.engines.recorded_parser lightllm|fastdeploy PYTHON VERSION
 """
 
 import argparse
@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-RECORDS = Path(__file__).parents[1] / "data/flags"
+RECORDS = Path(__file__).parents[2] / "data/flags"
 TYPES = {"int": int, "float": float, "loads": json.loads}
 _LIST_FLAGS = """
 import json
