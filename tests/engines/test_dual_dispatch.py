@@ -86,7 +86,7 @@ def test_both_roles_get_the_request_at_once_with_the_same_rooms(serve, path, pro
 
 
 @pytest.mark.parametrize("headers", [{}, {"connection": "close"}], ids=["relayed", "reframed"])
-def test_m16_prefills_error_is_the_answer_while_decode_waits(serve, headers):
+def test_prefills_error_is_the_answer_while_decode_waits(serve, headers):
     waiting, over = threading.Event(), threading.Event()
 
     def wait_for_kv(body):
@@ -104,7 +104,7 @@ def test_m16_prefills_error_is_the_answer_while_decode_waits(serve, headers):
     assert (reply.status_code, reply.json()) == (500, {"error": "no KV"})
 
 
-def test_m5_decodes_error_and_a_cut_stream_are_not_made_successes(serve):
+def test_decodes_error_and_a_cut_stream_are_not_made_successes(serve):
     replies = [(400, {"error": "too long"}), [TOKEN, None]]
     with scripted(serve, lambda body: (200, {}), lambda body: replies.pop(0)) as (front, _, _):
         assert complete(front, "a").json() == {"error": "too long"}
@@ -142,13 +142,13 @@ def test_simulated_workers_move_the_kv_and_say_what_an_aggregated_one_says(serve
     assert "without bootstrap room" in client.post(f"{decode}/generate", json=body).text
 
 
-def test_s1_a_wrong_bootstrap_port_fails_the_request_and_is_counted(serve):
+def test_a_wrong_bootstrap_port_fails_the_request_and_is_counted(serve):
     front, _, decode = simulated(serve, reachable=False)
     assert complete(front, "a b").status_code == 500
     assert metric(decode, "nixl_num_failed_transfers_total") == 1
 
 
-def test_s7_a_client_that_leaves_during_prefill_frees_both_roles(serve):
+def test_a_client_that_leaves_during_prefill_frees_both_roles(serve):
     front, prefill, decode = simulated(serve)
     connection = httpx.Client(trust_env=False, timeout=httpx.Timeout(20, read=0.01))
     with connection, pytest.raises(httpx.ReadTimeout):

@@ -23,7 +23,7 @@ def test_one_node_needs_no_service():
 
 
 @pytest.mark.parametrize("backend", ["vllm", "sglang", "mocker"])
-def test_l4_across_nodes_every_process_is_told_addresses_that_it_can_reach(backend):
+def test_across_nodes_every_process_is_told_addresses_that_it_can_reach(backend):
     processes, hosts = across_nodes(f"engine=dynamo engine.backend={backend} engine.nats=true topology=1p-tp8_1d-tp16")
     etcd, nats = processes.pop("etcd"), processes.pop("nats")
     assert flag(etcd, "--advertise-client-urls") == f"http://{hosts['n0']}:{etcd.ports[0]}"
@@ -92,12 +92,12 @@ def test_a_vllm_that_dynamo_cannot_import_is_refused(machine):
 
 
 @pytest.mark.parametrize(("topology", "ready"), [("2p1d", True), ("3p1d", False)])
-def test_l9_the_frontend_is_ready_when_it_counts_every_worker(topology, ready):
+def test_the_frontend_is_ready_when_it_counts_every_worker(topology, ready):
     job = job_for(f"{DYNAMO} topology={topology}")
     assert job.engine.is_ready(job.plan().router, (CAPTURES / "ready-2p1d.json").read_text()) == ready
 
 
-def test_s2_decode_is_never_allowed_to_serve_alone():
+def test_decode_is_never_allowed_to_serve_alone():
     assert "--no-router-conditional-disagg" in processes_for(DYNAMO)["router"].argv
 
 
@@ -124,6 +124,6 @@ def test_mooncakes_bootstrap_server_is_advertised_at_prefills_address():
     assert processes["prefill-0"].env["VLLM_DP_MASTER_IP"] == hosts[processes["prefill-0"].node]
 
 
-def test_l11_what_sglang_leaves_in_shared_memory_is_removed_under_dynamo_too():
+def test_what_sglang_leaves_in_shared_memory_is_removed_under_dynamo_too():
     under, alone = Stack("dynamo", settings={"engine.backend": "sglang"}), Stack("sglang")
     assert under.processes()["decode-0"].shm_patterns == alone.processes()["decode-0"].shm_patterns != ()

@@ -56,7 +56,7 @@ def topologies(draw):
 @given(
     topologies(), st.sampled_from((4, 8, 8, 72)), st.integers(10000, 25000), st.lists(st.integers(0, 150), min_size=1)
 )
-def test_l1_nothing_is_used_twice_on_a_node(engine, variant, topology, node_size, first_port, shifts):
+def test_nothing_is_used_twice_on_a_node(engine, variant, topology, node_size, first_port, shifts):
     roomy = {"hardware.memory_gib": 4096}
     stack = stack_of(engine, variant, topology, roomy, model="deepseek_r1", node_size=node_size)
     assume(not stack.problems())
@@ -143,7 +143,7 @@ def test_a_setting_changes_the_plan_or_is_refused(engine, variant, topology):
 
 
 @pytest.mark.parametrize(("engine", "variant"), [stack for stack in EVERY_STACK if stack[0] != "sim"])
-def test_m13_the_report_and_the_predictor_agree_on_who_sends_the_first_token(engine, variant):
+def test_the_report_and_the_predictor_agree_on_who_sends_the_first_token(engine, variant):
     stack = stack_of(engine, variant, "1p1d")
     hand_over = predicted_stack(stack.adapter.serving)
     assert (stack.adapter.first_token_from == "prefill") == (hand_over.first_token == "prefill")

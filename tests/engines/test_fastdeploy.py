@@ -32,7 +32,7 @@ def test_the_recorded_parser_accepts_the_grid_and_each_list_of_ports_has_its_len
 
 
 @pytest.mark.parametrize(("prefill", "decode", "allowed"), [(2, 2, True), (4, 1, True), (4, 2, False), (1, 2, False)])
-def test_l7_tp_is_equal_or_decodes_is_1(prefill, decode, allowed):
+def test_tp_is_equal_or_decodes_is_1(prefill, decode, allowed):
     refusal = Stack("fastdeploy", f"1p-tp{prefill}_1d-tp{decode}").refusal()
     assert not refusal if allowed else f"prefill has tp={prefill} and decode tp={decode}" in refusal
     assert allowed or "Fix: set it to" in refusal
@@ -46,13 +46,13 @@ def test_rdma_is_set_up_only_where_the_router_would_ask_for_it(topology, protoco
     assert bool(Stack("fastdeploy", topology, {"engine.transfer": "ipc"}).refusal()) == ("rdma" in protocol)
 
 
-def test_l7_ipc_needs_equal_tp():
+def test_ipc_needs_equal_tp():
     refusal = Stack("fastdeploy", "1p-tp2_1d", {"engine.transfer": "ipc"}).refusal()
     assert all(part in refusal for part in ("prefill has tp=2 and decode tp=1", "Fix: make them equal, or use rdma"))
 
 
 @given(st.permutations(range(8)), st.integers(1, 7), st.lists(st.integers(1024, 65000), min_size=2, max_size=2))
-def test_l1_two_runs_on_one_host_share_no_queue_key(gpus, cut, first_ports):
+def test_two_runs_on_one_host_share_no_queue_key(gpus, cut, first_ports):
     """The keys are worked out here from the command lines, as FastDeploy does."""
     keys = []
     for own, first_port in zip((gpus[:cut], gpus[cut:]), first_ports, strict=True):
@@ -73,7 +73,7 @@ def test_ports_a_multiple_of_8192_apart_do_not_collide():
     assert not set(first.ipc_keys) & set(second.ipc_keys)
 
 
-def test_l9_the_router_is_ready_when_it_counts_every_dp_rank():
+def test_the_router_is_ready_when_it_counts_every_dp_rank():
     stack = Stack("fastdeploy", "2p-tp8_1d-dp16-ep16", model="deepseek_r1")
     plan = stack.plan()
     counts = ({"mixed": 0, "prefill": 2, "decode": decode} for decode in (1, 15, 16))
@@ -87,19 +87,19 @@ def test_l9_the_router_is_ready_when_it_counts_every_dp_rank():
     assert 32 * (31 / 32) ** len(stack.adapter.probe_routes(stack.workers)) < 0.01
 
 
-def test_l4_workers_listen_where_they_advertise():
+def test_workers_listen_where_they_advertise():
     debian = {"named_address": "127.0.1.1"}
     assert flag(Stack("fastdeploy").processes(node0=debian)["decode-0"], "--host") == "127.0.1.1"
     refusal = Stack("fastdeploy", "5p5d").refusal(node1=debian)
     assert all(part in refusal for part in ("node1", "127.0.1.1", "map the name to 198.18.0.2"))
 
 
-def test_l8_only_the_first_eight_gpus_of_a_node_can_be_used():
+def test_only_the_first_eight_gpus_of_a_node_can_be_used():
     assert "GPU 8 of node0" in Stack("fastdeploy", "5p5d", node_size=16).refusal()
     assert "assumes 8" in Stack("fastdeploy", "1agg-dp8-ep8", model="deepseek_r1", node_size=4).refusal()
 
 
-def test_l11_its_files_are_removed_and_another_instances_are_not(tmp_path):
+def test_its_files_are_removed_and_another_instances_are_not(tmp_path):
     process, leftovers = Stack("fastdeploy").processes()["decode-0"], Leftovers(tmp_path)
     leftovers.note([], process.shm_patterns)
 
@@ -167,7 +167,7 @@ def test_a_wrong_install_is_named(versions, part):
     assert part in Stack("fastdeploy", install=Install("python", versions=versions)).refusal()
 
 
-def test_l6_what_workers_report_is_compared():
+def test_what_workers_report_is_compared():
     report = {"cache_config": {"block_size": 64, "cache_dtype": "uint8"}, "model_config": {"max_model_len": 99}}
     agreed = Stack("fastdeploy").adapter.must_agree(json.dumps(report))
     assert agreed == {"block_size": "64", "model.kv_dtype": "uint8", "model.max_len": "99"}

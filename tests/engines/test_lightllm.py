@@ -59,13 +59,13 @@ def test_release_1_1_gets_its_own_flags_and_waits_for_the_master():
 @pytest.mark.parametrize(
     ("version", "refused"), [("1.1.0", True), ("1.2.0", False), ("1.3", False), ("unknown", False)]
 )
-def test_l7_unequal_tp_is_refused_before_1_2(version, refused):
+def test_unequal_tp_is_refused_before_1_2(version, refused):
     refusal = Stack("lightllm", "1p-tp2_1d-tp4", install=installed(version)).refusal()
     assert bool(refusal) == refused
     assert not refused or all(part in refusal for part in ("tp=2", "tp=4", "1.1.0", "Fix: make them equal"))
 
 
-def test_l9_workers_have_an_address_that_lightllm_accepts_and_the_master_counts_them():
+def test_workers_have_an_address_that_lightllm_accepts_and_the_master_counts_them():
     processes = Stack("lightllm", "2p3d").processes()
     master = processes.pop("router")
     assert (flag(master, "--pd_master_mode"), master.health_path) == ("2p3d", "/readiness")
@@ -77,7 +77,7 @@ def test_l9_workers_have_an_address_that_lightllm_accepts_and_the_master_counts_
 
 
 @pytest.mark.parametrize(("front", "listens"), [("127.0.0.1", "198.18.0.1"), ("0.0.0.0", "0.0.0.0")])
-def test_l4_workers_on_other_nodes_reach_the_master(front, listens):
+def test_workers_on_other_nodes_reach_the_master(front, listens):
     processes = Stack("lightllm", "1p-tp8_1d-tp8").processes(front=Front(front, 8000))
     assert flag(processes["router"], "--host") == listens
     assert [flag(processes["decode-0"], name) for name in ("--host", "--pd_master_ip", "--pd_master_port")] == [
@@ -87,7 +87,7 @@ def test_l4_workers_on_other_nodes_reach_the_master(front, listens):
     ]
 
 
-def test_l4_a_name_that_resolves_to_loopback_is_refused_for_nccl_across_nodes():
+def test_a_name_that_resolves_to_loopback_is_refused_for_nccl_across_nodes():
     debian = {"named_address": "127.0.1.1"}
     refusal = Stack("lightllm", "1p-tp8_1d-tp8").refusal(node1=debian)
     assert all(part in refusal for part in ("node1", "127.0.1.1", "engine.transfer=nixl"))
@@ -100,7 +100,7 @@ def test_aggregated_workers_are_not_sent_to_a_router_that_does_not_exist():
     assert problem.fix == "use least_loaded or round_robin."
 
 
-def test_l5_ipv6_is_refused():
+def test_ipv6_is_refused():
     assert "2001:db8::1, and LightLLM" in Stack("lightllm").refusal(node0={"host": "2001:db8::1"})
 
 
@@ -207,12 +207,12 @@ def test_what_an_install_lacks_is_named(install, settings, part):
     assert part in Stack("lightllm", settings=settings, install=install).refusal()
 
 
-def test_l6_what_workers_report_is_compared():
+def test_what_workers_report_is_compared():
     agreed = Stack("lightllm").adapter.must_agree(json.dumps({"data_type": "bf16", "pd_kv_page_size": 512, "port": 1}))
     assert agreed == {"model.dtype": "bf16", "args.pd_kv_page_size": "512"}
 
 
-def test_s1_the_pages_in_decodes_log_are_counted(tmp_path):
+def test_the_pages_in_decodes_log_are_counted(tmp_path):
     page = (
         "INFO trans task ret {}:PDChunckedTransTaskRet(request_id=8, start_kv_index={}, end_kv_index={}, has_error=x)"
     )

@@ -68,7 +68,7 @@ def test_the_memory_fraction_leaves_out_the_activations_and_replicas_choose_thei
     assert not {"--nccl-port", "--dist-init-addr"} & set(worker.argv)
 
 
-def test_l1_l4_spanning_workers_meet_at_their_first_node_and_derived_ports_are_reserved():
+def test_spanning_workers_meet_at_their_first_node_and_derived_ports_are_reserved():
     processes = across_nodes("engine=sglang model=deepseek_r1 topology=1p-tp8-pp2_1d-tp2-dp8")[0].values()
     workers = [process for process in processes if process.role != "router"]
     assert [process.name for process in workers] == ["prefill-0", "prefill-0.1", "decode-0", "decode-0.1"]
@@ -84,7 +84,7 @@ def test_l1_l4_spanning_workers_meet_at_their_first_node_and_derived_ports_are_r
     assert len(taken) == len(set(taken))
 
 
-def test_l5_ipv6_addresses_have_brackets():
+def test_ipv6_addresses_have_brackets():
     worker = only_worker(job_for(f"{DRY_RUN} {EXPERTS} topology=agg-tp4-dp2").engine, "2001:db8::1")
     assert flag(worker, "--dist-init-addr").startswith("[2001:db8::1]:")
     assert worker.url.startswith("http://[::1]:")
@@ -101,7 +101,7 @@ def test_l5_ipv6_addresses_have_brackets():
         ("topology.prefill.args.revision=v1 topology.decode.args.revision=v2", ("v1", "v2", "same one")),
     ],
 )
-def test_l6_l7_rules_between_the_roles_name_both_values_and_can_be_overridden(line, words):
+def test_rules_between_the_roles_name_both_values_and_can_be_overridden(line, words):
     (problem,) = refusal_for(f"{DRY_RUN} {line}").problems
     assert all(word in str(problem) for word in words)
     assert problem.cause in " ".join(job_for(f"{DRY_RUN} {line} engine.ignore_role_rules=true").warnings)
@@ -153,7 +153,7 @@ def test_missing_packages_are_named():
     assert "SGLang is not installed" in next(installed("").problems()).cause
 
 
-def test_l9_the_native_router_is_ready_only_with_every_worker_healthy():
+def test_the_native_router_is_ready_only_with_every_worker_healthy():
     job = job_for(f"{DRY_RUN} topology=2p1d engine.router=native")
     replies = [
         json.dumps({"workers": [{"is_healthy": bool(up)} for up in ups]}) for ups in ([1, 1], [1, 0, 1], [1] * 3)
@@ -162,7 +162,7 @@ def test_l9_the_native_router_is_ready_only_with_every_worker_healthy():
     assert len(list(job.engine.probe_routes(job.workers))) == 2
 
 
-def test_l6_a_page_size_that_the_engine_overrode_shows_in_its_report():
+def test_a_page_size_that_the_engine_overrode_shows_in_its_report():
     engine, report = job_for(DRY_RUN).engine, json.loads((CAPTURES / "server-info.json").read_text())
     own, other = (engine.must_agree(json.dumps(report | change)) for change in ({}, {"page_size": 64}))
     assert dict(other.items() - own.items()) == {"block_size": "64"}

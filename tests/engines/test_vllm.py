@@ -85,7 +85,7 @@ def test_cpu_workers_on_several_nodes_use_the_nodes_interface():
         ),
     ],
 )
-def test_l7_each_rule_between_the_roles_names_both_values_and_the_fix(line, key, words):
+def test_each_rule_between_the_roles_names_both_values_and_the_fix(line, key, words):
     (problem,) = refusal_for(f"{VLLM} {line}").problems
     assert (problem.key, [word for word in words if word not in str(problem)]) == (key, [])
 
@@ -104,12 +104,12 @@ def test_l7_each_rule_between_the_roles_names_both_values_and_the_fix(line, key,
         ({"spec-model": "a"}, {"spec-method": "eagle", "spec-model": "a"}, None),
     ],
 )
-def test_l7_a_drafter_that_keeps_kv_is_on_both_roles(prefill, decode, words):
+def test_a_drafter_that_keeps_kv_is_on_both_roles(prefill, decode, words):
     refusal = Stack("vllm", settings={"prefill.args": prefill, "decode.args": decode}).refusal()
     assert words in refusal and "Fix: give both roles" in refusal if words else not refusal
 
 
-def test_l7_on_a_cpu_the_blocks_must_be_equal_and_not_only_divide():
+def test_on_a_cpu_the_blocks_must_be_equal_and_not_only_divide():
     sizes = "topology.prefill.block_size=64 topology.decode.block_size=128"
     assert not job_for(f"{VLLM} {sizes}").warnings
     refusal = str(refusal_for(f"engine=vllm hardware=cpu model=tiny dry_run=true {sizes}"))
@@ -117,13 +117,13 @@ def test_l7_on_a_cpu_the_blocks_must_be_equal_and_not_only_divide():
 
 
 @pytest.mark.parametrize("name", ["dtype", *SHARED_ARGS])
-def test_l6_each_flag_that_shapes_the_kv_must_be_equal(name):
+def test_each_flag_that_shapes_the_kv_must_be_equal(name):
     stack = Stack("vllm", settings={"prefill.args": {name: "a"}, "decode.args": {name: "b"}})
     (problem,) = stack.adapter.role_problems()
     assert (f"prefill has {name} a and decode b" in problem.cause, "both" in problem.fix) == (True, True)
 
 
-def test_l7_the_rules_can_be_overridden():
+def test_the_rules_can_be_overridden():
     assert "pp=2" in job_for(f"{VLLM} topology=1p-pp2_1d engine.ignore_role_rules=true").warnings[-1]
 
 
@@ -134,18 +134,18 @@ def test_l7_the_rules_can_be_overridden():
         ("max-model-len=999 model.max_len=2000", "prefill has max-model-len 2000 and decode 999"),
     ],
 )
-def test_l6_a_setting_passed_to_one_role_alone_is_refused_with_both_values(passed, words):
+def test_a_setting_passed_to_one_role_alone_is_refused_with_both_values(passed, words):
     assert words in str(refusal_for(f"{VLLM} topology.decode.args.{passed}"))
 
 
-def test_l6_what_running_workers_report_is_read_from_their_metrics():
+def test_what_running_workers_report_is_read_from_their_metrics():
     metrics = 'vllm:cache_config_info{block_size="64",cache_dtype="fp8",mamba_block_size="None"} 1.0\n'
     assert job_for(VLLM).engine.must_agree(metrics) == {"model.kv_dtype": "fp8", "block_size": "64"}
     assert job_for(f"{VLLM} topology.decode.block_size=64").engine.must_agree(metrics) == {"model.kv_dtype": "fp8"}
 
 
 @pytest.mark.parametrize("version", ["0.34.0", "0.35.0"])
-def test_l7_the_installed_version_decides_whether_prefill_may_be_a_pipeline(machine, version):
+def test_the_installed_version_decides_whether_prefill_may_be_a_pipeline(machine, version):
     machine.set_gpus(4)
     line = ("topology=1p-pp2_1d engine.check_arguments=false", machine.engine(vllm=version, nixl="1.5"))
     if version == "0.35.0":
@@ -193,7 +193,7 @@ def test_the_native_router_starts_last_and_every_pair_is_warmed_up_beside_it():
     assert len({str(route) for route in job.engine.probe_routes(job.workers)}) == 4
 
 
-def test_l9_the_native_router_is_ready_when_it_counts_every_worker():
+def test_the_native_router_is_ready_when_it_counts_every_worker():
     def readiness(topology, replies):
         job = job_for(f"{NATIVE} topology={topology}")
         return [job.engine.is_ready(job.plan().router, json.dumps(reply)) for reply in replies]

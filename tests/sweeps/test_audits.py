@@ -94,18 +94,18 @@ def test_each_kind_of_proof_of_a_transfer(prefill, decode, outcome, words):
     assert (audit.outcome, words in audit.detail) == (outcome, True), audit
 
 
-def test_s8_a_link_at_the_pace_of_tcp_is_flagged(monkeypatch):
+def test_a_link_at_the_pace_of_tcp_is_flagged(monkeypatch):
     monkeypatch.setattr("sweeps.audits.evidence.Evidence.duration_s", 60)
     half_a_gb_s = {"decode-0": LINK | {"transfer_s": 16}}
     assert "transfer_link:warning" in flags(half_a_gb_s)
     assert "transfer_link" not in flags(half_a_gb_s, on_cpu=True)
 
 
-def test_s7_kv_that_is_never_freed_spoils_the_point():
+def test_kv_that_is_never_freed_spoils_the_point():
     assert flags(kv_usage=0.3) == "kv_freed:failed"
 
 
-def test_s7_kv_that_is_freed_late_is_waited_for():
+def test_kv_that_is_freed_late_is_waited_for():
     gauge = itertools.chain([0.3] * 3, itertools.repeat(0))
     with scripted_server() as server:
         assert failed(sweep(server, observer=Quiet(lambda: Snapshot(kv_usage={"w": next(gauge)})))[0][0]) == []
@@ -120,7 +120,7 @@ def test_workers_that_share_a_device():
 
 
 @pytest.mark.parametrize("claimed", [99, 200])
-def test_s6_usages_cached_tokens_are_never_believed(claimed):
+def test_usages_cached_tokens_are_never_believed(claimed):
     counts = {"prompt_tokens": 100, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": claimed}}
 
     def reply(body):
@@ -131,7 +131,7 @@ def test_s6_usages_cached_tokens_are_never_believed(claimed):
         assert "cache_hits:unknown" in sweep(server)[0][0].figures["flags"]
 
 
-def test_s5_a_refused_flush_is_retried_and_then_flagged():
+def test_a_refused_flush_is_retried_and_then_flagged():
     refusals = itertools.chain([["decode-0"], []], itertools.repeat(["decode-0"]))
     with scripted_server() as server:
         results = sweep(server, observer=Quiet(flush_caches=refusals.__next__), concurrency=[1, 1])
@@ -139,13 +139,13 @@ def test_s5_a_refused_flush_is_retried_and_then_flagged():
 
 
 @pytest.mark.parametrize(("counts", "flag"), [([usage(100, 2)], "lengths:failed"), ([], "lengths:unknown")])
-def test_s10_a_short_output_is_never_credited_in_full(counts, flag):
+def test_a_short_output_is_never_credited_in_full(counts, flag):
     with scripted_server(when_measured(lambda _: [sse(token(), token(finish="stop"), *counts)])) as server:
         ((point, requests),) = sweep(server)
     assert (set(requests.output_tokens), flag in point.figures["flags"]) == ({2}, True)
 
 
-def test_m11_a_longer_prompt_is_reported_and_flagged():
+def test_a_longer_prompt_is_reported_and_flagged():
     with scripted_server(when_measured(lambda _: [sse(token(finish="length"), usage(120, 5))])) as server:
         ((point, _),) = sweep(server)
     assert (point.figures["input_tokens_mean"], failed(point)) == (120, ["lengths"])
@@ -163,7 +163,7 @@ def test_m11_a_longer_prompt_is_reported_and_flagged():
     ],
     ids=["healthy", "garbage", "garbage later", "a stand-in server", "a real model gone wrong", "dummy weights"],
 )
-def test_s3_the_probe_catches_garbage(answers, real_model, expected):
+def test_the_probe_catches_garbage(answers, real_model, expected):
     texts = iter(answers)
 
     def reply(body):

@@ -40,7 +40,7 @@ def run(url, phase, tokens=1, tick=lambda *counts: None):
 
 
 @pytest.mark.parametrize("through", ["directly", "the proxy"])
-def test_m7_no_pool_caps_the_load(through):
+def test_no_pool_caps_the_load(through):
     with scripted_server(when_measured(all_at_once(300))) as server:
         port = closed_port()
         code = "from engines.proxy.server import main; main()"
@@ -104,7 +104,7 @@ def test_many_slow_streams_lose_no_token_and_none_comes_early():
     )
 
 
-def test_s11_failures_stay_in_the_counts_and_out_of_the_latencies():
+def test_failures_stay_in_the_counts_and_out_of_the_latencies():
     replies = itertools.cycle(
         [healthy_stream, lambda _: (500, {"error": "no"}), healthy_stream, lambda _: [sse(token()), None]]
     )
@@ -116,19 +116,19 @@ def test_s11_failures_stay_in_the_counts_and_out_of_the_latencies():
     assert figures["output_tok_s_per_gpu"] * 2 * figures["duration_s"] == pytest.approx(10)
 
 
-def test_m5_a_connection_cut_after_the_last_token_is_no_success():
+def test_a_connection_cut_after_the_last_token_is_no_success():
     with scripted_server(when_measured(lambda body: [*healthy_stream(body), None])) as server:
         assert sweep(server)[0][0].figures["errors"] == 4
 
 
-def test_m9_a_connection_that_the_server_closed_while_idle_is_not_used():
+def test_a_connection_that_the_server_closed_while_idle_is_not_used():
     with scripted_server(idle_s=0.05) as server:
         results = sweep(server, rate=[5, 5], arrival="constant", requests=2)
     assert [point.figures["errors"] for point, _ in results] == [0, 0]
     assert len(server.requests) == 4
 
 
-def test_m9_an_idle_connection_expires_before_a_server_would_close_it(monkeypatch):
+def test_an_idle_connection_expires_before_a_server_would_close_it(monkeypatch):
     monkeypatch.setattr(pool, "MAX_IDLE_NS", 10**6)
     threads = set()
 
@@ -141,7 +141,7 @@ def test_m9_an_idle_connection_expires_before_a_server_would_close_it(monkeypatc
     assert len(threads) == 3
 
 
-def test_m12_the_steady_window_leaves_out_a_slow_first_wave():
+def test_the_steady_window_leaves_out_a_slow_first_wave():
     waits = itertools.chain([0.6] * 3, itertools.repeat(0.01))
     with scripted_server(when_measured(lambda body: slow(next(waits))(body))) as server:
         ((point, requests),) = sweep(server, concurrency=[3], requests_per_user=10)
@@ -174,7 +174,7 @@ def test_a_point_can_run_for_a_duration():
     assert (2 <= len(requests) <= 2 * 16, failed(point)) == (True, [])
 
 
-def test_m15_time_queued_behind_a_cap_counts():
+def test_time_queued_behind_a_cap_counts():
     with scripted_server(slow(0.25)) as server:
         ((point, requests),) = sweep(server, rate=[20], arrival="constant", max_concurrency=1, requests=7)
     assert all(requests.send_delay_ms >= requests.index * 200 - 1)
@@ -190,7 +190,7 @@ def test_requests_that_the_cap_never_let_through_are_failures():
 
 
 @pytest.mark.parametrize(("limit", "errors"), [("idle_timeout_s", 1), ("request_timeout_s", 2), ("timeout_s", 2)])
-def test_m16_a_stalled_stream_fails_and_a_trickle_only_at_a_hard_limit(limit, errors):
+def test_a_stalled_stream_fails_and_a_trickle_only_at_a_hard_limit(limit, errors):
     lines = iter([b": still here\n\n", sse(token())])
 
     def reply(body):
@@ -205,7 +205,7 @@ def test_m16_a_stalled_stream_fails_and_a_trickle_only_at_a_hard_limit(limit, er
     assert [f"load.{limit}" in error for error in requests.error.dropna()] == [True] * errors
 
 
-def test_m10_a_starved_client_says_that_it_was_the_limit():
+def test_a_starved_client_says_that_it_was_the_limit():
     previous = signal.signal(signal.SIGALRM, lambda *_: time.sleep(0.04))
     try:
         with scripted_server() as server:

@@ -58,7 +58,7 @@ def record(*timed_chunks):
         ([(10, token()), (20, token()), (500, counted("", 2, "length"))], 10, 10, 2),
         ([(10, token())], 10, None, 1),
     ],
-    ids=["M1 role first", "M3 reasoning", "M6 late usage", "empty tokens", "closing total", "one token"],
+    ids=["role first", "reasoning", "late usage", "empty tokens", "closing total", "one token"],
 )
 def test_what_counts_as_a_token(chunks, ttft, tpot, tokens):
     result = record(*chunks, (1000, DONE))
@@ -100,22 +100,22 @@ def test_a_real_stream_reads_the_same_however_it_is_framed_and_cut(name, newline
         (200, b"", "no streamed token"),
     ],
 )
-def test_m5_an_abnormal_end_is_never_a_success(status, body, words):
+def test_an_abnormal_end_is_never_a_success(status, body, words):
     assert words in read_reply(status, [(0, body)]).error
 
 
-def test_m2_tokens_are_not_chunks():
+def test_tokens_are_not_chunks():
     chunks = [(10, token()), *((50 + 40 * n, token("four")) for n in range(10)), (500, usage(9, 41)), (500, DONE)]
     result = record(*chunks)
     assert (result.output_tokens, result.chunks, result.tpot_ms) == (41, 11, 10)
     assert recorded(*chunks).gaps.statistics_ms((50,)) == pytest.approx([40, 40], rel=0.001)
 
 
-def test_m3_a_tool_call_is_output():
+def test_a_tool_call_is_output():
     assert record((5, delta(role="assistant")), (70, delta(tool_calls=[{"index": 0}])), (80, DONE)).ttft_ms == 70
 
 
-def test_m13_the_first_gap_has_its_own_figure():
+def test_the_first_gap_has_its_own_figure():
     result = record((50, token()), *((550 + 10 * n, token()) for n in range(5)), (600, DONE))
     assert (result.ttft_ms, result.first_gap_ms) == (50, 500)
 
@@ -131,7 +131,7 @@ framings = st.tuples(
 
 @settings(max_examples=300)
 @given(st.lists(st.tuples(texts, framings), min_size=1, max_size=12), st.booleans(), st.booleans(), st.data())
-def test_m4_legal_sse_reads_the_same_however_it_is_cut_sized_or_labelled(events, bom, padded, data):
+def test_legal_sse_reads_the_same_however_it_is_cut_sized_or_labelled(events, bom, padded, data):
     raw, ends = b"\xef\xbb\xbf" * bom, []
     for count, (text, (newline, field, other, multiline)) in enumerate(events, 1):
         chunk = counted(text, count, "length" if count == len(events) else None) | {"pad": "x" * 100_000 * padded}
@@ -183,5 +183,5 @@ def test_real_streams_of_sglangs_generate(name, tokens, keep_output):
     ],
     ids=["an abort on /generate", "a bare body"],
 )
-def test_m5_an_error_under_status_200_keeps_its_message(body):
+def test_an_error_under_status_200_keeps_its_message(body):
     assert read_reply(200, [(1, body)]).error.endswith(": no KV")

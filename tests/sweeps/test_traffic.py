@@ -33,7 +33,7 @@ def test_no_run_of_tokens_repeats_before_the_alphabet_is_used_up(alphabet, lengt
 
 
 @pytest.mark.parametrize("clients", [1, 2])
-def test_s4_prompts_share_their_groups_prefix_and_nothing_more_across_points(clients):
+def test_prompts_share_their_groups_prefix_and_nothing_more_across_points(clients):
     with scripted_server() as server:
         workload = replace(WORKLOAD, isl_cached=40, prefix_groups=2)
         results = sweep(server, workload, concurrency=[1, 3, 3], min_requests=6, warmup_per_user=1, clients=clients)

@@ -27,7 +27,7 @@ print(json.dumps({
 
 
 def record(engine, python, version):
-    program = importlib.import_module(f"engines.{engine}").PARSER + _LIST_FLAGS
+    program = importlib.import_module(f"engines.{engine}.adapter").PARSER + _LIST_FLAGS
     output = subprocess.run([python, "-c", program], capture_output=True, text=True, check=True).stdout
     parsers = json.loads(next(line for line in output.splitlines() if line.startswith('{"worker"')))
     if parsers["router"] == parsers["worker"]:

@@ -1,0 +1,1 @@
+from tests.rigs.engines.engine_grids import *  # noqa: F403

@@ -1,0 +1,1 @@
+from tests.rigs.engines.grids import *  # noqa: F403

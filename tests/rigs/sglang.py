@@ -1,0 +1,1 @@
+from tests.rigs.engines.sglang import *  # noqa: F403
