@@ -59,6 +59,11 @@ def spell_value(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
+def flag_owners(by_key: Mapping[str, str]) -> dict[str, str]:
+    """The config key that sets each flag, from each key's flags with spaces between them."""
+    return {flag: key for key, flags in by_key.items() for flag in flags.split()}
+
+
 def managed_flag_problems(
     key: str, passed: Iterable[str], managed: Mapping[str, str], whole: Collection[str] = ()
 ) -> Iterator[Problem]:
@@ -79,7 +84,7 @@ def managed_flag_problems(
 def undoing_problems(key: str, passed: Collection[str], flag: str, owner: str, in_force: bool) -> Iterator[Problem]:
     """For a flag that is the user's to pass, except while the setting named owner needs it."""
     if in_force and flag in passed:
-        yield Problem(key, f"--{flag} would replace the one that {owner} sets.", "remove one of the two.")
+        yield Problem(key, f"--{flag} would replace the one that {owner} sets.", f"remove the flag, or unset {owner}.")
 
 
 def managed_env_problems(key: str, env: Collection[str], managed: Iterable[str] = ()) -> Iterator[Problem]:

@@ -90,7 +90,7 @@ class Workload:
             yield Problem(f"workload.extra_body.{name}", "the measurement depends on pdrun's own value.", "remove it.")
         if self.trace and self.prompts:
             yield Problem(
-                "workload.prompts", "a trace already says what each request is.", "give one file or the other."
+                "workload.prompts", "a trace already says what each request is.", "remove it or workload.trace."
             )
         if self.trace and self.turns > 1:
             yield Problem("workload.turns", "a trace's requests are single turns.", "remove it.")
@@ -108,7 +108,7 @@ class Workload:
             by_bounds = self.distribution == "uniform" and high < MAX_TOKENS
             if length.low > length.high or not (by_bounds or low <= length.mean <= high):
                 cause = f"{length.mean:,} does not lie between workload.{key}_min and workload.{key}_max."
-                yield Problem(f"workload.{key}", cause, "move it, or the bounds.")
+                yield Problem(f"workload.{key}", cause, "choose a length between them, or widen them.")
 
 
 @dataclass(frozen=True)
@@ -249,7 +249,7 @@ class Load:
             yield Problem("load.requests", cause, "raise it, or use load.requests_per_user.")
         if max(self.rate, default=0) * (self.duration_s or self.seconds_per_rate) > MAX_REQUESTS and not self.requests:
             yield Problem(
-                "load.rate", f"a point would have over {MAX_REQUESTS:,} requests.", "shorten load.duration_s."
+                "load.rate", f"a point would have over {MAX_REQUESTS:,} requests.", "lower it, or load.duration_s."
             )
         if self.ramp_s and self.ramp_s >= (self.duration_s or self.timeout_s):
             cause = (
@@ -262,12 +262,12 @@ class Load:
     def _search_problems(self) -> Iterator[Problem]:
         if self.search_min and self.search_max and self.search_min > self.search_max:
             cause = f"{self.search_min:g} is above load.search_max={self.search_max:g}."
-            yield Problem("load.search_min", cause, "swap them, or remove one.")
+            yield Problem("load.search_min", cause, "swap the two values, or remove one.")
         most_users = min(self.requests or MAX_USERS, MAX_USERS)
         for key, users in (("search_min", self.search_min), ("search_max", self.search_max)):
             if users and not (self.rate or self.speed) and (users % 1 or users > most_users):
                 cause = f"the search is over users, and {users:g} is not a whole number from 1 to {most_users:,}."
-                fix = "change it; to search over requests/s, give load.rate a first value to try."
+                fix = "give such a number; to search over requests/s, give load.rate a first value to try."
                 yield Problem(f"load.{key}", cause, fix)
 
 

@@ -15,6 +15,7 @@ from engines.problems import BadInput, Problem, suggest
 from engines.process import Network, Process, Worker, base_url
 from engines.proxy.launch import pinned_routes
 from engines.proxy.routing import PIN_HEADER
+from engines.routers import router_at
 
 ROUTER_MODES = {"round_robin": "round-robin", "least_loaded": "least-loaded", "kv_aware": "kv", "random": "random"}
 WORKER_TYPES = {"prefill": "prefill", "decode": "decode", "agg": "aggregated"}
@@ -149,7 +150,7 @@ class Dynamo(Engine):
             yield Problem("engine.router", cause, "remove it, or use the engine by itself, such as engine=vllm.")
         if not self.simulated and re.search(r"[\s,]", path := self.serving.model.path or ""):
             cause = f"Dynamo reads a space or comma in '{path}' as the start of a second name for the model."
-            yield Problem("model.path", cause, "rename the folder.")
+            yield Problem("model.path", cause, "rename the folder, with no space or comma.")
         yield from managed_flag_problems("engine.router_args", passed_flags(settings.router_args), FRONTEND_FLAGS)
         for name, role in self.serving.topology.roles.items():
             yield from managed_flag_problems(f"topology.{name}.args", passed_flags(role.args), WORKER_FLAGS)
@@ -203,15 +204,8 @@ class Dynamo(Engine):
             "migration-limit": 0,
         }
         name = re.sub("^/", "//", self.serving.model.path or "")  # the route drops the first slash of a folder's name
-        argv = spell_flags(flags | passed_flags(settings.router_args), lambda name: True)
-        return Process(
-            name="router",
-            role="router",
-            node=network.lead,
-            argv=(*self._module("frontend"), *argv),
-            url=base_url(host, port),
-            ports=(port,),
-            env=runtime.env(network, network.lead),
-            health_path=f"/v1/models/{quote(name, safe='')}/ready",
-            waits_for=tuple(worker.name for worker in workers),  # or each early poll would log an error
-        )
+        health_path = f"/v1/models/{quote(name, safe='')}/ready"
+        argv = (*self._module("frontend"), *spell_flags(flags | passed_flags(settings.router_args), lambda name: True))
+        env = runtime.env(network, network.lead)
+        waits_for = tuple(worker.name for worker in workers)  # or each early poll would log an error
+        return router_at(network, host, (port,), argv, env=env, health_path=health_path, waits_for=waits_for)

@@ -19,6 +19,7 @@ from engines.flags import TELEMETRY_OFF, Flags, gpu_env, json_map, passed_env, p
 from engines.problems import BadInput, Problem
 from engines.process import Device, Network, Process, Worker, base_url, host_port
 from engines.registration import named_address, random_probes, require_ipv4, router_hosts
+from engines.routers import router_at
 from engines.stack import STACKS
 
 QUEUE_PORTS = 2 * NODE_GPUS
@@ -120,17 +121,9 @@ class FastDeploy(Engine):
         queue_ports = {node: network.take(node, QUEUE_PORTS) for node in network.bindings}
         servers = [server for worker in workers for server in self._servers(worker, network, queue_ports, shared)]
         flags = {"host": listen, "port": port, "splitwise": self.serving.topology.disaggregated}
-        router = Process(
-            name="router",
-            role="router",
-            node=network.lead,
-            argv=self._command("router.launch", flags | passed_flags(self.serving.engine.router_args)),
-            url=base_url(listen, port),
-            ports=(port,),
-            env=TELEMETRY_OFF | {"CUDA_VISIBLE_DEVICES": ""},
-            health_path="/registered_number",
-        )
-        return [*servers, router]
+        argv = self._command("router.launch", flags | passed_flags(self.serving.engine.router_args))
+        env = TELEMETRY_OFF | {"CUDA_VISIBLE_DEVICES": ""}
+        return [*servers, router_at(network, listen, (port,), argv, env=env, health_path="/registered_number")]
 
     def is_ready(self, process: Process, health_reply: str) -> bool:
         if process.role != "router":

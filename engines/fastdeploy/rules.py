@@ -137,7 +137,9 @@ def _model_problems(serving: Serving) -> Iterator[Problem]:
         yield Problem("model.quantization", cause, f"use {', '.join(QUANTISED_ON_LOAD)}, or another model.path.")
     yield from block_fp8_problems("FastDeploy", model)
     if model.context_len < MIN_CONTEXT:
-        yield Problem("model.max_len", f"FastDeploy needs at least {MIN_CONTEXT} tokens.", "raise it.")
+        yield Problem(
+            "model.max_len", f"FastDeploy needs at least {MIN_CONTEXT} tokens.", f"use {MIN_CONTEXT} or more."
+        )
 
 
 def _worker_problems(model: Model, name: str, role: Role) -> Iterator[Problem]:

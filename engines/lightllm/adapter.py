@@ -15,6 +15,7 @@ from engines.process import LOOPBACK, Network, Process, Worker, base_url
 from engines.proxy.launch import proxy_process
 from engines.proxy.routing import PIN_HEADER
 from engines.registration import MAX_PROBES, named_address, random_probes, require_ipv4, router_hosts
+from engines.routers import router_at
 from engines.stack import STACKS
 
 ACCEPTED_LOOPBACK = "127.0.0.2"
@@ -87,7 +88,9 @@ class LightLlm(Engine):
             hangs=True,
         ),
         Symptom("kv transfer error|trans task ret fail", "check that the nodes reach each other, over NCCL or UCX."),
-        Symptom("wait decode stage time out|wait prefill prompt ids time out", "see the workers' logs."),
+        Symptom(
+            "wait decode stage time out|wait prefill prompt ids time out", "look for a transfer error in decode's log."
+        ),
         Symptom("error: (unrecognized arguments|argument )", "correct the role's args or engine.router_args."),
     )
 
@@ -117,7 +120,7 @@ class LightLlm(Engine):
         groups = [list(self._servers(worker, network, master)) for worker in workers]
         servers = list(itertools.chain(*groups))
         if master:
-            router = self._master(servers, network.lead, master[0], master[2])
+            router = self._master(servers, network, master[0], master[2])
         else:
             router = proxy_process(servers, network, self.serving.engine.routing)
         used = {node: set(router.ports if node == network.lead else ()) for node in network.bindings}
@@ -186,7 +189,7 @@ class LightLlm(Engine):
             # With DP each node takes requests and keeps counts of its own.
             yield replace(process, node_rank=0) if role.dp > 1 else process
 
-    def _master(self, servers: Sequence[Process], node: str, host: str, port: int) -> Process:
+    def _master(self, servers: Sequence[Process], network: Network, host: str, port: int) -> Process:
         prefill, decode = (sum(server.role == role for server in servers) for role in ("prefill", "decode"))
         settings, prefill_flags = self.serving.engine, passed_args(self.serving.topology.prefill)
         flags = {
@@ -195,22 +198,12 @@ class LightLlm(Engine):
             **{name: prefill_flags.get(name) for name in MASTER_FOLLOWS_PREFILL},
             **passed_flags(settings.router_args, "_"),
         }
-        return Process(
-            name="router",
-            role="router",
-            node=node,
-            argv=self._command("pd_master", host, port, flags),
-            url=base_url(host, port),
-            ports=(port,),
-            env={
-                **ENV,
-                "CUDA_VISIBLE_DEVICES": "",
-                # Or it would send a long output through prefill and transfer again every 2,048 tokens.
-                "LIGHTLLM_PD_SPLIT_MAX_NEW_TOKENS": str(self.serving.model.context_len),
-            },
-            health_path="/readiness",  # 200 only with exactly the workers of pd_master_mode
-            shm_patterns=(f"{SHM_ID}_pd_master_*",),
-        )
+        argv, shm = self._command("pd_master", host, port, flags), (f"{SHM_ID}_pd_master_*",)
+        env = ENV | {"CUDA_VISIBLE_DEVICES": ""}
+        # Or it would send a long output through prefill and transfer again every 2,048 tokens.
+        env["LIGHTLLM_PD_SPLIT_MAX_NEW_TOKENS"] = str(self.serving.model.context_len)
+        # /readiness gives 200 only with exactly the workers of pd_master_mode.
+        return router_at(network, host, (port,), argv, env=env, health_path="/readiness", shm_patterns=shm)
 
     def _with_mps(self, servers: Sequence[Process], network: Network) -> Iterator[Process]:
         """A daemon of the run's own on each node. Its clients number the GPUs by their place in its list."""

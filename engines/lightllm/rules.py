@@ -112,7 +112,11 @@ def _install_problems(serving: Serving, install: Install) -> Iterator[Problem]:
         cause = f"hypercorn, which serves LightLLM's HTTP, is neither beside {install.python} nor on PATH."
         yield Problem("engine.python", cause, f"{install.python} -m pip install hypercorn")
     if settings.mps and MPS_CONTROL not in install.programs:
-        yield Problem("engine.mps", f"{MPS_CONTROL} is not on PATH.", "it comes with NVIDIA's driver; or remove it.")
+        yield Problem(
+            "engine.mps",
+            f"{MPS_CONTROL} is not on PATH.",
+            "add the folder of NVIDIA's driver tools to PATH, or set engine.mps=false.",
+        )
 
 
 def _router_problems(serving: Serving) -> Iterator[Problem]:
@@ -184,7 +188,7 @@ def _memory_problems(serving: Serving, name: str, role: Role) -> Iterator[Proble
         pages, size = (_transfer_flags(serving, role)[flag] for flag in ("pd_kv_page_num", "pd_kv_page_size"))
         if not (str(pages).isdigit() and str(size).isdigit()):
             cause = f"pd_kv_page_num and pd_kv_page_size must be whole numbers, not {pages} and {size}."
-            yield Problem(f"{key}.args", cause, "correct them.")
+            yield Problem(f"{key}.args", cause, "give whole numbers, such as 16 and 1024.")
             return
         # Every GPU's buffer holds all KV heads, and is filled by a second process with a CUDA context of its own.
         needed_gib = (int(pages) * int(size) * model.kv_bytes_per_token(1) + RUNTIME_BYTES) / GIB

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from engines.adapter import EngineSettings
 from engines.problems import Problem
-from engines.process import Network, Process, Worker, base_url, own_program
+from engines.process import Network, Process, Worker, own_program
 from engines.proxy.routing import PIN_HEADER, POLICIES
+from engines.routers import router_at
 
 WARM_UP = "warm-up"
 
@@ -16,7 +17,7 @@ def proxy_process(
     servers: Sequence[Process], network: Network, policy: str, bootstrap_ports: Mapping[str, int] | None = None
 ) -> Process:
     """With bootstrap_ports, by prefill worker, the workers speak SGLang's protocol; without, vLLM's."""
-    return _proxy(servers, network.lead, network.front.host, network.take_front_port(), policy, bootstrap_ports)
+    return _proxy(servers, network, network.front.host, network.take_front_port(), policy, bootstrap_ports)
 
 
 def warm_up_proxy(
@@ -24,12 +25,17 @@ def warm_up_proxy(
 ) -> Process:
     """The Engine.probe_entry beside a native router, which cannot be told which workers to use."""
     host, (port,) = network.http_host(network.lead), network.take(network.lead, 1)
-    proxy = _proxy(servers, network.lead, host, port, POLICIES[0], bootstrap_ports)
+    proxy = _proxy(servers, network, host, port, POLICIES[0], bootstrap_ports)
     return replace(proxy, name=WARM_UP, role="service")
 
 
 def _proxy(
-    servers: Sequence[Process], node: str, host: str, port: int, policy: str, bootstrap_ports: Mapping[str, int] | None
+    servers: Sequence[Process],
+    network: Network,
+    host: str,
+    port: int,
+    policy: str,
+    bootstrap_ports: Mapping[str, int] | None,
 ) -> Process:
     options = ["--host", host, "--port", str(port), "--policy", policy]
     if bootstrap_ports is not None:
@@ -40,7 +46,7 @@ def _proxy(
     for name, bootstrap_port in (bootstrap_ports or {}).items():
         options += ["--bootstrap", f"{name}={bootstrap_port}"]
     argv = (*own_program("engines.proxy.server"), *options)
-    return Process("router", "router", node, argv, base_url(host, port), (port,), on_host=True)
+    return router_at(network, host, (port,), argv, on_host=True)
 
 
 def proxy_problems(settings: EngineSettings, has_native: bool = False) -> Iterator[Problem]:

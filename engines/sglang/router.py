@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from engines.adapter import EngineSettings, Serving
 from engines.flags import TELEMETRY_OFF, Flags, managed_flag_problems, passed_flags, spell_flags
 from engines.problems import Problem
-from engines.process import Network, Process, base_url
+from engines.process import Network, Process
 from engines.proxy.launch import WARM_UP, proxy_problems, proxy_process, warm_up_proxy
+from engines.routers import LISTENING_FLAGS, listening, router_at
 
 PACKAGE = "sglang_router"
 MODULE = f"{PACKAGE}.launch_router"
@@ -25,7 +26,7 @@ POLICIES: dict[str, Flags] = {
     "random": {"policy": "random"},
 }
 MANAGED_FLAGS = {
-    **dict.fromkeys(("host", "port", "prometheus-host", "prometheus-port"), "launcher.port"),
+    **LISTENING_FLAGS,
     **dict.fromkeys(("worker-urls", "prefill", "decode", "pd-disaggregation", "service-discovery"), "topology"),
     **dict.fromkeys(("mini-lb", "dp-aware"), "engine.router=builtin"),
     "api-key": "engine.router=builtin with PDRUN_API_KEY in the environment",
@@ -82,12 +83,8 @@ def _native(
     serving: Serving, servers: Sequence[Process], bootstrap_ports: Mapping[str, int], network: Network
 ) -> Process:
     heads = [server for server in servers if not server.node_rank]
-    host, port, (metrics_port,) = network.front.host, network.take_front_port(), network.take(network.lead, 1)
-    flags: Flags = {
-        "host": host,
-        "port": port,
-        "prometheus-host": network.http_host(network.lead),
-        "prometheus-port": metrics_port,
+    ports, flags = listening(network)
+    flags |= {
         **POLICIES[serving.engine.routing],
         # Each of these would hide a failure inside a measured request, or take a slow worker out of the topology.
         "disable-retries": True,
@@ -102,14 +99,5 @@ def _native(
             argv += ["--prefill", server.url, str(bootstrap_ports[server.name])]
         elif server.role == "decode":
             argv += ["--decode", server.url]
-    return Process(
-        name="router",
-        role="router",
-        node=network.lead,
-        argv=tuple(argv),
-        url=base_url(host, port),
-        ports=(port, metrics_port),
-        env=dict(TELEMETRY_OFF),
-        health_path="/workers",
-        waits_for=tuple(server.name for server in heads),
-    )
+    env, waits_for = dict(TELEMETRY_OFF), tuple(server.name for server in heads)
+    return router_at(network, flags["host"], ports, argv, env=env, health_path="/workers", waits_for=waits_for)

@@ -3,7 +3,14 @@
 from collections.abc import Iterator
 
 from engines.adapter import Install, Serving
-from engines.flags import managed_env_problems, managed_flag_problems, passed_env, passed_flags, undoing_problems
+from engines.flags import (
+    flag_owners,
+    managed_env_problems,
+    managed_flag_problems,
+    passed_env,
+    passed_flags,
+    undoing_problems,
+)
 from engines.problems import Problem, suggest
 from engines.sglang.worker import NEWEST, OLDEST, attention_dp, dotted, installed_release
 from engines.topology import Role
@@ -20,9 +27,8 @@ WATCHED_ENV = ("SGLANG_RUST_SERVER",)
 QUANTISED_ON_LOAD = ("fp8",)
 
 # Flags that placement and preflight depend on, under all their names, and the key that sets each.
-MANAGED_FLAGS = {
-    flag: key
-    for key, flags in {
+MANAGED_FLAGS = flag_owners(
+    {
         "{role}.tp": "tp-size tensor-parallel-size nnodes node-rank",
         "{role}.pp": "pp-size pipeline-parallel-size",
         "{role}.dp": "dp-size data-parallel-size attn-dp-size attention-data-parallel-size enable-dp-attention",
@@ -46,9 +52,8 @@ MANAGED_FLAGS = {
         "launcher.visible_devices": "base-gpu-id gpu-id-step",
         "launcher.port": "host port nccl-port dist-init-addr nccl-init-addr disaggregation-bootstrap-port",
         "PDRUN_API_KEY in the environment, which no log shows": "api-key admin-api-key",
-    }.items()
-    for flag in flags.split()
-}
+    }
+)
 MANAGED_ENV = ("SGLANG_HOST_IP", "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE")
 # Passed through, they change what the KV cache holds, and SGLang does not compare them.
 SHARED_ARGS = ("revision", "json-model-override-args", "quantization-param-path")
@@ -73,7 +78,7 @@ def worker_problems(serving: Serving) -> Iterator[Problem]:
         yield Problem("model.kv_dtype", cause, "add model.dtype=float16, or use bfloat16.")
     if ":" in (model.path or ""):
         cause = f"SGLang takes what follows the colon in {model.path} for a LoRA adapter."
-        yield Problem("model.path", cause, "rename the folder.")
+        yield Problem("model.path", cause, "rename the folder, with no colon.")
     for name, role in serving.topology.roles.items():
         yield from _role_problems(serving, f"topology.{name}", role)
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from engines.adapter import Engine, EngineSettings, Needs, Serving
-from engines.hardware import RATES
 from engines.problems import Problem, suggest
 from engines.process import Network, Process, Worker, base_url, own_program, own_python
 from engines.proxy.launch import pinned_routes, proxy_problems, proxy_process
 from engines.sglang import metrics as sglang_metrics
 from engines.sglang import router as sglang_router
+from engines.sim.cost import missing_rates
 from engines.sim.spec import WorkerSpec, worker_spec
 from engines.stack import STACKS
 from engines.topology import Role
@@ -44,9 +44,7 @@ class Simulator(Engine):
         if hardware.is_cpu:
             fix = "name a GPU, such as hardware=h100, or run on the CPU for real with engine=vllm."
             yield Problem("hardware", "the simulator models GPUs only.", fix)
-        elif missing := [rate for rate in RATES if getattr(hardware, rate) is None]:
-            cause = f"the simulator needs {', '.join(missing)} for {hardware.name}."
-            yield Problem("hardware", cause, "set them, or choose a preset such as hardware=h100.")
+        yield from missing_rates(hardware, "the simulator")
         if self.serving.engine.transfer != "nixl":
             yield Problem("engine.transfer", "the simulator models NIXL only.", "use engine.transfer=nixl.")
         if (workers := sum(role.workers for role in topology.roles.values())) > MAX_WORKERS:

@@ -1,11 +1,12 @@
 """How long a step and a KV transfer take, from the model's shape and the GPU's limits."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from engines.hardware import RATES, Hardware
 from engines.model import Model, Shape
+from engines.problems import Problem
 from engines.sim.cost_constants import Constants
 from engines.topology import Role
 
@@ -101,6 +102,12 @@ def _slower(one_s: float, other_s: float, sharpness: float = SHARPNESS) -> float
     """The longer of two times that overlap, with the corner rounded as on a measured roofline."""
     time_s: float = (one_s**sharpness + other_s**sharpness) ** (1 / sharpness)
     return time_s
+
+
+def missing_rates(hardware: Hardware, user: str) -> Iterator[Problem]:
+    if not hardware.is_cpu and (missing := [rate for rate in RATES if getattr(hardware, rate) is None]):
+        fix = "set them, measure them with `pdrun doctor`, or choose a preset such as hardware=h100."
+        yield Problem("hardware", f"{user} needs {', '.join(missing)} for {hardware.name}.", fix)
 
 
 def cost_model(

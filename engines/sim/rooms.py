@@ -6,9 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import orjson
-
-from engines.http.client import Buffer, Pool
 from engines.http.server import HttpError, Request, Response, Routes
 from engines.process import base_url
 
@@ -92,26 +89,3 @@ class Ticket:
         if not (isinstance(host, str) and isinstance(port, int) and isinstance(room, int)):
             raise HttpError(400, "Disaggregated request received without bootstrap room id.")
         return cls(base_url(host.strip("[]"), port), room)
-
-
-class Visitor:
-    """The decode worker's side."""
-
-    def __init__(self) -> None:
-        self._peers: dict[str, Pool] = {}
-        self._notices: set[asyncio.Task[bool]] = set()
-
-    async def await_prefill(self, ticket: Ticket) -> bool:
-        """Says that the KV has its place, which lets prefill begin."""
-        return await self._tell(ticket, "/reserved")
-
-    def leave(self, ticket: Ticket, received: bool) -> None:
-        notice = asyncio.create_task(self._tell(ticket, "/left", received=received))
-        self._notices.add(notice)
-        notice.add_done_callback(self._notices.discard)
-
-    async def _tell(self, ticket: Ticket, path: str, **fields: bool) -> bool:
-        body, reply = orjson.dumps({"room": ticket.room, **fields}), Buffer()
-        with contextlib.suppress(OSError, ValueError):
-            await self._peers.setdefault(ticket.url, Pool(ticket.url)).request("POST", path, body, {}, reply)
-        return reply.status == 200

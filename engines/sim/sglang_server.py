@@ -7,8 +7,9 @@ from engines.http.server import HttpError, Request, Response, Routes
 from engines.sglang.metrics import FLUSH_PATH, SELF_REPORT_PATH
 from engines.sim.openai import Exchange, event
 from engines.sim.realtime import Listener
-from engines.sim.rooms import Rooms, Ticket, Visitor, reached, settle
+from engines.sim.rooms import Rooms, Ticket, reached, settle
 from engines.sim.server import EVENT_STREAM, Worker, command_line, run
+from engines.sim.side_channel import Peers
 from engines.sim.spec import WorkerSpec
 
 DEFAULT_MAX_NEW_TOKENS = 128
@@ -47,7 +48,7 @@ class Generation(Exchange):
 class SglangWorker(Worker):
     def __init__(self, spec: WorkerSpec, role: str) -> None:
         super().__init__(spec)
-        self.rooms, self._visitor, self._role = Rooms(), Visitor(), role
+        self.rooms, self._peers, self._role = Rooms(), Peers(), role
 
     def routes(self) -> Routes:
         return super().routes() | {
@@ -111,19 +112,19 @@ class SglangWorker(Worker):
 
         def on_transferred() -> None:
             transferred.set()
-            self._visitor.leave(ticket, received=True)
+            self._peers.notify(ticket.url, "/left", {"room": ticket.room, "received": True})
 
         with self._admitted(sequence, Listener(on_token, on_transferred, reserved.set, ticket.url)) as lane:
             try:
                 await reserved.wait()
-                if not await self._visitor.await_prefill(ticket):
+                if not await self._peers.ask(ticket.url, "/reserved", {"room": ticket.room}):  # prefill may begin
                     lane.metrics.failed_transfers.inc()
                     return False
                 lane.deliver(sequence)
                 return await finished
             finally:
                 if not transferred.is_set():
-                    self._visitor.leave(ticket, received=False)
+                    self._peers.notify(ticket.url, "/left", {"room": ticket.room, "received": False})
 
 
 def main() -> None:

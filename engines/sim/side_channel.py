@@ -24,6 +24,26 @@ class _Lease:
     expiry: asyncio.TimerHandle
 
 
+class Peers:
+    """Posts messages to other simulated workers."""
+
+    def __init__(self) -> None:
+        self._pools: dict[str, Pool] = {}
+        self._notices: set[asyncio.Task[bool]] = set()
+
+    async def ask(self, url: str, path: str, message: dict[str, Any]) -> bool:
+        """Whether it was accepted."""
+        reply = Buffer()
+        with contextlib.suppress(OSError, ValueError):
+            await self._pools.setdefault(url, Pool(url)).request("POST", path, orjson.dumps(message), {}, reply)
+        return reply.status == 200
+
+    def notify(self, url: str, path: str, message: dict[str, Any]) -> None:
+        notice = asyncio.create_task(self.ask(url, path, message))
+        self._notices.add(notice)
+        notice.add_done_callback(self._notices.discard)
+
+
 class SideChannel:
     def __init__(self, host: str, port: int, tp: int) -> None:
         self._identity = {
@@ -33,8 +53,7 @@ class SideChannel:
             "tp_size": tp,
         }
         self._leases: dict[str, _Lease] = {}
-        self._peers: dict[str, Pool] = {}
-        self._notices: set[asyncio.Task[Any]] = set()
+        self._peers = Peers()
 
     def routes(self) -> Routes:
         return {("POST", "/claim"): self._on_claim, ("POST", "/free"): self._on_free}
@@ -56,19 +75,10 @@ class SideChannel:
 
     async def claim(self, handoff: dict[str, Any]) -> bool:
         """Whether the prefill worker is alive and still holds the blocks. It then keeps them until free()."""
-        return await self._tell("/claim", handoff)
+        return await self._peers.ask(*_about(handoff, "/claim"))
 
     def free(self, handoff: dict[str, Any]) -> None:
-        notice = asyncio.create_task(self._tell("/free", handoff))
-        self._notices.add(notice)
-        notice.add_done_callback(self._notices.discard)
-
-    async def _tell(self, path: str, handoff: dict[str, Any]) -> bool:
-        url, reply = base_url(str(handoff.get("remote_host")), handoff.get("remote_port", 0)), Buffer()
-        body = orjson.dumps({"key": handoff.get("remote_request_id")})
-        with contextlib.suppress(OSError, ValueError):
-            await self._peers.setdefault(url, Pool(url)).request("POST", path, body, {}, reply)
-        return reply.status == 200
+        self._peers.notify(*_about(handoff, "/free"))
 
     async def _on_claim(self, request: Request, response: Response) -> None:
         if (lease := self._leases.get(request.json()["key"])) is None:
@@ -86,3 +96,8 @@ class SideChannel:
         lease = self._leases.pop(key)
         lease.lane.metrics.expired.inc()
         lease.lane.release(lease.sequence)
+
+
+def _about(handoff: dict[str, Any], path: str) -> tuple[str, str, dict[str, Any]]:
+    url = base_url(str(handoff.get("remote_host")), handoff.get("remote_port", 0))
+    return url, path, {"key": handoff.get("remote_request_id")}

@@ -4,29 +4,25 @@ import json
 from collections.abc import Iterator, Sequence
 
 from engines.adapter import Serving
-from engines.flags import TELEMETRY_OFF, Flags, managed_flag_problems, passed_flags, spell_flags
+from engines.flags import TELEMETRY_OFF, managed_flag_problems, passed_flags, spell_flags
 from engines.problems import Problem
-from engines.process import Network, Process, base_url
+from engines.process import Network, Process
+from engines.routers import LISTENING_FLAGS, listening, router_at
 from engines.vllm.worker import BOOTSTRAP_PORT_ENV
 
 PACKAGE = "vllm_router"
 POLICIES = {"round_robin": "round_robin", "least_loaded": "power_of_two", "kv_aware": "cache_aware", "random": "random"}
 MANAGED_FLAGS = {
-    **dict.fromkeys(("host", "port", "prometheus-host", "prometheus-port"), "launcher.port"),
+    **LISTENING_FLAGS,
     **dict.fromkeys(("worker-urls", "prefill", "decode", "vllm-pd-disaggregation"), "topology"),
     "kv-connector": "engine.transfer",
 }
 
 
 def router_process(serving: Serving, python: str, servers: Sequence[Process], network: Network) -> Process:
-    host, port = network.front.host, network.take_front_port()
-    (metrics_port,) = network.take(network.lead, 1)
+    ports, flags = listening(network)
     leaders = [server for server in servers if server.url]
-    flags: Flags = {
-        "host": host,
-        "port": port,
-        "prometheus-host": network.http_host(network.lead),
-        "prometheus-port": metrics_port,
+    flags |= {
         "policy": POLICIES[serving.engine.routing if len(leaders) > 1 else "round_robin"],  # power_of_two needs two
         "worker-startup-check-interval": 1,
         # A retry would hide a failure inside a measured request, and an open breaker would shrink the topology.
@@ -42,18 +38,11 @@ def router_process(serving: Serving, python: str, servers: Sequence[Process], ne
     else:
         flags["worker-urls"] = [server.url for server in leaders]
     flags |= passed_flags(serving.engine.router_args)
-    return Process(
-        name="router",
-        role="router",
-        node=network.lead,
-        argv=(python, "-m", f"{PACKAGE}.launch_router", *spell_flags(flags), *workers),
-        url=base_url(host, port),
-        ports=(port, metrics_port),
-        env=TELEMETRY_OFF | {"OPENAI_API_KEY": ""},  # it would send the user's to the workers
-        health_path="/readiness",
-        # It starts with one worker of each role, reads their DP sizes once, and looks at the rest a minute later.
-        waits_for=tuple(server.name for server in leaders),
-    )
+    argv = (python, "-m", f"{PACKAGE}.launch_router", *spell_flags(flags), *workers)
+    env = TELEMETRY_OFF | {"OPENAI_API_KEY": ""}  # it would send the user's to the workers
+    # It starts with one worker of each role, reads their DP sizes once, and looks at the rest a minute later.
+    waits_for = tuple(server.name for server in leaders)
+    return router_at(network, flags["host"], ports, argv, env=env, health_path="/readiness", waits_for=waits_for)
 
 
 def counts_every_worker(serving: Serving, readiness: str) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from engines.adapter import Install, Serving
 from engines.flags import (
+    flag_owners,
     json_map,
     managed_env_problems,
     managed_flag_problems,
@@ -27,9 +28,8 @@ QUANTISED_ON_LOAD = ("fp8",)
 WATCHED_ENV = ("PYTORCH_CUDA_ALLOC_CONF",)
 
 # Flags that placement and preflight depend on, and the key that sets each.
-MANAGED_FLAGS = {
-    flag: key
-    for key, flags in {
+MANAGED_FLAGS = flag_owners(
+    {
         "{role}.tp": "tensor-parallel-size tp prefill-context-parallel-size nnodes node-rank headless",
         "{role}.pp": "pipeline-parallel-size pp",
         "{role}.dp": "data-parallel-size dp data-parallel-size-local data-parallel-rank data-parallel-start-rank",
@@ -49,9 +49,8 @@ MANAGED_FLAGS = {
         "model.quantization": "quantization",
         "launcher.visible_devices": "device-ids",
         "launcher.port": "host port master-addr master-port data-parallel-address data-parallel-rpc-port",
-    }.items()
-    for flag in flags.split()
-}
+    }
+)
 MANAGED_ENV = ("VLLM_NIXL_SIDE_CHANNEL_PORT", "VLLM_NIXL_SIDE_CHANNEL_HOST", BOOTSTRAP_PORT_ENV, "VLLM_HOST_IP")
 # Passed through, they change what the KV cache holds or how it is laid out.
 SHARED_ARGS = ("revision", "hf-overrides", "disable-hybrid-kv-cache-manager")

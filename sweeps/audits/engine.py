@@ -24,7 +24,7 @@ def kv_transfer(evidence: Evidence) -> Finding:
     prefilled = evidence.total("prefill", "requests")
     proof = next(filter(None, (find(evidence) for find in (_received, _sent, _handed_over))), None)
     if not evidence.successes or (proof is None and prefilled is None):
-        return UNKNOWN, "There are no counters from the workers to tell by."
+        return UNKNOWN, "The workers give no request counters, so this cannot be checked."
     check_router = "check that the router hands requests over."
     if proof is None:
         seen = f"Prefill served {prefilled:,.0f} requests and the client finished {evidence.successes:,}."
@@ -80,7 +80,7 @@ def cache_hits(evidence: Evidence) -> Finding:
     subject, workload, shared = evidence.subject, evidence.workload, evidence.measured.shared_tokens
     hits, requests = evidence.total(role, "tokens_cached"), len(evidence.measured)
     if hits is None or not evidence.successes:
-        return UNKNOWN, "There are no counters of prefix cache hits to tell by."
+        return UNKNOWN, "The workers do not count prefix cache hits, so this cannot be checked."
     seen = f"{hits / requests:,.0f} tokens a prompt came from the prefix cache"
     if shared.isna().any():
         return UNKNOWN, f"{seen}; how much these prompts share is not known."

@@ -43,7 +43,7 @@ def lengths(evidence: Evidence) -> Finding:
 def load(evidence: Evidence) -> Finding:
     phase, requests, peak = evidence.phase, evidence.measured, evidence.figures["peak_concurrency"]
     if evidence.recording.cut_short:
-        return FAILED, f"Time ran out after {len(requests):,} requests. Raise load.timeout_s, or ask for fewer."
+        return FAILED, f"Time ran out after {len(requests):,} requests. Raise load.timeout_s, or lower load.requests."
     if phase.arrivals_s is not None:
         waited_s = requests.send_delay_ms.max() / 1000
         seen = (
@@ -70,7 +70,7 @@ def client(evidence: Evidence) -> Finding:
     seen = (
         f"The client used {recording.cpu_share:.0%} of a core, paused for {recording.stalled_share:.1%} of the time, "
         f"and sent 99% of requests within {late_ms:,.1f} ms."
-        + ("" if recording.kernel_stamps else " It had no kernel stamps.")
+        + ("" if recording.kernel_stamps else " It had no kernel timestamps.")
     )
     if phase.arrivals_s is None:
         sent_late = (
@@ -86,7 +86,10 @@ def client(evidence: Evidence) -> Finding:
 
 
 def router(evidence: Evidence) -> Finding:
-    return _cpu(evidence, "router", evidence.subject.router_cores) or (UNKNOWN, "The router is not pdrun's to watch.")
+    return _cpu(evidence, "router", evidence.subject.router_cores) or (
+        UNKNOWN,
+        "pdrun did not start the router, so it cannot see its CPU use.",
+    )
 
 
 def simulator(evidence: Evidence) -> Finding:

@@ -120,7 +120,9 @@ def _run(path: Path, row: dict[str, Any]) -> GpuRun:
     gpu = row["system"].removesuffix("_sxm")
     if name is None or not _preset_file("hardware", gpu).is_file():
         cause = f"there is no preset for {gpu if name else row['model']}."
-        raise BadInput(Problem(f"{path}, source_row {row['source_row']}", cause, "add one, or flag the row."))
+        raise BadInput(
+            Problem(f"{path}, source_row {row['source_row']}", cause, "add a preset, or fill in the row's flags.")
+        )
     hardware = _hardware(gpu)
     isl, osl, preset = int(row["isl"]), int(row["osl"]), _preset("model", name)
     weights = FORMATS.get(row["precision"], "bf16")

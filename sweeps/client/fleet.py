@@ -1,18 +1,16 @@
 """Runs a phase in this process, or splits it over several when one would not keep up."""
 
-import contextlib
-import gc
 import multiprocessing
 import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from sweeps.client.driver import Driver, Tick
-from sweeps.client.phase import Phase, Shard
+from sweeps.client.phase import Phase, Shard, no_collections
 from sweeps.client.pool import Pool
 from sweeps.client.records import Recording
 from sweeps.client.target import Target
@@ -33,23 +31,13 @@ def run_phase(
     phase: Phase, target: Target, sessions: Callable[[int], Session], clients: int, origin_ns: int, tick: Tick
 ) -> Recording:
     def drive(shard: Shard, tick: Tick, start: Callable[[], int]) -> Recording:
-        with Pool(target.url) as pool, _no_collections():
+        with Pool(target.url) as pool, no_collections():
             driver = Driver(phase, shard, target, pool, sessions, origin_ns, tick)
             driver.get_ready()
             return driver.run(start())
 
     clients = min(clients, phase.users or clients)
     return drive(Shard(), tick, time.time_ns) if clients == 1 else _in_processes(drive, clients, tick)
-
-
-@contextlib.contextmanager
-def _no_collections() -> Iterator[None]:
-    """A full garbage collection takes longer than the gap between two tokens."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
 
 
 _Drive = Callable[[Shard, Tick, Callable[[], int]], Recording]

@@ -1,7 +1,9 @@
 """A stretch of load, as the client is told it."""
 
+import gc
 import itertools
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,3 +54,15 @@ class Shard:
             return float("inf")
         rounds, rest = divmod(phase.sessions, cycle := phase.users or self.count)
         return rounds * len(range(self.index, cycle, self.count)) + len(range(self.index, rest, self.count))
+
+
+@contextmanager
+def no_collections() -> Iterator[None]:
+    """A full garbage collection outlasts the gap between two tokens, and most of a phase lives until its end anyway."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

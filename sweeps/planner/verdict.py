@@ -142,7 +142,7 @@ def _answer(judged: list[_Standing], planner: Planner) -> dict[str, Any]:
         if lacks_other:
             return {"summary": f"No answer: {best.name} misses the SLO, and no {others} layout had a valid run."}
         why = best.found and best.found.note
-        why = why or f"It needs limits {planner.belief.idle_scale(best.layout):.2f} times as high."
+        why = why or f"It needs SLO limits {planner.belief.idle_scale(best.layout):.2f} times as high."
         summary = f"Nothing meets this SLO ({best.source}). The nearest miss is {best.name}. {why}"
         return {"outcome": NOTHING, "summary": summary, "nearest_miss": best.entry}
     outcome, margin = DISAGGREGATE if split else AGGREGATE, None

@@ -3,18 +3,15 @@
 from collections.abc import Iterator
 
 from engines.adapter import Serving
-from engines.hardware import RATES
 from engines.problems import Problem
+from engines.sim.cost import missing_rates
 from engines.sim.cost_constants import constants_of
 from sweeps.traffic.material import BYTES_PER_TOKEN, Material
 
 
 def prediction_problems(serving: Serving) -> Iterator[Problem]:
-    hardware = serving.hardware
     constants_of(serving)  # it refuses a bad calibration
-    if not hardware.is_cpu and (missing := [rate for rate in RATES if getattr(hardware, rate) is None]):
-        fix = "set them, measure them with `pdrun doctor`, or choose a preset such as hardware=h100."
-        yield Problem("hardware", f"a prediction needs {', '.join(missing)} for {hardware.name}.", fix)
+    yield from missing_rates(serving.hardware, "a prediction")
 
 
 def prediction_warnings(serving: Serving, material: Material) -> Iterator[str]:

@@ -1,8 +1,5 @@
 """One load point, predicted: the same warm-up, ramp and measured phase as sweeps.sweep runs against a server."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -11,7 +8,7 @@ import pandas as pd
 
 from engines.adapter import Serving
 from sweeps.audits.evidence import Counters
-from sweeps.client.phase import Phase
+from sweeps.client.phase import Phase, no_collections
 from sweeps.phases import measured_phase, natural_ramp_s, warmup_phase
 from sweeps.prediction.client import Client, request_table
 from sweeps.prediction.cluster import Cluster, ClusterSpec
@@ -94,7 +91,7 @@ def predict_point(
     cluster.clock.now = start_s
     phase = measured_phase(load, level, material.trace, traffic.mean_turns, material.workload.seed or 0)
     readings: list[Reading] = []
-    with _no_collections():
+    with no_collections():
         warmup = Client(warmup_phase(load, level, phase), cluster, partial(traffic.session, 0)).run()
         if load.ramp_s is None and not level.open_loop:
             phase = replace(phase, ramp_s=natural_ramp_s(request_table(warmup, index, warmup=True), phase))
@@ -123,15 +120,3 @@ def _sample(cluster: Cluster, interval_s: float, readings: list[Reading]) -> Non
         clock.at(clock.now + interval_s, take, interval_s)
 
     take(interval_s)
-
-
-@contextmanager
-def _no_collections() -> Iterator[None]:
-    """Nearly all that a point allocates lives until its end, so collecting meanwhile only takes time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -83,7 +83,11 @@ def is_tie(one: Capacity, other: Capacity) -> bool:
 
 
 def _bound(rows: list[Figures], slo: Slo, side: str) -> float:
-    """The capacity if every figure lay at that end of its interval."""
+    """The capacity if every figure lay at that end of its interval.
+
+    The low end counts only loads that meet the SLO at the high end of their SLO scale, and is 0 if none does. Either
+    end is carried on to where the SLO is crossed on the way to the next load.
+    """
 
     def end(row: Figures, name: str) -> float:
         value = row.get(f"{name}_{side}")

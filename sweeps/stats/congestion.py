@@ -2,6 +2,11 @@
 
 In an open loop a slow stretch leaves more requests in flight, which slows the next ones. Near saturation that feedback
 makes rare long busy periods, which a point can easily miss and whose absence nothing in its own scatter betrays.
+
+So a latency's upper end is multiplied by exp(G * (3.5 / sqrt(requests) + 3 * D)), at most 10. G is the percent by which
+it grows per percent of load, estimated from how it rises with the requests in the same stage; for decode it is at least
+the slowdown of the mean TPOT over its p5, up to 3. D, for decode only, is a request's mean time over the point's. TTFT
+takes the larger of the two stages' factors.
 """
 
 from collections.abc import Sequence

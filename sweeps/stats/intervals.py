@@ -1,4 +1,14 @@
-"""95% intervals from requests that are correlated with their neighbours. docs/metrics.md gives the method.
+"""95% intervals from requests that are correlated with their neighbours.
+
+Requests that queue together are slow together, so 600 of them may be worth 10 independent ones. A latency's interval is
+the widest of three:
+
+- Batch means, for correlation and for the opening and the drain. The point is cut into five batches (sections), in
+  order of start. The scatter of their own figures gives a Student's t interval on a log scale, around both the whole
+  point and its middle three batches.
+- Wilson's interval for the percentile's rank, for few requests. Its count is half of the independent samples that the
+  autocorrelation leaves.
+- An exponential tail beyond the last 10 such samples, with 1.25 times their mean excess, for peaks that were not seen.
 
 Samples come as one array per repeat, in order of start.
 """
@@ -34,7 +44,7 @@ def cuts(repeats: Sequence[Values]) -> Iterator[list[Values]]:
     """Ways to cut the samples into sections.
 
     In sequence, which shows drift between repeats; and by place within each repeat, which shows what they all share,
-    such as an opening on an empty server.
+    such as an opening on an empty server. The wider result counts.
     """
     yield [part for part in np.array_split(np.concatenate(repeats), max(SECTIONS, len(repeats))) if len(part)]
     if len(repeats) > 1 and max(map(len, repeats)) > 1:

@@ -1,4 +1,13 @@
-"""The 95% intervals of a point's figures, or of those of a level's repeats together. They are for the long run."""
+"""The 95% intervals of a point's figures, or of those of a level's repeats together. They are for the long run.
+
+- Attainment: the shares whose percentile of the SLO scale could be 1.
+- Throughput in a closed loop: Little's law, with the scatter of five batches.
+- Throughput in an open loop: the rate over 1 + g, where a request takes g seconds longer for each second that it starts
+  later, with the interval of that trend. Repeats do not lower its upper end.
+- Goodput: the product of the ends for throughput and attainment.
+
+Each is widened to hold the figure itself, which includes the opening and the drain.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -84,7 +84,7 @@ def test_without_kernel_stamps_it_still_measures(monkeypatch):
     with scripted_server(slow(0.02)) as server:
         ((point, requests),) = sweep(server)
     assert (failed(point), requests.ttft_ms.min() >= 20) == ([], True)
-    assert "no kernel stamps" in repr(point.audits)
+    assert "no kernel timestamps" in repr(point.audits)
 
 
 def test_many_slow_streams_lose_no_token_and_none_comes_early():

@@ -21,4 +21,4 @@ def router_python():
 
 def _interpreter(variable, folder, script):
     python = shutil.which(os.environ.get(variable) or ROOT / folder / "bin/python")
-    return require(python, f"needs the real thing: run tests/rigs/install/{script}")
+    return require(python, f"needs the real thing: run tests/rigs/{script}")
