@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from engines.problems import BadInput, Problem
 from engines.topology import parse_name
 from orchestrator.config.explain import KEYS
-from sweeps.datasets.yaml_text import mend_values, read_yaml_text
+from sweeps.datasets.yaml_text import load_values, read_yaml_text
 
 LISTED_TOPOLOGIES = ["1p1d", "1p2d", "2p1d", "2p2d", "2p-tp2_1d-tp4", "agg", "2agg", "2agg-tp4"]
 _SUFFIX = re.compile(r"\.ya?ml(\.gz)?$", re.IGNORECASE)
@@ -76,8 +76,8 @@ class UserFiles(FileConfigSource):
         assert path, "Hydra asks is_config first"
         try:
             text = read_yaml_text(path, KEYS)
-            header = self._get_header_dict(text)
-            content = OmegaConf.create(mend_values(path, text, KEYS, _package(config_path, header["package"])))
+            header = self._get_header_dict(re.sub(r"(?m)^---", "", text))  # Hydra would stop at ---
+            content = OmegaConf.create(load_values(path, text, KEYS, _package(config_path, header["package"])))
         except yaml.MarkedYAMLError as error:
             where = f"{path}, line {error.problem_mark.line + 1}" if error.problem_mark else str(path)
             fix = "indent with spaces, not tabs; give each key once; quote text that holds a colon."

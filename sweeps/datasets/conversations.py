@@ -1,11 +1,10 @@
 """The user's own prompts: plain ones, OpenAI's `messages` and ShareGPT's `conversations`."""
 
 import logging
-import re
 from dataclasses import replace
 from pathlib import Path
 
-from sweeps.datasets.json_records import Record, pick, read_records
+from sweeps.datasets.json_records import Record, as_record, pick, read_records
 from sweeps.datasets.spelling import json_number, plain_name
 from sweeps.datasets.text import MIB, bad_file, bad_line, read_chunks, shown
 from sweeps.datasets.types import Conversation, Turn
@@ -20,7 +19,6 @@ _ROLES = {
     **dict.fromkeys(("user", "human", "tool", "function", "observation"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "functioncall"), "assistant"),
 }
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _MEND = "correct or remove the record."
 
 log = logging.getLogger(__name__)
@@ -47,14 +45,14 @@ def read_conversations(path: Path) -> list[Conversation]:
 
 def _conversation(path: Path, line: int, record: Record) -> Conversation:
     if isinstance(body := record.get("body"), dict):  # OpenAI's batch format
-        record = body
-    system = [_text(path, line, pick(path, line, record, "system", "systemprompt"))]
-    if (messages := pick(path, line, record, "messages", "conversations", "conversation")) is not None:
+        record = as_record(path, line, body)
+    system = [_text(path, line, pick(record, "system", "systemprompt"))]
+    if (messages := pick(record, "messages", "conversations", "conversation")) is not None:
         turns = _turns(path, line, messages, system)
         # ShareGPT's dump is known to have empty conversations. Anywhere else one is a mistake.
         if not turns and "conversations" not in record:
             raise bad_line(path, line, "there is no user message with any text.", _MEND)
-    elif (prompt := pick(path, line, record, "prompt", "text")) is not None:
+    elif (prompt := pick(record, "prompt", "text")) is not None:
         turns = [Turn(_text(path, line, prompt))]
         if not turns[0].text.strip():
             raise bad_line(path, line, "the prompt is empty.", _MEND)
@@ -71,12 +69,13 @@ def _turns(path: Path, line: int, messages: object, system: list[str]) -> list[T
         raise bad_line(path, line, f"the messages are {shown(messages)}, which is not a list.", _MEND)
     turns: list[Turn] = []
     for number, message in enumerate(messages, 1):
-        name = pick(path, line, message, "role", "from") if isinstance(message, dict) else None
+        message = as_record(path, line, message)
+        name = pick(message, "role", "from")
         role = _ROLES.get(plain_name(name)) if isinstance(name, str) else None
         if role is None:
             cause = f"message {number} has " + ("no role." if name is None else f"the unknown role {shown(name)}.")
             raise bad_line(path, line, cause, "use system, user (or human) and assistant (or gpt).")
-        content = pick(path, line, message, "content", "value", "text")
+        content = pick(message, "content", "value", "text")
         if content is None and role != "assistant":  # an assistant may only call a tool
             raise bad_line(path, line, f"message {number} has no content.", _MEND)
         text = _text(path, line, content)
@@ -94,21 +93,17 @@ def _text(path: Path, line: int, content: object) -> str:
     if content is None:
         return ""
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-        if all(isinstance(part.get("text"), str) for part in content):
-            content = "\n".join(part["text"] for part in content)
-        else:
+        parts = [as_record(path, line, part).get("text") for part in content]
+        if not all(isinstance(part, str) for part in parts):
             raise bad_line(path, line, "a message has a part that is not text.", "remove images, audio and files.")
+        content = "\n".join(map(str, parts))
     if not isinstance(content, str):
         raise bad_line(path, line, f"{shown(content)} is not text.", _MEND)
-    try:
-        content.encode()
-    except UnicodeEncodeError:  # scraped text has emoji cut in half, which cannot be sent
-        return _HALF_CHARACTER.sub("\ufffd", content)
     return content
 
 
 def _output_tokens(path: Path, line: int, record: Record) -> int | None:
-    value = pick(path, line, record, "outputtokens", "outputlength", "maxtokens", "maxcompletiontokens")
+    value = pick(record, "outputtokens", "outputlength", "maxtokens", "maxcompletiontokens")
     if value is None:
         return None
     number = json_number(value, whole=True)

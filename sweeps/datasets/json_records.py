@@ -1,136 +1,98 @@
 """The objects of a JSON Lines file or of a JSON array, one at a time, each with its line."""
 
-import json
+import itertools
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
+
+import ijson
+import orjson
 
 from sweeps.datasets.spelling import plain_name
-from sweeps.datasets.text import MIB, bad_line, shown
-
-MAX_RECORD = 64 * MIB
-MAX_TITLE_LINES = 20
+from sweeps.datasets.text import bad_line, shown, split
 
 Record = dict[str, Any]
 """Its keys are plain names."""
 
-_START = re.compile(r"^[^\S\n]*(?:\{|\[\s*(?:[{\]]|\Z))", re.MULTILINE)
-_GAP = re.compile(r"[\s,\ufeff]*")
-_REMARK = re.compile(r"(?:```|//|#).*")
-_REPEATED = "repeated key"  # no plain name has a space
+# Up to 20 lines of title. One with a quoted key is a damaged record instead.
+_TITLE = re.compile(r'(?:\s*(?:(?:#|//).*|(?!.*"\s*:)\S.*)\n){0,20}?\s*(?=\{|\[\s*[{\]])')
+_ESCAPE = re.compile(r"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(u[dD][89a-fA-F]..))")
 
 
 def looks_like_json(head: str) -> bool:
-    start = _START.search(head)
-    return start is not None and head.count("\n", 0, start.start()) <= MAX_TITLE_LINES
+    return _TITLE.match(head) is not None
 
 
-def read_records(path: Path, chunks: Iterable[str]) -> Iterator[tuple[int, Record]]:
-    reader = _Reader(path, iter(chunks))
-    reader.skip_title()
-    in_array = False
-    while mark := reader.next_mark():
-        if mark == ("]" if in_array else "["):
-            in_array = not in_array
-            reader.advance(reader.at + 1)
-        elif mark == "{":
-            yield reader.line, reader.record()
-        else:
-            raise reader.not_a_record()
-    if in_array:
-        raise bad_line(path, reader.line, "the file ends inside its array.", "it was cut short: fetch it again.")
+def read_records(path: Path, chunks: Iterator[str]) -> Iterator[tuple[int, Record]]:
+    head = next(chunks, "")
+    start = title.end() if (title := _TITLE.match(head)) else 0
+    first_line = head.count("\n", 0, start) + 1
+    chunks = itertools.chain([head[start:]], chunks)
+    if head.startswith(("[", "{\n"), start):
+        values = _items(path, chunks, first_line, "item" if head[start] == "[" else "")
+    else:
+        values = _lines(path, chunks, first_line)
+    for line, value in values:
+        yield line, as_record(path, line, value)
 
 
-def pick(path: Path, line: int, record: Record, *names: str) -> Any:
+def as_record(path: Path, line: int, value: object) -> Record:
+    if not isinstance(value, dict):
+        fix = "write one {...} per line, or one array of them."
+        raise bad_line(path, line, f"{shown(value)} is not a JSON object.", fix)
+    record = {plain_name(key): item for key, item in value.items()}
+    if len(record) < len(value):
+        [(name, _)] = Counter(map(plain_name, value)).most_common(1)
+        raise bad_line(path, line, f"the key {name} is given twice.", "keep one spelling of it.")
+    return record
+
+
+def pick(record: Record, *names: str) -> Any:
     """The value of the first of these keys that is there and not null."""
     for name in names:
-        if name in record.get(_REPEATED, ()):
-            raise bad_line(path, line, f"the key {name} is given twice.", "keep one.")
         if (value := record.get(name)) is not None:
             return value
     return None
 
 
-def _as_record(pairs: list[tuple[str, Any]]) -> Record:
-    record = {plain_name(key): value for key, value in pairs}
-    if len(record) < len(pairs):
-        # Only a key that is used has to be given once.
-        record[_REPEATED] = {plain_name(key) for key, value in pairs if record[plain_name(key)] is not value}
-    return record
-
-
-class _Reader:
-    """A window on the text. orjson cannot stop at the end of a value, so it would need a whole array in memory."""
-
-    def __init__(self, path: Path, chunks: Iterator[str]) -> None:
-        self._path, self._chunks = path, chunks
-        self._decode = json.JSONDecoder(object_pairs_hook=_as_record).raw_decode
-        self._text, self.at, self.line = "", 0, 1
-
-    def advance(self, to: int) -> None:
-        self.line += self._text.count("\n", self.at, to)
-        self.at = to
-
-    def skip_title(self) -> None:
-        self._read_more()
-        start = _START.search(self._text)
-        if start and looks_like_json(self._text):
-            # A quoted key above the first record is a damaged record, not a title.
-            damaged = re.search(r'^(?![ \t]*(?:#|//)).*"\s*:', self._text[: start.start()], re.MULTILINE)
-            self.advance((damaged or start).start())
-
-    def next_mark(self) -> str:
-        """The next character that counts, or nothing at the end."""
-        while True:
-            gap = _GAP.match(self._text, self.at)
-            assert gap
-            self.advance(gap.end())
-            if self.at == len(self._text):
-                if not self._read_more():
-                    return ""
-            elif self._text[self.at] not in "`/#":
-                return self._text[self.at]
-            elif self._text.find("\n", self.at) >= 0 or not self._read_more():
-                if not (remark := _REMARK.match(self._text, self.at)):
-                    return self._text[self.at]
-                self.advance(remark.end())
-
-    def record(self) -> Record:
-        while True:
+def _lines(path: Path, chunks: Iterable[str], first_line: int) -> Iterator[tuple[int, object]]:
+    for line, text in enumerate(split(chunks, "\n"), first_line):
+        text = text.strip(" \t,\ufeff")
+        if text and not text.startswith(("```", "//", "#")):
             try:
-                record, end = self._decode(self._text, self.at)
-            except json.JSONDecodeError as error:
-                may_go_on = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
-                if may_go_on and self._read_more():
-                    continue
-                line = self.line + self._text.count("\n", self.at, error.pos)
-                where = "" if line == self.line else f" (noticed on line {line})"
-                cause = f"this record is not valid JSON: {error.msg.removesuffix(' at')}{where}."
-                raise bad_line(self._path, self.line, cause, "mend or remove it.") from None
-            except (RecursionError, ValueError):
-                cause = "this record is nested too deeply, or has a number of thousands of digits."
-                raise bad_line(self._path, self.line, cause, "mend or remove it.") from None
-            self.advance(end)
-            return cast(Record, record)
+                yield line, orjson.loads(_whole_characters(text))
+            except orjson.JSONDecodeError as error:
+                raise _invalid(path, line, error.msg) from None
 
-    def not_a_record(self) -> Exception:
-        found = shown(self._text[self.at : self.at + 80].partition("\n")[0])
-        fix = "write one {...} per line, or one array of them."
-        return bad_line(self._path, self.line, f"{found} is not a JSON object.", fix)
 
-    def _read_more(self) -> bool:
-        """At least doubles what is left, so that a long record is parsed only a few times."""
-        left = len(self._text) - self.at
-        if left > MAX_RECORD:
-            cause = f"this record is longer than the limit of {MAX_RECORD // MIB} MiB."
-            raise bad_line(self._path, self.line, cause, "write one record per request or conversation.")
-        parts, added = [self._text[self.at :]], 0
-        for chunk in self._chunks:
-            parts.append(chunk)
-            added += len(chunk)
-            if added > min(left, MAX_RECORD - left):
-                break
-        if added:
-            self._text, self.at = "".join(parts), 0
-        return added > 0
+def _items(path: Path, chunks: Iterable[str], line: int, prefix: str) -> Iterator[tuple[int, object]]:
+    """ijson counts no lines, so it is fed the text from one object's start to the next."""
+    found = ijson.sendable_list()
+    parser = ijson.items_coro(found, prefix, multiple_values=True, allow_comments=True)
+    start = line
+    try:
+        for count, text in enumerate(split(chunks, r'\{(?=\s*(?:"|\Z))')):
+            if count == 1 or found:
+                start = line
+                found.clear()
+            piece = _whole_characters(text).partition("\n```")[0]
+            parser.send((("{" if count else " ") + piece).encode())
+            yield from ((start, value) for value in found)
+            line += text.count("\n")
+        parser.close()
+    except (ijson.JSONError, ValueError) as error:
+        raise _invalid(path, start, str(error).partition("\n")[0]) from None
+
+
+def _whole_characters(text: str) -> str:
+    """Scraped text has emoji that were cut in half, which cannot be sent."""
+    return _ESCAPE.sub(lambda match: "\ufffd" if match[1] else match[0], text) if "\\u" in text else text
+
+
+def _invalid(path: Path, line: int, reason: str) -> Exception:
+    if "surrogates not allowed" in reason:
+        return bad_line(path, line, "this record is not UTF-8 text.", "save the file as UTF-8.")
+    fix = "correct or remove it. If it is the last one, the file may have been cut short."
+    return bad_line(path, line, f"this record is not valid JSON: {reason.rstrip('.')}.", fix)

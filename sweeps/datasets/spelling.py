@@ -4,17 +4,16 @@ import functools
 import math
 import re
 import unicodedata
+from decimal import Decimal
 
 DECIMAL_MARKS = (".", ",")
-
-
-def _number_pattern(decimal: str, group: str) -> re.Pattern[str]:
-    whole = rf"\d+|[1-9]\d{{0,2}}(?:[{group} '\u2019]\d{{3}})+"
-    return re.compile(rf"[+-]?(?:(?:{whole})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][+-]?\d+)?", re.ASCII)
-
-
-_PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
-_TO_PYTHON = {".": str.maketrans("", "", ", '\u2019"), ",": str.maketrans(",", ".", ". '\u2019")}
+_SPACES = " '\u2019\u00a0\u2009\u202f"
+GROUP_MARKS = {".": f"[,{_SPACES}]", ",": f"[.{_SPACES}]"}
+"""For each decimal mark, what may part the thousands."""
+NUMBERS = {
+    mark: rf"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:{group}\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?"
+    for mark, group in GROUP_MARKS.items()
+}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -26,9 +25,9 @@ def plain_name(name: str) -> str:
 def read_number(text: str, decimal: str, whole: bool = False) -> float | None:
     """The value if `decimal` is the decimal mark and the other mark groups thousands; None if it cannot be that."""
     text = unicodedata.normalize("NFKC", text).strip()
-    if not _PATTERNS[decimal].fullmatch(text):
+    if not re.fullmatch(NUMBERS[decimal], text):
         return None
-    value = float(text.translate(_TO_PYTHON[decimal]))
+    value = float(re.sub(GROUP_MARKS[decimal], "", text).replace(decimal, "."))
     return value if math.isfinite(value) and (not whole or value.is_integer()) else None
 
 
@@ -39,6 +38,8 @@ def json_number(value: object, whole: bool = False) -> float | None:
         if "," not in value:
             return point
         return point if comma is None else comma if point is None else None
+    if isinstance(value, Decimal):  # as ijson gives it
+        value = float(value)
     if isinstance(value, bool) or not isinstance(value, int | float) or not -1e300 < value < 1e300:
         return None
     return value if not whole or value == int(value) else None

@@ -1,36 +1,15 @@
-"""The one place where a user's file becomes text. Config loading imports it, so it needs only the standard library."""
+"""The one place where a user's file becomes text. Config loading imports it, so its libraries wait for a file."""
 
-import codecs
-import contextlib
-import gzip
 import io
-import zlib
+import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from engines.problems import BadInput, Problem
 
 MIB = 2**20
-MAX_LINE = 16 * MIB
-# Real traces and prompts pack 3 to 20 times. Small files are exempt, because padded test prompts pack far better.
-MAX_PACKING, ANY_PACKING_BELOW = 200, 64 * MIB
-
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, which it starts with
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"PAR1": "a Parquet file",
-    b"\x28\xb5\x2f\xfd": "packed with zstd",
-    b"\xfd7zXZ": "packed with xz",
-    b"BZh9": "packed with bzip2",
-    b"\x1f\x8b": "packed with gzip twice",
-    b"version https://git-lfs": "a Git LFS pointer, without the data",
-}
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def bad_line(path: Path, line: int, cause: str, fix: str) -> BadInput:
@@ -50,99 +29,56 @@ def shown(value: object) -> str:
 def read_chunks(path: Path, max_bytes: int, *, legacy: bool = False, whole: bool = True) -> Iterator[str]:
     """The file's text in pieces, unpacked and decoded, with \\n line ends.
 
-    legacy: read bytes that are not UTF-8 as Windows-1252. That is a guess, so not for text that is sent to a model.
-    whole: the caller will read to the end, so a file that is too large can be refused unread.
+    legacy: allow Windows-1252. That is a guess, so it is not for text that is sent to a model. Without it, bytes
+    that are not UTF-8 become lone surrogates, which the JSON reader refuses with their line.
+    whole: the caller will read to the end, so a file that is too large can be refused before it is parsed.
     """
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    decoder: codecs.IncrementalDecoder | None = None
-    line = 1
-    for block in _blocks(path, max_bytes, whole):
-        if decoder is None:
-            encoding = _encoding(path, block)
-            errors = "pdrun-cp1252" if legacy and encoding == "utf-8-sig" else "strict"
-            decoder = codecs.getincrementaldecoder(encoding)(errors)
-        try:
-            text = newlines.decode(decoder.decode(block, final=not block), final=not block)
-        except UnicodeDecodeError as error:
-            line += newlines.decode(error.object[: error.start].decode(error.encoding, "replace"), True).count("\n")
-            raise bad_line(path, line, f"this is not {error.encoding.upper()} text.", "save it as UTF-8.") from None
-        line += text.count("\n")
-        yield text
+    from xopen import xopen
 
-
-def split_lines(path: Path, chunks: Iterable[str]) -> Iterator[str]:
-    """Lines with their ends."""
-    rest, count = "", 0
-    for chunk in chunks:
-        lines = io.StringIO(chunk).readlines() or [""]
-        lines[0] = rest + lines[0]
-        if len(lines[0]) > MAX_LINE:
-            cause = f"the line is longer than the limit of {MAX_LINE // MIB} MiB."
-            raise bad_line(path, count + 1, cause, "check that this is the right file, with one request per line.")
-        rest = "" if lines[-1].endswith("\n") else lines.pop()
-        count += len(lines)
-        yield from lines
-    if rest:
-        yield rest
-
-
-def _blocks(path: Path, max_bytes: int, whole: bool) -> Iterator[bytes]:
-    """Unpacked bytes. The last block is empty."""
+    if not os.path.isfile(path):  # noqa: PTH113  (Path would raise for a folder that may not be entered)
+        raise bad_file(path, "there is no file at this path.", "give the path of a file, not of a folder or a pipe.")
     too_large = bad_file(path, f"it holds more than the limit of {max_bytes // MIB:,} MiB.", "use a part of it.")
     try:
-        if path.exists() and not path.is_file():
-            raise bad_file(path, "this is a folder, a pipe or a device.", "give the path of a file.")
-        if whole and path.stat().st_size > max_bytes:
-            raise too_large
-        with path.open("rb") as raw:
-            packed = raw.peek(2).startswith(b"\x1f\x8b")
-            if packed and max_bytes > ANY_PACKING_BELOW:
-                # Unpacking is much quicker than parsing, so look ahead for a bomb.
-                ahead = gzip.GzipFile(fileobj=raw)
-                _check_packing(path, ahead.seek(ANY_PACKING_BELOW + 1), raw.tell())
-                raw.seek(0)
-            with gzip.GzipFile(fileobj=raw) if packed else contextlib.nullcontext(raw) as stream:
-                size = 0
-                while block := stream.read(MIB):
-                    size += len(block)
-                    if size > max_bytes:
-                        raise too_large
-                    _check_packing(path, size, raw.tell())
-                    yield block
-        yield b""
-    except (gzip.BadGzipFile, EOFError, zlib.error):
-        raise bad_file(path, "the gzip data is damaged or cut short.", "download or pack it again.") from None
-    except OSError as error:
-        raise bad_file(path, f"cannot be read: {error.strerror}.", "check the path and its permissions.") from None
+        # A descriptor has no name, so xopen goes by the content.
+        with open(os.open(path, os.O_RDONLY), "rb") as raw, xopen(raw, "rb", threads=0) as stream:
+            encoding = _encoding(path, stream.read(MIB), legacy)
+            if whole and stream.seek(max_bytes) and stream.read(1):
+                raise too_large
+            stream.seek(0)
+            text = io.TextIOWrapper(stream, encoding, "replace" if legacy else "surrogateescape")
+            while chunk := text.read(MIB):
+                if stream.tell() > max_bytes:
+                    raise too_large
+                yield chunk
+    except BadInput:
+        raise
+    except PermissionError:
+        raise bad_file(path, "you may not read this file.", "ask its owner for read permission.") from None
+    except Exception as error:  # each unpacker has errors of its own
+        raise bad_file(path, f"it is damaged or cut short ({error}).", "download or pack it again.") from None
 
 
-def _check_packing(path: Path, unpacked: int, packed: int) -> None:
-    if unpacked > max(ANY_PACKING_BELOW, MAX_PACKING * packed):
-        cause = f"it unpacks to more than the limit of {MAX_PACKING} times its size."
-        raise bad_file(path, cause, "if it is real data, unpack it with gunzip first.")
+def split(chunks: Iterable[str], separator: str) -> Iterator[str]:
+    """Like re.split, for text that comes in pieces."""
+    rest = ""
+    for chunk in chunks:
+        first, *parts = re.split(separator, chunk)
+        rest += first
+        for part in parts:
+            yield rest
+            rest = part
+    yield rest
 
 
-def _encoding(path: Path, head: bytes) -> str:
-    for magic, kind in _NOT_TEXT.items():
-        if head.startswith(magic):
-            raise bad_file(path, f"this is {kind}.", "save its data as text, plain or packed with gzip.")
-    for bom, encoding in _BOMS.items():
-        if head.startswith(bom):
-            return encoding
-    # Without a BOM, UTF-16 shows as a zero beside each ASCII letter.
-    even, odd = head[0:256:2], head[1:256:2]
-    if odd.count(0) > 2 * even.count(0) + len(odd) // 4:
-        return "utf-16-le"
-    if even.count(0) > 2 * odd.count(0) + len(even) // 4:
-        return "utf-16-be"
-    if head[:4096].count(0) > 4:
-        raise bad_file(path, "this is not a text file.", "save its data as text, plain or packed with gzip.")
-    return "utf-8-sig"
+def _encoding(path: Path, head: bytes, legacy: bool) -> str:
+    from charset_normalizer import from_bytes
 
-
-def _as_cp1252(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("pdrun-cp1252", _as_cp1252)
+    if len(head) == MIB:  # it must not end inside a character
+        head = head[: next((end for end in range(MIB, 0, -4) if head[end - 1] < 0x80), MIB)]
+    match = from_bytes(head, cp_isolation=ENCODINGS, threshold=THRESHOLD, preemptive_behaviour=False).best()
+    if match is None or "\0" in str(match):
+        fix = "if it is an Excel workbook, a zip archive or Parquet, save its data as CSV or JSON Lines."
+        raise bad_file(path, "this is not a text file.", fix)
+    is_utf8 = match.encoding == "utf_8" or (match.encoding == "cp1252" and not legacy)
+    return "utf-8-sig" if is_utf8 else match.encoding
+THRESHOLD = 10.0

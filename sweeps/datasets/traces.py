@@ -1,19 +1,18 @@
 """Request traces: Azure's and BurstGPT's CSV and Mooncake's JSON Lines, told apart by their content."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from engines.problems import BadInput, Problem, suggest
-from sweeps.datasets.columns import Column, read_numbers
-from sweeps.datasets.dates import DATE_ORDERS, read_dates
+from sweeps.datasets.columns import DATE_ORDERS, Column, read_dates, read_numbers
 from sweeps.datasets.json_records import Record, looks_like_json, pick, read_records
 from sweeps.datasets.spelling import json_number, plain_name
-from sweeps.datasets.table import Table
-from sweeps.datasets.text import MIB, bad_file, bad_line, read_chunks, shown, split_lines
+from sweeps.datasets.table import Row, Table
+from sweeps.datasets.text import MIB, bad_file, bad_line, read_chunks, shown, split
 from sweeps.datasets.types import BLOCK_TOKENS, Trace
 
 MAX_BYTES = 2048 * MIB
@@ -34,39 +33,40 @@ def read_trace(path: Path, limit: int | None = None, date_order: str | None = No
         raise BadInput(Problem("workload.date_order", cause, suggest(date_order, DATE_ORDERS)))
     wanted = min(limit or MAX_REQUESTS + 1, MAX_REQUESTS + 1)
     chunks = read_chunks(path, MAX_BYTES, legacy=True, whole=limit is None)
-    head = next(chunks)
+    head = next(chunks, "")
     chunks = itertools.chain([head], chunks)
     if looks_like_json(head):
         return _from_json(path, read_records(path, chunks), wanted)
-    return _from_table(path, Table(path, split_lines(path, chunks), (AZURE, BURSTGPT)), wanted, date_order)
+    lines = (line + "\n" for line in split(chunks, "\n"))
+    return _from_table(path, Table(path, lines, (AZURE, BURSTGPT)), wanted, date_order)
 
 
 def _from_table(path: Path, table: Table, wanted: int, date_order: str | None) -> Trace:
-    asked = wanted
-    while True:
-        found = table.read(asked)
-        times, *lengths = table.columns()
-        _check_count(path, len(times.lines))
-        inputs, outputs = map(_tokens, lengths)
-        # Failed rows do not count towards the limit, so read on until it is reached.
-        missing = wanted - int(np.count_nonzero(inputs * outputs))
-        if found < asked or missing <= 0:
-            break
-        asked = max(missing, len(inputs) // 8)
+    frame = table.frame(itertools.islice(_first_requests(table.rows(), wanted), MAX_REQUESTS + 1))
+    _check_count(path, len(frame))
+    times, inputs, outputs = (Column(path, frame[name], table.delimiter) for name in table.layout)
     seconds = _seconds(times, table.layout, date_order)
-    end = int(np.searchsorted(np.cumsum(inputs * outputs > 0), wanted)) + 1
-    return _assemble(path, seconds[:end], inputs[:end], outputs[:end], times.lines[:end], None)
+    return _assemble(path, seconds, _tokens(inputs), _tokens(outputs), frame.index.to_numpy(np.int64), None)
+
+
+def _first_requests(rows: Iterable[Row], wanted: int) -> Iterator[Row]:
+    """Failed rows, which have a length of 0, do not count."""
+    for row in rows:
+        yield row
+        if row[1].strip("0., ") and row[2].strip("0., "):
+            wanted -= 1
+            if not wanted:
+                return
 
 
 def _tokens(column: Column) -> NDArray[np.int64]:
     values = read_numbers(column, whole=True)
-    if (wrong := (values < 0) | (values > MAX_TOKENS)).any():
-        raise column.refuse(wrong.argmax(), f"which is not between 0 and {MAX_TOKENS:,}.", _MEND)
+    column.refuse_any((values < 0) | (values > MAX_TOKENS), f"which is not between 0 and {MAX_TOKENS:,}.", _MEND)
     return values.astype(np.int64)
 
 
 def _seconds(column: Column, layout: tuple[str, ...], date_order: str | None) -> NDArray[np.float64]:
-    if column.matches(r"\d:\d|\d[-/]\w+[-/]\d").mean() >= 0.5:
+    if column.cells.str.contains(r"\d:\d|\d[-/]\w+[-/]\d").mean() >= 0.5:
         return read_dates(column, date_order)
     values = read_numbers(column, whole=False)
     # Unix time shows its unit by its size, for any date from 2001 to 2286.
@@ -76,8 +76,7 @@ def _seconds(column: Column, layout: tuple[str, ...], date_order: str | None) ->
     if layout == AZURE:
         fix = f"write dates like 2023-11-16 18:17:03.98; for seconds, name the columns {','.join(BURSTGPT)}."
         raise column.refuse(0, "which may count seconds, milliseconds or a spreadsheet's days.", fix)
-    if (wrong := (values < 0) | (values >= 1e9)).any():
-        raise column.refuse(wrong.argmax(), "which is not a number of seconds from the start.", _MEND)
+    column.refuse_any((values < 0) | (values >= 1e9), "which is not a number of seconds from the start.", _MEND)
     return values
 
 
@@ -93,7 +92,7 @@ def _from_json(path: Path, records: Iterable[tuple[int, Record]], wanted: int) -
         rows.append((milliseconds, inputs, outputs, line))
         if not (inputs and outputs):
             continue
-        ids = pick(path, line, record, "hashids")
+        ids = pick(record, "hashids")
         if kept and (ids is not None) != bool(blocks):
             raise bad_line(path, line, "only some requests have hash_ids.", "give them in every row, or in none.")
         if ids is not None:
@@ -109,7 +108,7 @@ def _from_json(path: Path, records: Iterable[tuple[int, Record]], wanted: int) -
 
 
 def _field(path: Path, line: int, record: Record, name: str, whole: bool, at_most: float) -> float:
-    value = pick(path, line, record, plain_name(name))
+    value = pick(record, plain_name(name))
     if value is None:
         fix = "a trace in JSON needs timestamp (ms), input_length and output_length in every record."
         raise bad_line(path, line, f"there is no {name}.", fix)

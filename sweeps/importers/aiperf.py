@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 import pandas as pd
 
-from sweeps.datasets.text import MIB, bad_file, read_chunks, split_lines
+from sweeps.datasets.text import MIB, bad_file, read_chunks, split
 from sweeps.importers.result import Result, error_text, figure, reading, request_frame
 from sweeps.settings import Figures, Level
 from sweeps.stats.metrics import STATISTICS
@@ -84,7 +84,7 @@ def _ms(metric: dict[str, Any] | None, key: str = "value") -> float | None:
 
 def _requests(path: Path) -> pd.DataFrame:
     rows = []
-    for number, line in enumerate(split_lines(path, read_chunks(path, MAX_RECORDS, legacy=True)), 1):
+    for number, line in enumerate(split(read_chunks(path, MAX_RECORDS, legacy=True), "\n"), 1):
         if line := line.strip():
             with reading(path, TOOL, number):
                 rows.append(_request(orjson.loads(line)))

@@ -31,7 +31,7 @@ def is_result_file(path: Path) -> bool:
     if not path.name.lower().endswith((".json", ".json.gz")) or path.parent.parent.name == "phases":
         return False
     with contextlib.suppress(BadInput):
-        head = next(read_chunks(path, MAX_DOCUMENT, legacy=True, whole=False))
+        head = next(read_chunks(path, MAX_DOCUMENT, legacy=True, whole=False), "")
         return '"aiperf_version"' in head or ('"num_prompts"' in head and '"request_throughput"' in head)
     return False
 

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 
 from engines.problems import BadInput
 from orchestrator.config.sources import UserFiles
-from sweeps.datasets.yaml_text import mend_values
+from sweeps.datasets.yaml_text import load_values
 
 ROLE = "prefill:\n  workers: 2\n  gpu_memory_utilization: 0.85\n  args: {Some-Flag: '0,5'}\n"
 TYPES = {"isl": int, "timeout_s": float | None, "concurrency": list[int], "rate": list[float] | None, "name": str}
@@ -26,7 +26,7 @@ def load(content, name="topology/mine", suffix=".yaml"):
 
 
 def mended(line):
-    return yaml.safe_load(mend_values(Path("file"), f"name: 1,5\n{line}\n", TYPES, ""))
+    return load_values(Path("file"), f"name: 1,5\n{line}\n", TYPES, "")
 
 
 @pytest.mark.parametrize(
