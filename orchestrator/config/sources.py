@@ -82,9 +82,14 @@ class UserFiles(FileConfigSource):
             where = f"{path}, line {error.problem_mark.line + 1}" if error.problem_mark else str(path)
             fix = "indent with spaces, not tabs; give each key once; quote text that holds a colon."
             raise BadInput(Problem(where, f"not valid YAML: {error.problem}.", fix)) from None
-        except (ValueError, TypeError, RecursionError, yaml.YAMLError, OmegaConfBaseException) as error:
+        except RecursionError:
+            fix = "close its brackets, and use no alias (*name) inside the value that it names."
+            raise BadInput(Problem(str(path), "its values are nested too deeply.", fix)) from None
+        except (ValueError, TypeError, yaml.YAMLError, OmegaConfBaseException) as error:
             cause = f"cannot be read: {str(error).splitlines()[0]}"
-            raise BadInput(Problem(str(path), cause, "save it as plain YAML in UTF-8.")) from None
+            raise BadInput(
+                Problem(str(path), cause, "write plain `key: value` lines, and close each ${...}.")
+            ) from None
         return ConfigResult(self.provider, self.full_path(), content, header=header)
 
     def _find(self, config_path: str) -> Path | None:

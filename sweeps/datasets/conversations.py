@@ -46,13 +46,13 @@ def read_conversations(path: Path) -> list[Conversation]:
 def _conversation(path: Path, line: int, record: Record) -> Conversation:
     if isinstance(body := record.get("body"), dict):  # OpenAI's batch format
         record = as_record(path, line, body)
-    system = [_text(path, line, pick(record, "system", "systemprompt"))]
-    if (messages := pick(record, "messages", "conversations", "conversation")) is not None:
+    system = [_text(path, line, pick(path, line, record, "system", "systemprompt"))]
+    if (messages := pick(path, line, record, "messages", "conversations", "conversation")) is not None:
         turns = _turns(path, line, messages, system)
         # ShareGPT's dump is known to have empty conversations. Anywhere else one is a mistake.
         if not turns and "conversations" not in record:
             raise bad_line(path, line, "there is no user message with any text.", _MEND)
-    elif (prompt := pick(record, "prompt", "text")) is not None:
+    elif (prompt := pick(path, line, record, "prompt", "text")) is not None:
         turns = [Turn(_text(path, line, prompt))]
         if not turns[0].text.strip():
             raise bad_line(path, line, "the prompt is empty.", _MEND)
@@ -70,12 +70,12 @@ def _turns(path: Path, line: int, messages: object, system: list[str]) -> list[T
     turns: list[Turn] = []
     for number, message in enumerate(messages, 1):
         message = as_record(path, line, message)
-        name = pick(message, "role", "from")
+        name = pick(path, line, message, "role", "from")
         role = _ROLES.get(plain_name(name)) if isinstance(name, str) else None
         if role is None:
             cause = f"message {number} has " + ("no role." if name is None else f"the unknown role {shown(name)}.")
             raise bad_line(path, line, cause, "use system, user (or human) and assistant (or gpt).")
-        content = pick(message, "content", "value", "text")
+        content = pick(path, line, message, "content", "value", "text")
         if content is None and role != "assistant":  # an assistant may only call a tool
             raise bad_line(path, line, f"message {number} has no content.", _MEND)
         text = _text(path, line, content)
@@ -103,7 +103,7 @@ def _text(path: Path, line: int, content: object) -> str:
 
 
 def _output_tokens(path: Path, line: int, record: Record) -> int | None:
-    value = pick(record, "outputtokens", "outputlength", "maxtokens", "maxcompletiontokens")
+    value = pick(path, line, record, "outputtokens", "outputlength", "maxtokens", "maxcompletiontokens")
     if value is None:
         return None
     number = json_number(value, whole=True)

@@ -1,14 +1,13 @@
 """The objects of a JSON Lines file or of a JSON array, one at a time, each with its line."""
 
 import itertools
+import json
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import ijson
-import orjson
 
 from sweeps.datasets.spelling import plain_name
 from sweeps.datasets.text import bad_line, shown, split
@@ -17,7 +16,8 @@ Record = dict[str, Any]
 """Its keys are plain names."""
 
 # Up to 20 lines of title. One with a quoted key is a damaged record instead.
-_TITLE = re.compile(r'(?:\s*(?:(?:#|//).*|(?!.*"\s*:)\S.*)\n){0,20}?\s*(?=\{|\[\s*[{\]])')
+_TITLE = re.compile(r'(?:\s*(?=#|//|(?!#|//|.*"\s*:))\S.*\n){0,20}?\s*(?=\{|\[\s*[{\]])')
+_REPEATED = "repeated key"  # no plain name has a space
 _ESCAPE = re.compile(r"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(u[dD][89a-fA-F]..))")
 
 
@@ -25,7 +25,8 @@ def looks_like_json(head: str) -> bool:
     return _TITLE.match(head) is not None
 
 
-def read_records(path: Path, chunks: Iterator[str]) -> Iterator[tuple[int, Record]]:
+def read_records(path: Path, chunks: Iterable[str]) -> Iterator[tuple[int, Record]]:
+    chunks = iter(chunks)
     head = next(chunks, "")
     start = title.end() if (title := _TITLE.match(head)) else 0
     first_line = head.count("\n", 0, start) + 1
@@ -44,27 +45,30 @@ def as_record(path: Path, line: int, value: object) -> Record:
         raise bad_line(path, line, f"{shown(value)} is not a JSON object.", fix)
     record = {plain_name(key): item for key, item in value.items()}
     if len(record) < len(value):
-        [(name, _)] = Counter(map(plain_name, value)).most_common(1)
-        raise bad_line(path, line, f"the key {name} is given twice.", "keep one spelling of it.")
+        # Only a key that is used has to be given once.
+        record[_REPEATED] = {plain_name(key) for key, item in value.items() if record[plain_name(key)] is not item}
     return record
 
 
-def pick(record: Record, *names: str) -> Any:
+def pick(path: Path, line: int, record: Record, *names: str) -> Any:
     """The value of the first of these keys that is there and not null."""
     for name in names:
+        if name in record.get(_REPEATED, ()):
+            raise bad_line(path, line, f"the key {name} is given twice.", "keep one spelling of it.")
         if (value := record.get(name)) is not None:
             return value
     return None
 
 
 def _lines(path: Path, chunks: Iterable[str], first_line: int) -> Iterator[tuple[int, object]]:
+    """orjson would refuse the NaN that Python writes for a missing label, and round a 128-bit hash."""
     for line, text in enumerate(split(chunks, "\n"), first_line):
         text = text.strip(" \t,\ufeff")
         if text and not text.startswith(("```", "//", "#")):
             try:
-                yield line, orjson.loads(_whole_characters(text))
-            except orjson.JSONDecodeError as error:
-                raise _invalid(path, line, error.msg) from None
+                yield line, json.loads(_whole_characters(text).encode())
+            except (ValueError, RecursionError) as error:
+                raise _invalid(path, line, error) from None
 
 
 def _items(path: Path, chunks: Iterable[str], line: int, prefix: str) -> Iterator[tuple[int, object]]:
@@ -82,8 +86,8 @@ def _items(path: Path, chunks: Iterable[str], line: int, prefix: str) -> Iterato
             yield from ((start, value) for value in found)
             line += text.count("\n")
         parser.close()
-    except (ijson.JSONError, ValueError) as error:
-        raise _invalid(path, start, str(error).partition("\n")[0]) from None
+    except (ijson.JSONError, UnicodeError) as error:
+        raise _invalid(path, start, error) from None
 
 
 def _whole_characters(text: str) -> str:
@@ -91,8 +95,10 @@ def _whole_characters(text: str) -> str:
     return _ESCAPE.sub(lambda match: "\ufffd" if match[1] else match[0], text) if "\\u" in text else text
 
 
-def _invalid(path: Path, line: int, reason: str) -> Exception:
-    if "surrogates not allowed" in reason:
+def _invalid(path: Path, line: int, error: Exception) -> Exception:
+    if isinstance(error, UnicodeEncodeError):
         return bad_line(path, line, "this record is not UTF-8 text.", "save the file as UTF-8.")
+    reason = "it is nested too deeply" if isinstance(error, RecursionError) else getattr(error, "msg", str(error))
+    reason = reason.partition("\n")[0].removesuffix(" at").rstrip(".")
     fix = "correct or remove it. If it is the last one, the file may have been cut short."
-    return bad_line(path, line, f"this record is not valid JSON: {reason.rstrip('.')}.", fix)
+    return bad_line(path, line, f"this record is not valid JSON: {reason}.", fix)

@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from sweeps.datasets.spelling import plain_name
-from sweeps.datasets.text import bad_file, bad_line
+from sweeps.datasets.text import bad_file, bad_line, shown
 
 MAX_LINES_ABOVE_HEADER = 100
 _BATCH = 20_000
@@ -28,7 +28,7 @@ class Table:
         self._header_line, self.delimiter, self._header, self.layout = _find_header(path, lines, layouts)
 
     def rows(self) -> Iterator[Row]:
-        """pd.read_csv would fill up a row that lacks a cell, and lose count of the lines at a cell with two."""
+        """pd.read_csv would fill up a row that lacks a cell, and lose count of lines at a cell with a line break."""
         reader = csv.reader(self._lines, delimiter=self.delimiter, skipinitialspace=True, strict=True)
         pick = operator.itemgetter(*(self._header.index(plain_name(name)) for name in self.layout))
         width = max(place for place, name in enumerate(self._header) if name) + 1
@@ -48,8 +48,9 @@ class Table:
     def frame(self, rows: Iterable[Row]) -> pd.DataFrame:
         rows, parts = iter(rows), []
         while batch := list(itertools.islice(rows, _BATCH)):  # Python's strings take five times the memory
-            part = pd.DataFrame(batch, columns=[*self.layout, "line"]).set_index("line")
-            parts.append(part.astype("string[pyarrow]").apply(lambda cells: cells.str.strip()))
+            *columns, lines = zip(*batch, strict=True)
+            cells = [pd.Series(column, dtype="string[pyarrow]").str.strip() for column in columns]
+            parts.append(pd.concat(cells, axis=1, keys=self.layout).set_axis(pd.Index(lines)))
         if not parts:
             fix = "export it again with its requests."
             raise bad_line(self._path, self._header_line, "there are no rows below the header.", fix)
@@ -62,7 +63,7 @@ def _find_header(
     above: list[str] = []
     for number, line in enumerate(itertools.islice(lines, MAX_LINES_ABOVE_HEADER + 1), 1):
         for delimiter in ",;\t|":
-            cells = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True), [])
+            cells = next(csv.reader([line[:65536].replace("\0", "")], delimiter=delimiter, skipinitialspace=True), [])
             header = [plain_name(cell) for cell in cells]
             for layout in layouts:
                 missing = [name for name in layout if plain_name(name) not in header]
@@ -79,7 +80,8 @@ def _find_header(
     if not "".join(above).strip() and len(above) <= MAX_LINES_ABOVE_HEADER:
         raise bad_file(path, "the file is empty.", "export it again with a header and its requests.")
     known = " or ".join(",".join(layout) for layout in layouts)
-    raise bad_line(path, 1, "there is no known header here or just below.", f"name the columns {known}.")
+    cause = f"there is no known header in {shown(above[0].strip())} or just below it."
+    raise bad_line(path, 1, cause, f"name the columns {known}.")
 
 
 def _check_no_data(path: Path, above: list[str], delimiter: str, columns: int) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from engines.problems import BadInput, Problem
 
 MIB = 2**20
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_INSIDE_CHARACTER = re.compile(rb"[\x80-\xbf]|.?[\xdc-\xdf]", re.DOTALL)  # of UTF-8, or of UTF-16
 
 
 def bad_line(path: Path, line: int, cause: str, fix: str) -> BadInput:
@@ -40,7 +40,7 @@ def read_chunks(path: Path, max_bytes: int, *, legacy: bool = False, whole: bool
     too_large = bad_file(path, f"it holds more than the limit of {max_bytes // MIB:,} MiB.", "use a part of it.")
     try:
         # A descriptor has no name, so xopen goes by the content.
-        with open(os.open(path, os.O_RDONLY), "rb") as raw, xopen(raw, "rb", threads=0) as stream:
+        with os.fdopen(os.open(path, os.O_RDONLY), "rb") as raw, xopen(raw, "rb", threads=0) as stream:
             encoding = _encoding(path, stream.read(MIB), legacy)
             if whole and stream.seek(max_bytes) and stream.read(1):
                 raise too_large
@@ -74,11 +74,14 @@ def _encoding(path: Path, head: bytes, legacy: bool) -> str:
     from charset_normalizer import from_bytes
 
     if len(head) == MIB:  # it must not end inside a character
-        head = head[: next((end for end in range(MIB, 0, -4) if head[end - 1] < 0x80), MIB)]
-    match = from_bytes(head, cp_isolation=ENCODINGS, threshold=THRESHOLD, preemptive_behaviour=False).best()
-    if match is None or "\0" in str(match):
+        head = head[: next((end for end in range(MIB - 4, 0, -4) if not _INSIDE_CHARACTER.match(head, end)), MIB)]
+    is_wide = b"\0" in head[:4096]
+    narrow = ["utf_8", "cp1252"] if legacy else ["utf_8"]
+    allowed = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"] if is_wide else narrow
+    matches = from_bytes(head, cp_isolation=allowed, threshold=10, preemptive_behaviour=False)
+    # Its own ranking is made for prose, and takes a short UTF-8 file with a € in it for Windows-1252.
+    best = max(matches, key=lambda match: (match.bom, match.encoding == "utf_8", "\n" in str(match)), default=None)
+    if is_wide and (best is None or "\0" in str(best)):
         fix = "if it is an Excel workbook, a zip archive or Parquet, save its data as CSV or JSON Lines."
         raise bad_file(path, "this is not a text file.", fix)
-    is_utf8 = match.encoding == "utf_8" or (match.encoding == "cp1252" and not legacy)
-    return "utf-8-sig" if is_utf8 else match.encoding
-THRESHOLD = 10.0
+    return "utf-8-sig" if best is None or best.encoding == "utf_8" else best.encoding

@@ -92,7 +92,7 @@ def _from_json(path: Path, records: Iterable[tuple[int, Record]], wanted: int) -
         rows.append((milliseconds, inputs, outputs, line))
         if not (inputs and outputs):
             continue
-        ids = pick(record, "hashids")
+        ids = pick(path, line, record, "hashids")
         if kept and (ids is not None) != bool(blocks):
             raise bad_line(path, line, "only some requests have hash_ids.", "give them in every row, or in none.")
         if ids is not None:
@@ -108,7 +108,7 @@ def _from_json(path: Path, records: Iterable[tuple[int, Record]], wanted: int) -
 
 
 def _field(path: Path, line: int, record: Record, name: str, whole: bool, at_most: float) -> float:
-    value = pick(record, plain_name(name))
+    value = pick(path, line, record, plain_name(name))
     if value is None:
         fix = "a trace in JSON needs timestamp (ms), input_length and output_length in every record."
         raise bad_line(path, line, f"there is no {name}.", fix)

@@ -45,7 +45,8 @@ def read(path: Path, content: dict[str, Any]) -> Result:
     requests = _requests(records) if records else None
     if records and requests is not None and (count := int((~requests.warmup).sum())) != figures["requests"]:
         cause = f"it has {count:,} requests, and {path.name} says {figures['requests']:,}."
-        raise bad_file(records, cause, "restore it, or move it away to read the summary alone.")
+        fix = "copy both files from the same aiperf run, or move this one away to read the summary alone."
+        raise bad_file(records, cause, fix)
     phases = [phase for phase in config["phases"] if phase.get("kind", phase.get("name")) != "warmup"]
     if len(phases) != 1:
         raise bad_file(path, f"it has {len(phases)} measured phases.", "run aiperf once for each load.")

@@ -17,6 +17,7 @@ from sweeps.stats.figures import scored
 from sweeps.stats.metrics import summarise
 from sweeps.store.results import CONTRACT_FIGURES, Point, ResultWriter
 from sweeps.store.run_folder import RunFolder, write_json
+from sweeps.store.run_info import Status
 
 _READERS = (vllm_bench, aiperf)
 _FIX = "give a run folder, the result file of vllm bench serve --save-result, or aiperf's artifact folder."
@@ -90,7 +91,13 @@ def write_run(path: Path, name: str, sweep: list[Result], slo: Slo, gpus: int | 
     if first.requests is None:
         warnings.append(f"A summary of {tool} has no single requests. {_NO_REQUESTS[tool]} to get goodput.")
     info = {
-        **{"status": "running", "error": None, "topology": first.name or name, "engine": tool, "model": first.model},
+        **{
+            "status": Status.RUNNING,
+            "error": None,
+            "topology": first.name or name,
+            "engine": tool,
+            "model": first.model,
+        },
         **{"source": "measured", "gpus": gpus, "command": "", "started": first.started, "hosts": []},
         "workload": f"{tokens_in:,.0f} tokens in, {tokens_out:,.0f} out",
         "imported_from": list(dict.fromkeys(f"{each.file.parent.name}/{each.file.name}" for each in sweep)),
@@ -105,7 +112,7 @@ def write_run(path: Path, name: str, sweep: list[Result], slo: Slo, gpus: int | 
         writer = ResultWriter(folder)
         for index, (point, result) in enumerate(zip(points, sweep, strict=True)):
             writer.add(point, [] if result.requests is None else [result.requests.assign(point=index)])
-    folder.update(status="done")
+    folder.update(status=Status.DONE)
     return folder
 
 

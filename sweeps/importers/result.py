@@ -94,7 +94,8 @@ def json_values(path: Path) -> Iterator[Any]:
             value, at = decoder.raw_decode(text, gap.end())
         except (ValueError, RecursionError) as error:
             cause = f"not valid JSON: {getattr(error, 'msg', 'it is nested too deeply, or has a huge number')}."
-            raise bad_line(path, getattr(error, "lineno", 1), cause, "give the file as the tool wrote it.") from None
+            fix = "it may have been cut short or edited: copy it again from the benchmark's output folder."
+            raise bad_line(path, getattr(error, "lineno", 1), cause, fix) from None
         yield from value if isinstance(value, list) else [value]
 
 
@@ -104,5 +105,5 @@ def reading(path: Path, tool: str, line: int | None = None) -> Iterator[None]:
         yield
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         cause = f"not as {tool} writes it: {f'it has no {error}' if isinstance(error, KeyError) else error}."
-        fix = "give the file as the tool wrote it."
+        fix = f"use the unedited file; if this is it, run the benchmark again with a current {tool}."
         raise (bad_line(path, line, cause, fix) if line else bad_file(path, cause, fix)) from None

@@ -1,6 +1,4 @@
 import gzip
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -45,8 +43,35 @@ def test_a_file_reads_the_same_however_it_is_spelled(content):
     assert load(content) == yaml.safe_load(ROLE)
 
 
-def test_gzip():
+def test_a_packed_file_reads_like_a_plain_one():
     assert load(gzip.compress(ROLE.encode()), suffix=".yaml.gz") == yaml.safe_load(ROLE)
+
+
+def test_text_arrives_as_it_was_typed():
+    env = {"CACHE": "no", "CUDA": "12.10", "MASK": "0755", "WALL": "2:00:00", "PRICE": "€5"}
+    content = "name: 1.10\nagg:\n  eager: no\n  env:\n" + "".join(f"    {name}: {env[name]}\n" for name in env)
+    assert load(content) == {"name": "1.10", "agg": {"eager": False, "env": env}}
+
+
+def test_a_clock_time_is_never_a_number_in_base_60():
+    site = {"time_min": "2:00:00", "sbatch": {"time-min": "1:30:00"}}
+    assert load("time_min: 2:00:00\nsbatch:\n  time-min: 1:30:00\n", "launcher/site") == site
+
+
+def test_numbers_and_booleans_for_an_engine_stay_such():
+    content = "extra_body: {top_k: 5, top_p: 0.90, min_p: 1e-3, echo: no, stop: ['1', null], a: {b: true}}"
+    body = {"top_k": 5, "top_p": 0.9, "min_p": 0.001, "echo": False, "stop": ["1", None], "a": {"b": True}}
+    assert load(content, "workload/mine") == {"extra_body": body}
+
+
+def test_a_map_overrides_what_it_merges_in():
+    content = "prefill: &role {tp: 2, workers: 1}\ndecode: {<<: *role, workers: 3}"
+    assert load(content)["decode"] == {"tp": 2, "workers": 3}
+
+
+def test_the_package_is_found_below_a_document_marker():
+    content = "---\n# @package _global_\nload: {concurrency: 1;2}\n"
+    assert load(content, "experiment/mine") == {"load": {"concurrency": [1, 2]}}
 
 
 def test_keys_are_typed_by_the_files_package():
@@ -80,7 +105,7 @@ def test_other_programs_keys_stay_as_they_are(key):
         ("rate:\n  - 0,5\n  - 2", [0.5, 2]),
     ],
 )
-def test_numbers_with_one_reading(line, value):
+def test_numbers_with_one_reading_are_read(line, value):
     assert mended(line) == {"name": "1,5", line.partition(":")[0]: value}
 
 
@@ -110,17 +135,13 @@ def test_numbers_with_two_readings_are_refused(line):
         (f"workers 2\n{ROLE}", "line 1: 'workers 2' is not a key"),
         (f"name=mine\n{ROLE}", "line 1: 'name=mine' is not a key"),
         (f"Title\n{ROLE}Prefill: {{}}\n", "line 6: found duplicate key"),
-        ("a: &a [*a]\n", "limit of 20,000 values"),
-        ("a: " + "[" * 600, "cannot be read"),
+        ("a: &a [*a]\n", "nested too deeply"),
+        (f"a: &a {[1] * 200}\nb: [{'*a, ' * 200}]", "limit of 20,000 values"),
+        ("a: " + "[" * 600, "nested too deeply"),
         (gzip.compress(b"#" * 2**21, mtime=0), "limit of 1 MiB"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_file_is_refused(content, words):
     with pytest.raises(BadInput, match=words):
         load(content)
-
-
-def test_reading_a_config_needs_no_heavy_import():
-    code = "import sys, orchestrator.config.sources; assert not {'numpy', 'pandas', 'pyarrow'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)

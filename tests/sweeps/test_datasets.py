@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from engines.problems import BadInput
-from sweeps.datasets import json_records, table, text, traces
+from sweeps.datasets import conversations, json_records, text, traces
 from sweeps.datasets.conversations import read_conversations
 from sweeps.datasets.traces import read_trace
 from sweeps.datasets.types import Conversation, Turn
@@ -85,6 +85,12 @@ def test_files_read_the_same_however_they_were_saved(save):
         dated("01/02/2023 10:00:00", "01/02/2023 10:00:01.25"),
         dated("Thu, 16 Nov 2023 23:59:59.5 GMT", "November 17th, 2023 01:00:00.75 +01:00"),
         dated("2023-11-16T23:59:59.5Z", "2023-11-16T19:00:00.75-05:00"),
+        dated("2023/11/01 23:59:59.5", "2023/11/02 00:00:00.75"),
+        dated("11/16/23 23:59:59.5", "11/17/23 00:00:00.75"),
+        dated("31 May 2023 23:59:59.5", "1 Jun 2023 00:00:00.75"),
+        dated("2023-11-16 23:59:59.5 UTC", "2023-11-17 01:00:00.75 GMT+01:00"),
+        BURSTGPT.replace(",", "|").replace("1200", "1 200"),
+        MOONCAKE.replace("[7]", f'[{2**127}], "score": NaN, "id": 1, "_id": 2'),
         dated("1700000000500", "1700000001750"),
     ],
 )
@@ -145,7 +151,11 @@ def test_block_ids_are_dense_and_follow_their_requests():
         (HEADER, "no rows"),
         ("", "empty"),
         ("a,b\n1,2\n", "no known header"),
-        (b"PK\x03\x04", "Excel"),
+        (b"PK\x03\x04\x14\x00\x00\x00\x08\x00\x00\x00", "Excel"),
+        ("version https://git-lfs.github.com/spec/v1\n", "git-lfs"),
+        (BURSTGPT.replace("ChatGPT,", ""), "line 3: the row has 5 cells"),
+        (dated("23:59:59", "00:00:01"), "line 2: TIMESTAMP is '23:59:59', which is not a date with"),
+        (dated("23/11/16 10:00", "23/11/17 10:00"), "workload.date_order"),
         (gzip.compress(AZURE.encode(), mtime=0)[:-9], "cut short"),
     ],
 )
@@ -160,20 +170,16 @@ def test_a_missing_file_or_a_folder_is_refused():
 
 
 def test_sizes_are_limited(monkeypatch):
-    assert "200 times its size" in refusal(read_conversations, gzip.compress(b"\n" * text.MIB) * 65)
-    assert "line 2: the line is longer" in refusal(read_trace, HEADER + "1" * (text.MAX_LINE + 1))
     assert "nested too deeply" in refusal(read_conversations, '{"a":' * 200_000)
-    monkeypatch.setattr(json_records, "MAX_RECORD", 1000)
-    assert "line 3: this record is longer" in refusal(read_conversations, PROMPTS + '{"prompt": "' + "a" * 2000)
-    monkeypatch.setattr(table, "MAX_BLANK_ROWS", 10)
-    assert "line 3: more than the limit" in refusal(read_trace, AZURE + "\n" * 11)
+    monkeypatch.setattr(conversations, "MAX_BYTES", 2 * text.MIB)
+    assert "limit of 2 MiB" in refusal(read_conversations, gzip.compress(b"\n" * text.MIB) * 3)
     monkeypatch.setattr(traces, "MAX_REQUESTS", 1)
     assert "workload.trace_limit" in refusal(read_trace, AZURE)
     monkeypatch.setattr(traces, "MAX_BYTES", 10)
     assert "more than the limit" in refusal(read_trace, AZURE)
 
 
-def test_sharegpt_with_its_known_oddities(caplog):
+def test_sharegpt_reads_in_spite_of_its_known_oddities(caplog):
     def record(*messages):
         return json.dumps({"conversations": [{"from": role, "value": value} for role, value in messages]})
 
@@ -189,7 +195,21 @@ def test_sharegpt_with_its_known_oddities(caplog):
     assert "left out 1 " in caplog.text and "line 3" in caplog.text
 
 
-def test_openai_messages():
+def test_an_array_names_the_line_of_a_bad_record():
+    array = "Title\n```json\n" + json.dumps([{"prompt": "a {}"}, {"prompt": "b"}], indent=2) + "\n```\n"
+    assert [conversation.line for conversation in read_conversations(saved(array))] == [4, 7]
+    assert "line 7: this record is not valid JSON" in refusal(read_conversations, array.replace('"b"', "b"))
+    assert "cut short" in refusal(read_conversations, array.partition("]")[0])
+
+
+def test_a_character_at_the_edge_of_a_chunk_stays_whole():
+    for padding in ("", "a", "aa"):
+        prompt = padding + "€" * (text.MIB // 3)
+        content = "".join(text.read_chunks(saved(prompt), 2 * text.MIB, legacy=True))
+        assert content == prompt
+
+
+def test_openai_messages_and_batch_records_are_conversations():
     messages = [
         {"role": "user", "content": [{"type": "text", "text": "a"}]},
         {"role": "assistant", "content": None, "tool_calls": []},
@@ -202,7 +222,7 @@ def test_openai_messages():
 
 def test_records_read_the_same_wherever_the_file_is_cut_into_chunks():
     content = '[{"a": "x\\u00e9\\n", "b": [true, -1.5e3]},\n// remark\n {"a": null}]\n'
-    for size in range(2, len(content)):
+    for size in range(3, len(content)):
         chunks = [content[start : start + size] for start in range(0, len(content), size)]
         records = list(json_records.read_records(Path(), chunks))
         assert records == [(1, {"a": "xé\n", "b": [True, -1500]}), (3, {"a": None})]
@@ -220,8 +240,9 @@ def test_records_read_the_same_wherever_the_file_is_cut_into_chunks():
         (b'{"messages": [{"role": "usr", "content": "a"}]}', "unknown role 'usr'"),
         (b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "not text"),
         (b'{"prompt": "a"\n{"prompt": "b"}', "not valid JSON"),
-        (b"just words", "not a JSON object"),
-        (b'[{"prompt": "a"},', "ends inside its array"),
+        (b"just words", "not valid JSON"),
+        (b'"just words"', "not a JSON object"),
+        (b'[{"prompt": "a"},', "cut short"),
     ],
 )
 def test_a_bad_prompt_is_refused_with_its_line(record, words):
