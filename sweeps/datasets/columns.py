@@ -34,6 +34,7 @@ class Column:
 
 def read_numbers(column: Column, whole: bool) -> NDArray[np.float64]:
     index, texts = column.cells.factorize()
+    texts = texts.str.normalize("NFKC")
     # Where commas part the cells, a point is a decimal point unless the column itself has commas.
     points_only = column.delimiter == "," and not texts.str.contains(",").any()
     readings = np.array([_numbers(texts, mark, whole)[index] for mark in (["."] if points_only else DECIMAL_MARKS)])
@@ -64,12 +65,13 @@ def read_dates(column: Column, date_order: str | None) -> NDArray[np.float64]:
     """Seconds from the earliest. pandas parses most spellings row by row, so it gets each minute only once."""
     clock = r"^(.*?\d:\d\d)(?::([0-5]\d|60)(?:[.,](\d+))?)?(.*)$"
     index, minutes = column.cells.str.replace(clock, r"\1\4", regex=True).factorize()
+    minutes = pd.Series(minutes, dtype=object).str.normalize("NFKC").str.upper()
     # dateutil reads GMT+1 as POSIX does, an hour behind.
-    minutes = pd.Series(minutes, dtype=object).str.upper().str.replace(r"(GMT|UTC)(?=[+-])", "", regex=True)
+    minutes = minutes.str.replace(r"(GMT|UTC)(?=[+-])", "", regex=True)
     numbers = minutes.str.replace(r"[+-]?\d+:\d+", " ", regex=True).str.count(r"\d{1,4}")
     dated = minutes.str.contains(r"\d:\d\d(?![\d:])") & (numbers >= 2)
     column.refuse_any(~dated.to_numpy()[index], "which is not a date with a time of day.", _EXAMPLE)
-    zoned = minutes.str.contains(r":\d\d[ .APM\u00a0\u202f]*(?:Z|UTC|GMT|[+-]\d)").to_numpy()[index]
+    zoned = minutes.str.contains(r":\d\d[ .APM]*(?:Z|UTC|GMT|[+-]\d)").to_numpy()[index]
     column.refuse_any(zoned != zoned[0], "but only some rows have a time zone.", "give a zone in every row or in none.")
 
     # Dates with dots are day first in every country that writes them.

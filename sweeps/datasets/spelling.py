@@ -7,8 +7,7 @@ import unicodedata
 from decimal import Decimal
 
 DECIMAL_MARKS = (".", ",")
-_SPACES = " '\u2019\u00a0\u2009\u202f"
-GROUP_MARKS = {".": f"[,{_SPACES}]", ",": f"[.{_SPACES}]"}
+GROUP_MARKS = {".": "[, '\u2019]", ",": "[. '\u2019]"}
 """For each decimal mark, what may part the thousands."""
 NUMBERS = {
     mark: rf"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:{group}\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?"

@@ -75,7 +75,7 @@ def _encoding(path: Path, head: bytes, legacy: bool) -> str:
 
     if len(head) == MIB:  # it must not end inside a character
         head = head[: next((end for end in range(MIB - 4, 0, -4) if not _INSIDE_CHARACTER.match(head, end)), MIB)]
-    is_wide = b"\0" in head[:4096]
+    is_wide = head[:4096].count(0) > 3  # in UTF-16 and UTF-32 each ASCII letter comes with a zero
     narrow = ["utf_8", "cp1252"] if legacy else ["utf_8"]
     allowed = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"] if is_wide else narrow
     matches = from_bytes(head, cp_isolation=allowed, threshold=10, preemptive_behaviour=False)

@@ -74,6 +74,7 @@ def test_files_read_the_same_however_they_were_saved(save):
         BURSTGPT.replace(",", "\t").replace("1200", "1\u00a0200"),
         BURSTGPT.replace("1200", '"1,200"').replace("30", "3e1").replace(",2,", ", 2.0 ,"),
         BURSTGPT.replace("API", "Café").encode("cp1252"),
+        BURSTGPT.replace("API", "API\0").replace("30", "\uff13\uff10"),
         BURSTGPT.upper().replace("\n", ",\n"),
         AZURE.replace("ContextTokens", "context_tokens"),
         "Response tokens,Session ID,Timestamp,Request tokens\n2,,6.25,30\n10,a,5,1200\n",
