@@ -67,7 +67,7 @@ def read_dates(column: Column, date_order: str | None) -> NDArray[np.float64]:
     index, minutes = column.cells.str.replace(clock, r"\1\4", regex=True).factorize()
     minutes = pd.Series(minutes, dtype=object).str.normalize("NFKC").str.upper()
     # dateutil reads GMT+1 as POSIX does, an hour behind.
-    minutes = minutes.str.replace(r"(GMT|UTC)(?=[+-])", "", regex=True)
+    minutes = minutes.str.replace(r"(GMT|UTC)(?=[+-])", "", regex=True).str.replace(".M.", "M")
     numbers = minutes.str.replace(r"[+-]?\d+:\d+", " ", regex=True).str.count(r"\d{1,4}")
     dated = minutes.str.contains(r"\d:\d\d(?![\d:])") & (numbers >= 2)
     column.refuse_any(~dated.to_numpy()[index], "which is not a date with a time of day.", _EXAMPLE)
@@ -102,5 +102,5 @@ def _epoch_seconds(texts: pd.Series, order: str | None = None) -> NDArray[np.flo
     for has_order, group in texts[~(first.notna() & unfit)].groupby(first.notna()):
         hints = {"dayfirst": order == "dmy", "yearfirst": order == "ymd"} if has_order else {}
         parsed = pd.to_datetime(group, format="mixed", utc=True, errors="coerce", **hints)
-        stamps[group.index] = (parsed - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
+        stamps[group.index] = parsed.dt.as_unit("s").astype("int64").where(parsed.dt.year > 1)  # 1 is for no year
     return np.asarray(stamps)
