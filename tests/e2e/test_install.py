@@ -18,7 +18,7 @@ def call(*argv):
     return result.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_copy_runs_the_main_job(tmp_path, source):
     uv, python = find_uv_bin(), tmp_path / "venv/bin/python"
     if source == "wheel":

@@ -2,23 +2,20 @@
 
 import json
 import shlex
-import shutil
-import sys
-from pathlib import Path
 
 import pandas as pd
 import pytest
 from playwright.sync_api import sync_playwright
 
-from engines.problems import BadInput
-from sweeps.store.results import load_runs
-from tests.rigs.command import ROOT, SHORT_SWEEP, Pdrun
+from tests.rigs.command import Pdrun
 from tests.rigs.planning import job_for
+from tests.rigs.reporting import pdrun_report
 from tests.rigs.scripted_server import all_at_once, closed_port, healthy_stream, scripted_server
 
 LATENCIES = [f"{name}_ms_{stat}" for name in ("ttft", "tpot", "itl", "e2e") for stat in ("mean", "p50", "p90", "p99")]
 CONTRACT = ["topology", "engine", "model", "source", "gpus", "concurrency", "rate", "requests", "errors", *LATENCIES]
 CONTRACT += ["output_tok_s", "output_tok_s_per_gpu", "goodput_req_s", "valid", "flags"]
+MANY_USERS = ("workload.isl=8", "workload.osl=2", "load.concurrency=400", "load.requests=400", "load.warmup_per_user=0")
 MARKUP = "=<img src=x onerror=alert(1)> [bold]$x^{$"
 
 
@@ -42,12 +39,14 @@ def visit(chromium):
 
 @pytest.fixture(scope="module")
 def multirun(tmp_path_factory):
-    """One run is refused, and in the next a worker dies."""
+    """An open loop of conversations. One run is refused, and in the next a worker dies."""
     folder = tmp_path_factory.mktemp("multirun")
     (folder / "conf/topology").mkdir(parents=True)
     (folder / "conf/topology/broken.yaml").write_text("name: broken\nagg: {workers: 1, env: {PYTHONHOME: /nowhere}}\n")
+    workload = ("workload.isl=256", "workload.osl=4", "workload.turns=2", "engine.flush_cache=true")
+    load = ("load.rate=[20,40]", "load.duration_s=0.4", "load.clients=2")
     with Pdrun(folder) as pdrun:
-        yield pdrun.run("-m", "topology=1p1d,agg-tp3,broken,2agg", *SHORT_SWEEP, "out=all", expect=1)
+        yield pdrun.run("-m", "topology=1p1d,agg-tp3,broken,agg", *workload, *load, "out=all", expect=1)
 
 
 def test_a_simulated_run_says_so_first_and_last(main_job):
@@ -99,8 +98,8 @@ def test_the_report_in_a_browser(main_job, visit):
     assert page.inner_text("#command").startswith("pdrun topology=2p1d model=llama8b")
 
 
-def test_h6_a_multirun_goes_on_past_failures(multirun):
-    assert [(row["topology"], row["gpus"]) for row in multirun.summary()] == [("1p1d", "2")] * 2 + [("2agg", "2")] * 2
+def test_a_multirun_goes_on_past_failures(multirun):
+    assert [(row["topology"], row["gpus"]) for row in multirun.summary()] == [("1p1d", "2")] * 2 + [("agg", "1")] * 2
     members = multirun.json("run.json")["runs"]
     assert [multirun.json(f"{name}/run.json")["status"] for name in members] == ["done", "refused", "failed", "done"]
     assert all((multirun.folder / name / "report.html").exists() for name in members[::2])
@@ -112,39 +111,46 @@ def test_the_comparison_shows_each_failures_cause(multirun, visit):
     refused, failed = page.locator(".banner.bad").all_inner_texts()
     assert "tp=3 does not divide" in refused
     assert "agg-0 exited with status 1" in failed
-    assert all(name in page.inner_text("#figure-pareto") for name in ("1p1d", "2agg"))
+    assert all(name in page.inner_text("#figure-pareto") for name in ("1p1d", "agg"))
 
 
-def test_report_rescores_and_compares_without_touching_the_runs(pdrun, main_job, multirun):
+def test_report_rescores_and_compares_without_touching_the_runs(main_job, multirun):
     before = (main_job.folder / "summary.csv").read_bytes()
-    run = pdrun.run("report", str(main_job.folder), str(multirun.folder), "slo.ttft_ms=0.001", "out=both")
+    run = pdrun_report(main_job.folder, multirun.folder, "slo.ttft_ms=0.001", "out=both")
     assert [row["goodput_req_s"] for row in run.summary()] == ["0.0"] * 6
-    assert "do not rank topologies" in run.stdout
-    assert "different workloads" in (run.folder / "report.html").read_text()
+    assert "do not rank topologies" in run.text
+    assert "different workloads" in run.page
     assert (main_job.folder / "summary.csv").read_bytes() == before
 
 
-def test_a_folder_of_format_1_opens_and_a_damaged_one_is_named(pdrun, tmp_path):
-    folder = shutil.copytree(ROOT / "tests/data/run_format_1", tmp_path / "old")
-    recorded = (folder / "summary.csv").read_text().replace("run_format_1", "old")
-    pdrun.run("report", "old")
-    assert (folder / "summary.csv").read_text() == recorded
-    (folder / "points.json").write_text('[{"figures"')
-    assert "points.json: not valid JSON" in pdrun.run("report", "old", expect=2).stderr
-    (folder / "points.json").unlink()
-    with pytest.raises(BadInput, match=r"points\.json"):
-        list(load_runs(folder))
+def under_file_limit(folder, flag):
+    return Pdrun(folder, prefix=("sh", "-c", f'ulimit {flag} 256; exec "$@"', "sh"))
 
 
-def test_s11_a_bad_endpoint_gives_exit_3_and_its_text_stays_text(pdrun, visit):
+@pytest.fixture(scope="module")
+def bad_endpoint(tmp_path_factory):
+    """It fails every measured request, once they are all open."""
+    when_all_are_open = all_at_once(400)
+
     def reply(body):
-        return (500, {"error": f"{MARKUP} hunter2"}) if body["max_tokens"] == 4 else healthy_stream(body)
+        if len(body["prompt"]) != 8:
+            return healthy_stream(body)
+        when_all_are_open(body)
+        return 500, {"error": f"{MARKUP} hunter2"}
 
     nowhere = f"http://127.0.0.1:{closed_port()}"
-    env = {"PDRUN_API_KEY": "hunter2", "http_proxy": nowhere, "HTTP_PROXY": nowhere, "no_proxy": "", "NO_PROXY": ""}
-    with scripted_server(reply, model=MARKUP) as server:
-        extras = ("workload.headers.X-Team=serving", "workload.header_env.X-Key=TEAM_KEY")
-        run = pdrun.run(f"endpoint={server.url}", *SHORT_SWEEP, *extras, env=env | {"TEAM_KEY": "hunter2b"}, expect=3)
+    env = {"PDRUN_API_KEY": "hunter2", "TEAM_KEY": "hunter2b"}
+    env |= {"http_proxy": nowhere, "HTTP_PROXY": nowhere, "no_proxy": "", "NO_PROXY": ""}
+    headers = ("workload.headers.X-Team=serving", "workload.header_env.X-Key=TEAM_KEY")
+    with (
+        scripted_server(reply, model=MARKUP) as server,
+        under_file_limit(tmp_path_factory.mktemp("endpoint"), "-Sn") as pdrun,
+    ):
+        return server, pdrun.run(f"endpoint={server.url}", *MANY_USERS, *headers, env=env, expect=3)
+
+
+def test_a_bad_endpoint_gives_exit_3_and_its_text_stays_text(bad_endpoint, visit):
+    server, run = bad_endpoint
     row = run.summary()[0]
     assert [row[key] for key in ("model", "source", "gpus", "ttft_ms_p50", "valid")] == [
         f"'{MARKUP}",
@@ -164,22 +170,18 @@ def test_s11_a_bad_endpoint_gives_exit_3_and_its_text_stays_text(pdrun, visit):
     assert MARKUP in page.inner_text(".banner.bad")
 
 
-def test_an_open_loop_of_conversations_on_the_simulator(pdrun, visit):
-    workload = ("workload.isl=256", "workload.osl=4", "workload.turns=2", "engine.flush_cache=true")
-    run = pdrun.run("topology=agg", *workload, "load.rate=[20,40]", "load.duration_s=0.4", "load.clients=2")
-    rows = [(row["concurrency"], row["rate"], row["requests"], row["flags"]) for row in run.summary()]
+def test_an_open_loop_of_conversations_on_the_simulator(multirun, visit):
+    rows = [(row["concurrency"], row["rate"], row["requests"], row["flags"]) for row in multirun.summary()[2:]]
     assert rows == [("", "20.0", "8", ""), ("", "40.0", "16", "")]
-    assert run.json("points.json")[1]["counters"]["agg"]["agg-0"]["tokens_cached"] == 8 * 256
-    assert "requests/s asked for" in visit(run, 390).text_content("#figure-goodput")
+    assert multirun.json("3_agg/points.json")[1]["counters"]["agg"]["agg-0"]["tokens_cached"] == 8 * 256
+    assert "requests/s asked for" in visit(multirun, 390).text_content("#figure-goodput")
 
 
-@pytest.mark.parametrize(("limit", "status"), [("-Sn", 0), ("-n", 2)])
-def test_m8_the_limit_on_open_files_is_raised_or_refused(tmp_path, limit, status):
-    command = ("-c", f'ulimit {limit} 256; exec "$@"', "sh", Path(sys.executable).with_name("pdrun"))
-    load = ("workload.isl=8", "workload.osl=2", "load.concurrency=400", "load.requests=400", "load.warmup_per_user=0")
-    with (
-        scripted_server(all_at_once(400, lambda body: len(body["prompt"]) == 8)) as server,
-        Pdrun(tmp_path, "sh") as shell,
-    ):
-        run = shell.run(*command, f"endpoint={server.url}", *load, expect=status)
-    assert "hard limit here is 256" in run.stderr if status else run.summary()[0]["peak_concurrency"] == "400"
+def test_a_low_soft_limit_on_open_files_is_raised(bad_endpoint):
+    _, run = bad_endpoint
+    assert run.summary()[0]["peak_concurrency"] == "400"
+
+
+def test_a_low_hard_limit_on_open_files_is_refused(tmp_path):
+    with scripted_server() as server, under_file_limit(tmp_path, "-n") as pdrun:
+        assert "hard limit here is 256" in pdrun.run(f"endpoint={server.url}", *MANY_USERS, expect=2).stderr

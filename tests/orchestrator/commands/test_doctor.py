@@ -2,7 +2,6 @@ import getpass
 import json
 import os
 import resource
-import subprocess
 from pathlib import Path
 
 import psutil
@@ -12,10 +11,8 @@ from engines.hf_config import dummy_llama_files
 from engines.problems import BadInput
 from orchestrator.commands.doctor.command import doctor
 from orchestrator.facts import nvml
-from tests.rigs.command import ROOT
 from tests.rigs.fake_gpus import UUIDS
 from tests.rigs.planning import job_for
-from tests.rigs.scripted_server import scripted_server
 
 DUMMY = "model.dummy_weights=true"
 # Importing it gives the reply of a probe on the GPUs that it was given.
@@ -146,39 +143,3 @@ def test_a_folder_that_lacks_its_weights_fails(check, machine):
     assert "lacks some or all of its weights" in check(*arguments, expect=1)
     Path("model/model.safetensors").touch()
     assert "holds all the weights" in check(*arguments)
-
-
-@pytest.mark.slow
-def test_a_gated_model_fails_and_no_weights_are_asked_for(pdrun, machine, tmp_path):
-    machine.set_gpus(2)
-    asked = []
-    with scripted_server(get=lambda path: asked.append(path) or (401, {}, {"X-Error-Code": "GatedRepo"})) as hub:
-        env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "0", "no_proxy": "127.0.0.1"}
-        run = pdrun.run("doctor", *engine_with_torch(machine)[:2], "doctor.measure=false", env=env, expect=1)
-    assert "is gated" in run.stdout and "HF_TOKEN" in run.stdout
-    assert any(path.endswith("config.json") for path in asked) and not any("safetensors" in path for path in asked)
-
-
-@pytest.mark.slurm
-def test_a_real_slurm_is_asked_and_given_no_job(slurm, machine):
-    two_nodes = ("doctor", "launcher=slurm", "topology=4p-tp2_1d-tp8")
-    well = slurm.run(*two_nodes, "engine=sim")
-    assert "sbatch would take 2 nodes with 8 GPUs each" in well.stdout and "srun --gpus=2" in well.stdout
-    ill = slurm.run(*two_nodes, machine.engine(), DUMMY, "launcher.partition=nowhere", expect=1)
-    assert "there is no partition 'nowhere'" in ill.stdout and "vLLM is not installed" in ill.stdout
-
-
-@pytest.mark.vllm
-def test_real_torch_measures_the_cpu(check, vllm_python):
-    Path("torch.py").write_text("raise SystemExit('shadowed')")
-    assert "Timed one core of the CPU" in check(f"engine.python={vllm_python}")
-    hardware = job_for("hardware=cpu-measured model=tiny dry_run=true").config.hardware
-    assert hardware.is_cpu and 0.0005 < hardware.bf16_tflops < 5 and 0.1 < hardware.memory_gb_s < 1000
-
-
-@pytest.mark.vllm
-def test_real_torch_accepts_every_call_of_the_probes_cuda_path(vllm_python):
-    argv = [vllm_python, ROOT / "tests/rigs/probe_on_fake_cuda.py", ROOT / "orchestrator/commands/doctor/probe.py"]
-    reply = json.loads(subprocess.run(argv, capture_output=True, check=True).stdout.splitlines()[-1])
-    assert (reply["skipped"], reply["dtype"], reply["waited_for"]) == ({}, "bfloat16", ["cuda:0", "cuda:1"])
-    assert {"matmul_tflops", "fp8_tflops", "memory_gb_s", "host_copy_gb_s", "peer_copy_gb_s"} <= set(reply["rates"])

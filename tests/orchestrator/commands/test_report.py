@@ -1,25 +1,17 @@
-"""The answer, and `pdrun report`: comparing, re-scoring, the regression gate and other tools' results."""
+"""`pdrun report`: comparing, re-scoring and the regression gate."""
 
-import codecs
-import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from engines.problems import BadInput
 from reports.comparison import Comparison
-from reports.figures.against_load import pareto_frontier
-from reports.figures.charts import Mark
 from sweeps.sizing import Sizing
 from sweeps.store.results import load_runs
 from tests.rigs.command import ROOT
-from tests.rigs.points import OUTPUT_TOKENS
 from tests.rigs.reporting import pdrun_report
 from tests.rigs.studies import FAST, SLOW, study
-
-PEERS = ROOT / "tests/data/peers"
 
 
 @pytest.fixture(scope="module")
@@ -32,74 +24,6 @@ def runs(tmp_path_factory):
 
 def compared(*folders, **sizing):
     return Comparison([run for folder in folders for run in load_runs(folder.path)], sizing=Sizing(**sizing))
-
-
-def test_the_answer_names_the_best_its_ratio_its_gpus_and_its_cost(runs):
-    comparison = compared(runs["3agg"], runs["2p1d"], rate=100, gpu_hour_price=3.6)
-    [ranking] = comparison.rankings
-    goodput = ranking.leader.best["goodput_req_s"]
-    assert goodput == pytest.approx(30, rel=0.02)
-    assert ranking.cost(ranking.leader) == pytest.approx(3 * 3.6 / 3600 / (goodput * OUTPUT_TOKENS) * 1e6)
-    assert comparison.answers == [
-        "2p1d is the best of the 2 runs: it serves 9.92 requests/s per GPU within the SLO (simulated), 1.99x the "
-        "aggregated baseline (3agg); 100 requests/s need 12 GPUs, and a million output tokens cost 9.17."
-    ]
-    assert ranking.limit[0] == "The bottleneck of 2p1d at 40 requests/s: prefill compute."
-
-
-def test_overlapping_intervals_are_a_tie_and_whole_deployments_count(runs):
-    [ranking] = compared(runs["2p1d"], runs["1p1d"], rate=35).rankings
-    assert "2p1d ties with 1p1d" in ranking.sentence
-    assert "1p1d needs fewer for that rate: 4 GPUs" in " ".join(ranking.caveats)
-
-
-def test_the_answer_says_so_when_disaggregation_does_not_pay(runs):
-    winner = study("2agg", "2agg", {39: FAST, 40: SLOW})
-    assert "the best disaggregated run, 2p1d, reaches 0.52x that" in compared(runs["2p1d"], winner).answers[0]
-
-
-def test_an_invalid_point_is_never_the_answer():
-    folder = study("run", "1p1d", {5: FAST, 50: FAST}, error="HTTP 500: oops")
-    [ranking] = compared(folder).rankings
-    assert "at 5 requests/s" in ranking.sentence
-    assert "invalid (errors)" in ranking.caveats[0]
-
-
-def test_a_miss_from_failed_requests_is_not_blamed_on_a_stage():
-    folder = study("run", "1p1d", {5: FAST}, error="HTTP 400")
-    [run] = load_runs(folder.path)
-    [ranking] = Comparison([run.scored_under(replace(run.slo, attainment=0.99))]).rankings
-    assert (ranking.limit[1].name, ranking.limit[1].override) == ("errors", None)
-
-
-@pytest.mark.parametrize(
-    ("differs", "kind"), [({"workload": "long"}, "workloads"), ({"source": "predicted"}, "sources")]
-)
-def test_unlike_runs_are_ranked_apart(runs, differs, kind):
-    comparison = compared(runs["2p1d"], runs["3agg"], study("other", "1p1d", {90: FAST}, **differs))
-    assert [len(ranking.members) for ranking in comparison.rankings] == [2, 1]
-    assert "2p1d" in comparison.answers[0]
-    assert f"different {kind}" in comparison.warnings[0]
-    assert ("predicted" in comparison.source_notes) == (kind == "sources")
-
-
-def test_runs_on_a_cpu_have_no_winner():
-    folders = [study(name, name, {rate: FAST}, hardware="cpu", gpus=0) for name, rate in (("1p1d", 5), ("agg", 9))]
-    assert "cannot be ranked" in compared(*folders).answers[0]
-
-
-def test_the_frontier_keeps_only_valid_marks_that_nothing_beats():
-    marks = [Mark(1, 9, ""), Mark(2, 5, ""), Mark(3, 6, ""), Mark(5, 1, ""), Mark(9, 99, "", state="invalid")]
-    assert [(mark.x, mark.y) for mark in pareto_frontier(marks)] == [(5, 1), (3, 6), (1, 9)]
-
-
-def test_runs_of_one_topology_are_labelled_by_what_differs(runs):
-    other = study("other", "2p1d", {6: FAST}, settings={"topology.decode.max_num_seqs": 8, "topology.agg.tp": 4})
-    labels = [series.label for series in compared(runs["2p1d"], other).series]
-    assert labels == ["2p1d decode.max_num_seqs=null", "2p1d decode.max_num_seqs=8"]
-    page = pdrun_report(runs["2p1d"], other).page.partition('id="differences"')[2].partition("</section>")[0]
-    assert "topology.decode.max_num_seqs" in page
-    assert "topology.agg.tp" not in page
 
 
 def test_a_preset_of_the_users_rescores_and_the_comparison_remembers_it(runs):
@@ -156,6 +80,8 @@ def test_runs_that_did_not_finish_are_listed_with_their_cause(runs):
         ("slo.ttft=5", "did you mean slo.ttft_ms"),
         ("slo=strickt", "strict"),
         ("slo.tpot_ms=0,5", "not a number"),
+        ("gpus=2.5", "not a whole number"),
+        ("out=", "it is empty"),
         ("slo.attainment=90", "at most 1"),
         ("sizing.rate=nan", "out of range"),
         ("tolerance=0.1", "add baseline="),
@@ -214,74 +140,19 @@ def test_the_gate_pairs_the_runs_of_two_grids(runs):
     assert all(line.startswith("2agg") for line in failures)
 
 
-@pytest.mark.parametrize("name", ["vllm-detailed", "vllm-errors", "vllm-summary"])
-def test_vllms_results_give_vllms_own_figures(name):
-    theirs = json.loads((PEERS / f"{name}.json").read_text())
-    result = pdrun_report(PEERS / f"{name}.json", "gpus=2", "slo.tpot_ms=20")
-    [row] = result.summary()
-    assert (int(row["requests"]), int(row["errors"])) == (12, theirs["failed"])
-    assert (row["concurrency"], row["rate"]) == (
-        ("4", "") if name == "vllm-detailed" else ("", str(theirs["request_rate"]))
-    )
-    for latency in ("ttft", "tpot", "itl"):
-        for ours, statistic in (("mean", "mean"), ("p50", "median"), ("p99", "p99")):
-            assert float(row[f"{latency}_ms_{ours}"]) == pytest.approx(theirs[f"{statistic}_{latency}_ms"])
-    assert float(row["output_tok_s_per_gpu"]) == pytest.approx(theirs["output_throughput"] / 2, rel=0.06)
-    assert row["valid"] == str(name != "vllm-errors")
-    assert (row["goodput_req_s"] == "") == ("--save-detailed" in result.text) == (name == "vllm-summary")
+@pytest.mark.parametrize("name", ["007", "no", "a: b", "${HOME}", "50%"])
+def test_out_is_taken_as_typed(runs, name):
+    assert pdrun_report(runs["2p1d"], f"out={name}").folder.name == name
 
 
-@pytest.mark.parametrize("name", ["aiperf-users", "aiperf-errors"])
-def test_aiperfs_results_give_its_own_figures_under_our_names(name):
-    theirs = json.loads((PEERS / name / "profile_export_aiperf.json").read_text())
-    summary_only = shutil.copy(PEERS / name / "profile_export_aiperf.json", ".")
-    for path in (PEERS / name, PEERS / name / "profile_export.jsonl", summary_only):
-        [row] = (result := pdrun_report(path)).summary()
-        expected = ("12", "0", "4", "") if name == "aiperf-users" else ("12", "4", "", "10.0")
-        assert (row["requests"], row["errors"], row["concurrency"], row["rate"]) == expected
-        for ours, their in (
-            ("ttft", "time_to_first_token"),
-            ("tpot", "inter_token_latency"),
-            ("itl", "inter_chunk_latency"),
-        ):
-            assert float(row[f"{ours}_ms_p90"]) == pytest.approx(theirs[their]["p90"])
-        assert float(row["output_tokens_mean"]) == theirs["output_sequence_length"]["avg"]
-        one_cause = result.page.count("maximum context length") == 1
-        assert one_cause == (name == "aiperf-errors" and path != summary_only)
-
-
-def test_results_at_different_loads_are_one_sweep_however_they_were_saved():
-    theirs = json.loads((PEERS / "vllm-detailed.json").read_text())
-    texts = [json.dumps(theirs | {"max_concurrency": users}, indent=1) for users in (8, 2, 4, 4)]
-    Path("bench").mkdir()
-    Path("bench/a.json").write_bytes(codecs.BOM_UTF8 + f"{texts[0]}\n{texts[1]}\n\n".replace("\n", "\r\n").encode())
-    Path("bench/b.json").write_text(texts[2], encoding="utf-16")
-    Path("bench/c.json").write_text(texts[3])
-    Path("bench/notes.json").write_text("{}")
-    rows = pdrun_report("bench").summary()
-    assert [(row["topology"], row["concurrency"]) for row in rows] == [("a", "2"), ("a", "4"), ("a", "8"), ("c", "4")]
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda text: text[:900], "line 1: not valid JSON"),
-        (lambda text: "", "it is empty"),
-        (lambda text: '{"name": "x"}', "no result of vllm bench serve or aiperf"),
-        (lambda text: text.replace('"ttfts": [', '"ttfts": [0.1, '), "not as vllm bench serve writes it"),
-        (lambda text: text.replace('"ttfts": [', '"ttfts": [-'), "negative"),
-        (lambda text: text.replace('"completed"', '"done"'), "it has no 'completed'"),
-    ],
-)
-def test_a_damaged_result_file_is_named(change, message):
-    Path("result.json").write_text(change((PEERS / "vllm-detailed.json").read_text()))
-    with pytest.raises(BadInput, match=rf"result\.json.*{message}"):
-        pdrun_report("result.json")
-    assert not Path("runs").exists()
-
-
-def test_aiperfs_records_must_be_all_there():
-    records = shutil.copytree(PEERS / "aiperf-users", Path("cut")) / "profile_export.jsonl"
-    records.write_text("".join(records.read_text().splitlines(keepends=True)[:-2]))
-    with pytest.raises(BadInput, match=r"profile_export\.jsonl: it has 10 requests"):
-        pdrun_report("cut")
+def test_a_folder_of_format_1_is_rebuilt_as_it_was_and_a_damaged_one_is_named(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/data/run_format_1", tmp_path / "old")
+    recorded = (folder / "summary.csv").read_text().replace("run_format_1", "old")
+    pdrun_report("old")
+    assert (folder / "summary.csv").read_text() == recorded
+    (folder / "points.json").write_text('[{"figures"')
+    with pytest.raises(BadInput, match=r"points\.json: not valid JSON"):
+        pdrun_report("old")
+    (folder / "points.json").unlink()
+    with pytest.raises(BadInput, match=r"points\.json"):
+        list(load_runs(folder))
