@@ -13,7 +13,7 @@ SHORTEST = 6  # a switch, such as HF_HUB_DISABLE_IMPLICIT_TOKEN=true, is no secr
 
 def is_secret(name: str, value: object) -> bool:
     """Of a setting. A switch is none, and neither is a size such as kv-bytes-per-token=1000."""
-    if str(value) in ("0", "1", "True", "False"):
+    if str(value).lower() in ("0", "1", "true", "false"):
         return False
     is_size = name.lower().endswith("token") and _NUMBER.fullmatch(str(value))
     return bool(SECRET_NAME.search(name)) and not is_size

@@ -61,7 +61,7 @@ def calibrate(argv: list[str], interrupts: Interrupts) -> int:
     fitted = calibrated(points, hardware)
     _show(points, hardware, fitted)
     if not options.get("dry_run"):
-        file, served_by = _save(replace(fitted, name=name), len(points)), points[0].serving.engine.name
+        file, served_by = _save(fitted, name, len(points)), points[0].serving.engine.name
         display.say(f"From this folder, use it with: pdrun predict hardware={name} engine={served_by}")
         display.say(str(file.absolute()))
     return DONE
@@ -94,9 +94,11 @@ def _show(points: list[MeasuredPoint], before: Hardware, after: Hardware) -> Non
         display.say("Add runs with other lengths and loads, so that the fit can separate compute, memory and overhead.")
 
 
-def _save(hardware: Hardware, points: int) -> Path:
-    # hardware=auto must not pick up one engine's calibration, and a CPU's memory is found anew for each run.
-    hardware = replace(hardware, matches=None, memory_gib=None if hardware.is_cpu else hardware.memory_gib)
+def _save(hardware: Hardware, name: str, points: int) -> Path:
+    if hardware.is_cpu:  # its memory is found anew for each run
+        hardware = replace(hardware, name=name, memory_gib=None)
+    else:  # a run keeps these rates only on a GPU that they match
+        hardware = replace(hardware, name=name, matches=hardware.matches or hardware.name)
     content = {key: value for key, value in asdict(hardware).items() if value is not None}
     header = f"# Fitted by pdrun calibrate on {time.strftime('%Y-%m-%d')}, to {points} measured points.\n"
-    return write_hardware(hardware.name, header + yaml.safe_dump(content, sort_keys=False))
+    return write_hardware(name, header + yaml.safe_dump(content, sort_keys=False))

@@ -43,6 +43,8 @@ _FREE_MAP = re.compile(
     r"|hardware\.calibration\.constants|launcher\.sbatch|model\.checkpoints|workload\.(extra_body|headers|header_env))(\..+)?"
 )
 _PLAIN_TEXT = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z/][a-z0-9/:._-]*", re.I | re.A)
+_PASSED_AS_TEXT = re.compile(r"(topology\.\w+\.env|workload\.headers)\..+")
+_KEEPS_ITS_SPELLING = re.compile(rf"""null|0|[1-9][0-9]*|['"[{].*|(?ai:{_PLAIN_TEXT.pattern})""")
 _QUOTES = ("'", '"')
 _TEXT_KEYS = (
     *("out", "endpoint", "model.path", "model.name", "engine.python", "workload.trace", "workload.prompts"),
@@ -159,6 +161,9 @@ class Composer:
         key, equals, value = override.lstrip("+").partition("=")
         if not equals or override.startswith("~"):
             return override
+        is_sweep = self.args.multirun and key != "out" and "," in value
+        if _PASSED_AS_TEXT.fullmatch(key) and not is_sweep and not _KEEPS_ITS_SPELLING.fullmatch(value):
+            return f"++{key}={_quoted(value)}"  # 12.10 is not 12.1, and rc,cuda_copy is one value
         if _FREE_MAP.fullmatch(key):
             return f"++{key}={value if _is_hydra_value(value) else _quoted(value)}"
         if key in _TEXT_LISTS and not value.startswith("["):
@@ -167,7 +172,6 @@ class Composer:
             return f"{key}={value}"
         if key in _SWEEP_LISTS and not value.startswith(("[", "$")):
             return f"{key}=[{value}]"  # the points of one sweep, also under -m
-        is_sweep = self.args.multirun and key != "out" and "," in value
         if key in _TEXT_KEYS and value not in ("", "null") and not value.startswith(_QUOTES) and not is_sweep:
             value = os.path.expanduser(value)  # noqa: PTH111  (Path would also drop a URL's second slash)
             return f"{key}={value if _PLAIN_TEXT.fullmatch(value) else _quoted(value)}"

@@ -25,10 +25,8 @@ from sweeps.store.request_file import REQUEST_SCHEMA as REQUEST_SCHEMA
 from sweeps.store.request_file import check_requests, last_point, read_requests, write_requests
 from sweeps.store.request_file import request_table as request_table
 from sweeps.store.run_folder import RunFolder, read_json, reading, replacing, write_json
-from sweeps.store.run_info import NOT_STARTED as NOT_STARTED
-from sweeps.store.run_info import Status
+from sweeps.store.run_info import NOT_STARTED, Status
 
-UNREADABLE = Status.UNREADABLE
 _FORMULA = re.compile(r"^(?=[\t\r])|(^|[;\t\r\n])(?=\s*[=+@-])")
 IDENTITY = ("topology", "engine", "model", "source", "gpus")
 CONTRACT_FIGURES = (

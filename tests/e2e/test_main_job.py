@@ -174,7 +174,7 @@ def test_an_open_loop_of_conversations_on_the_simulator(multirun, visit):
     rows = [(row["concurrency"], row["rate"], row["requests"], row["flags"]) for row in multirun.summary()[2:]]
     assert rows == [("", "20.0", "8", ""), ("", "40.0", "16", "")]
     assert multirun.json("3_agg/points.json")[1]["counters"]["agg"]["agg-0"]["tokens_cached"] == 8 * 256
-    assert "requests/s asked for" in visit(multirun, 390).text_content("#figure-goodput")
+    assert "offered load (requests/s)" in visit(multirun, 390).text_content("#figure-goodput")
 
 
 def test_a_low_soft_limit_on_open_files_is_raised(bad_endpoint):

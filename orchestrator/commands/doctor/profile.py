@@ -37,7 +37,8 @@ def save_profile(measurement: Measurement, settings: Doctor, composer: Composer)
 
 def _data_sheet(composer: Composer, gpu: str | None) -> dict[str, Any]:
     presets = [{str(k): v for k, v in composer.preset("hardware", n).items()} for n in composer.options("hardware")]
-    matching = [p for p in presets if p.get("rates") != "measured" and str(p.get("matches") or "\0") in (gpu or "")]
+    sheets = [preset for preset in presets if preset.get("rates") != "measured" and "calibration" not in preset]
+    matching = [sheet for sheet in sheets if str(sheet.get("matches") or "\0") in (gpu or "")]
     return max(matching, key=lambda preset: len(str(preset["matches"])), default={})
 
 

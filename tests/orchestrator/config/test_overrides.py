@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from engines.topology import Role, Topology, parse_name
 from orchestrator.config.compose import Composer
-from tests.rigs.planning import VLLM_DRY_RUN, job_for, refusal_for
+from tests.rigs.planning import VLLM_DRY_RUN, job_for, processes_for, refusal_for
 
 sizes = st.integers(1, 64)
 roles = st.builds(Role, workers=sizes, tp=sizes, pp=sizes, dp=sizes, ep=sizes)
@@ -71,6 +71,11 @@ def test_bad_input_gets_its_cause_and_fix(line, words):
 @pytest.mark.parametrize("name", ["a b", "résumé", "a=b,c", "it's $(id)", "007", "1e3", "back\\slash\\", "true"])
 def test_a_path_arrives_as_typed(name):
     assert job_for("", f"out={name}").config.out == name
+
+
+@pytest.mark.parametrize("text", ["12.10", "007", "1e3", "1_000", "True", "rc,cuda_copy", "INFO", "8"])
+def test_an_environment_variable_arrives_as_typed(text):
+    assert processes_for("", f"topology.prefill.env.SETTING={text}")["prefill-0"].env["SETTING"] == text
 
 
 def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
