@@ -57,7 +57,7 @@ def calibrate(argv: list[str], interrupts: Interrupts) -> int:
 
     for reason in left_out:
         display.say(f"Left out: {reason}")
-    display.say(f"Fitting {len(points)} measured point{'s' * (len(points) > 1)} of {engine} on {hardware.name}.")
+    display.say(f"Fitting {display.counted(len(points), 'measured point')} of {engine} on {hardware.name}.")
     fitted = calibrated(points, hardware)
     _show(points, hardware, fitted)
     if not options.get("dry_run"):

@@ -127,8 +127,7 @@ def _announce(planner_runs: PlannerRuns, notes: list[str], simulated: bool) -> N
         notes = [*notes, f"The trace gives the requests; a plan searches by rate, with {config.load.arrival} arrivals."]
     if unused := sorted(typed_keys(planner_runs.arguments).intersection(CHOSEN_LOADS)):
         notes = [*notes, f"A plan chooses its own loads, and ignores {', '.join(unused)}."]
-    for note in notes:
-        display.say(f"Note: {note}", "yellow")
+    display.notes(notes)
     hardware = planner.question.serving.hardware
     budget = f"{planner.gpus} workers on the CPU" if hardware.is_cpu else f"{planner.gpus} x {hardware.name}"
     display.say(f"A plan for {config.model.name} with {config.engine.name} on {budget}", "bold")

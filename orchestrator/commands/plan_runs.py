@@ -57,7 +57,7 @@ def planner_for(config: Config, arguments: list[str], found: list[Problem]) -> P
         output_s = mean_lengths(job.material)[1] * min(config.slo.tpot_ms, SLOWEST_TPOT_MS) / 1000
         load = replace(load, seconds_per_rate=max(load.seconds_per_rate, round(LIFETIMES_PER_POINT * output_s)))
     sized = frozenset(role for role in ROLES if f"topology.{role}.tp" in typed)
-    question = PlannerInput(serving, job.material, load, config.slo, job.engine.stack, sized)
+    question = PlannerInput(serving, job.material, load, config.slo, sized_roles=sized)
     if config.gpus:
         planner = Planner(question, config.gpus, partial(_accepts, job))
     else:

@@ -93,13 +93,10 @@ def _warnings(job: Job) -> list[str]:
 
 
 def _announce(job: Job, notes: list[str]) -> None:
-    config = job.config
     assert job.material
     display.say("PREDICTED: no figure of this run is measured, and nothing is launched.", "bold yellow")
-    for note in [*notes, *_warnings(job)]:
-        display.say(f"Note: {note}", "yellow")
-    hardware = "the CPU" if config.hardware.is_cpu else f"{job.gpus} x {config.hardware.name}"
-    display.say(f"{config.topology.label} of {config.model.name} with {config.engine.name} on {hardware}", "bold")
+    display.notes([*notes, *_warnings(job)])
+    display.say(display.deployment(job), "bold")
     display.say(job.material.description)
 
 
@@ -125,4 +122,4 @@ def _fill(folder: RunFolder, job: Job) -> None:
         folder.update(status=status, ended=now(), error_band_reasons=reasons)
     ttft, tpot = (1 + max(getattr(band, latency) for band in bands) for latency in ("ttft", "tpot"))
     widened = f" The bands are widened because {'; '.join(reasons)}." if reasons else ""
-    display.say(f"Expect 4 in 5 measurements within a factor of {ttft:.2f} on TTFT and {tpot:.2f} on TPOT.{widened}")
+    display.say(f"Expect 80% of measurements within a factor of {ttft:.2f} on TTFT and {tpot:.2f} on TPOT.{widened}")

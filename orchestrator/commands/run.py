@@ -19,6 +19,7 @@ from orchestrator.job.job import Job
 from orchestrator.job.provenance import command_line
 from orchestrator.launch.follow import batches_of, run_all, with_weights
 from orchestrator.launch.sharing import share_deployments
+from orchestrator.launchers import launcher_for
 from orchestrator.preflight.auto import ResolvedConfig
 from orchestrator.preflight.checks import preflight
 from sweeps.store.multirun import members
@@ -103,11 +104,8 @@ def _dry_run(root: RunFolder, runs: list[PendingRun]) -> int:
         plan = run.job.plan(folder=run.folder)
         write_json(run.folder.plan_file, plan.to_json({}))
         display.plan(run.job, plan)
-    if runs[0].job.config.launcher.on_slurm:
-        from orchestrator.slurm.sbatch import executor_for
-
-        for batch in batches_of(root, runs):
-            script = executor_for(batch).script
+    for batch in batches_of(root, runs):
+        if script := launcher_for(batch.launcher).script(batch):
             (batch.runs[0].folder.path / "job.sbatch").write_text(script)
             display.script(batch, script)
     display.say(f"Dry run{' of the simulator' if runs[0].job.simulated else ''}: nothing was started.")

@@ -35,7 +35,7 @@ def status(argv: list[str], interrupts: Interrupts) -> int:
         points = len(read_json(run.points_file)) if has_points else 0
         job = f", Slurm job {info['slurm_job']} on {', '.join(info['hosts'])}" if "slurm_job" in info else ""
         source = f", {info['source']}" if info.get("source", "measured") != "measured" else ""
-        finished = "" if kind(info) == Kind.SERVER else f", {points} finished point{'s' * (points != 1)}"
+        finished = "" if kind(info) == Kind.SERVER else f", {display.counted(points, 'finished point')}"
         display.say(f"{run.path.name}: {info['status']}{finished}{source}{job}", "bold")
         if cause := info.get("error") or info.get("stopped_by"):
             display.say(f"  {cause}")

@@ -44,7 +44,7 @@ _FREE_MAP = re.compile(
 )
 _PLAIN_TEXT = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z/][a-z0-9/:._-]*", re.I | re.A)
 _PASSED_AS_TEXT = re.compile(r"(topology\.\w+\.env|workload\.headers)\..+")
-_KEEPS_ITS_SPELLING = re.compile(rf"""null|0|[1-9][0-9]*|['"[{].*|(?ai:{_PLAIN_TEXT.pattern})""")
+_KEEPS_ITS_SPELLING = re.compile(rf"""null|0|[1-9][0-9]*|['"[{{].*|(?ai:{_PLAIN_TEXT.pattern})""")
 _QUOTES = ("'", '"')
 _TEXT_KEYS = (
     *("out", "endpoint", "model.path", "model.name", "engine.python", "workload.trace", "workload.prompts"),

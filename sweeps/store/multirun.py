@@ -4,10 +4,8 @@ from typing import Any
 
 from engines.problems import BadInput
 from sweeps.store.run_folder import RunFolder, file_name
-from sweeps.store.run_info import RESUMABLE, Kind, Status, kind
-from sweeps.store.run_info import UNDER_WAY as UNDER_WAY
+from sweeps.store.run_info import RESUMABLE, UNDER_WAY, Kind, Status, kind
 
-PENDING = Status.PENDING
 ON_REQUEST = "It was stopped on request."
 
 

@@ -43,8 +43,8 @@ def doctor(argv: list[str], interrupts: Interrupts) -> int:
             _show(finding)
             shown.append(finding)
     failures, warnings = (sum(finding.outcome == outcome for finding in shown) for outcome in (FAILED, WARNING))
-    verdict = f"{failures} check{'s' * (failures > 1)} failed" if failures else "All is well"
-    display.heading(f"{verdict}, with {warnings} warning{'s' * (warnings > 1)}." if warnings else f"{verdict}.")
+    verdict = f"{display.counted(failures, 'check')} failed" if failures else "All is well"
+    display.heading(f"{verdict}, with {display.counted(warnings, 'warning')}." if warnings else f"{verdict}.")
     return exit_status.FAILED if failures else exit_status.DONE
 
 
@@ -75,7 +75,7 @@ def _slurm_findings(config: Config) -> Iterator[Finding]:
     if wanted.job_id:
         yield Finding(OK, f"The run would use your allocation, job {wanted.job_id}.")
         return
-    size = f"{wanted.nodes} node{'s' * (wanted.nodes > 1)}" + (f" with {wanted.gpus} GPUs each" if wanted.gpus else "")
+    size = display.counted(wanted.nodes, "node") + (f" with {wanted.gpus} GPUs each" if wanted.gpus else "")
     partition = f"partition {launcher.partition}" if launcher.partition else "the default partition"
     account = f"account {launcher.account}" if launcher.account else "your default account"
     yield Finding(OK, f"sbatch would take {size}, in {partition} and for {account}.")
@@ -89,12 +89,9 @@ def _run_findings(config: Config, gpus: list[Gpu], notes: list[str]) -> Iterator
 
 
 def _description(job: Job) -> str:
-    config = job.config
     if job.endpoint:
         return f"{job.endpoint.url} answers, and serves {job.endpoint.model}."
-    hardware = "the CPU" if config.hardware.is_cpu else f"{job.gpus} x {config.hardware.name}"
-    what = f"{config.topology.label} of {config.model.name} with {config.engine.name} on {hardware}"
-    return f"{what}{' (simulated)' * job.simulated} passes preflight."
+    return f"{display.deployment(job)}{' (simulated)' * job.simulated} passes preflight."
 
 
 def _hardware_findings(composer: Composer, config: Config, gpus: list[Gpu]) -> Iterator[Finding]:

@@ -78,7 +78,7 @@ def test_a_profile_from_one_workload_predicts_another_and_is_never_replaced_unas
     assert "Fitting 3 measured points" in shown and shown.splitlines()[-1] == str(PROFILE.absolute())
     later = job_for(OTHER.replace("hardware=h100", "hardware=h100-vllm"))
     assert means(later, later.engine.serving) == pytest.approx(truth, rel=0.1)
-    assert later.config.hardware.matches == plain.config.hardware.matches == "H100"
+    assert later.config.hardware.matches == plain.config.hardware.matches == "H100 80GB HBM3"
     assert later.config.hardware.calibration.concurrency == [1, 12]
 
     saved = PROFILE.read_text()
