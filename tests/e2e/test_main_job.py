@@ -118,7 +118,7 @@ def test_report_rescores_and_compares_without_touching_the_runs(main_job, multir
     before = (main_job.folder / "summary.csv").read_bytes()
     run = pdrun_report(main_job.folder, multirun.folder, "slo.ttft_ms=0.001", "out=both")
     assert [row["goodput_req_s"] for row in run.summary()] == ["0.0"] * 6
-    assert "do not rank topologies" in run.text
+    assert "different workloads" in run.text
     assert "different workloads" in run.page
     assert (main_job.folder / "summary.csv").read_bytes() == before
 
