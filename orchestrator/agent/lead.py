@@ -20,7 +20,7 @@ from orchestrator.agent.remote import NodeLost
 from orchestrator.agent.watch import Watch
 from orchestrator.facts.endpoint import request_headers
 from orchestrator.facts.gpus import INHERITED
-from orchestrator.job.batch import Batch, PendingRun, RunSource, file_sizes
+from orchestrator.job.batch import Batch, PendingRun, RunSource, file_sizes, refresh_report
 from orchestrator.job.channel import NO_ROOM, SERVING, STARTING, STOPPING, Progress
 from orchestrator.job.job import Job
 from orchestrator.job.provenance import now
@@ -29,8 +29,8 @@ from orchestrator.masking import masked
 from orchestrator.node.errors import Failed, Stopped
 from orchestrator.node.process_tree import identity
 from sweeps.client.target import Target
-from sweeps.store.multirun import ON_REQUEST, close_multirun, has_report
-from sweeps.store.run_folder import RunFolder, write_json
+from sweeps.store.multirun import ON_REQUEST, close_multirun
+from sweeps.store.run_folder import write_json
 from sweeps.store.run_info import Status
 
 
@@ -63,8 +63,8 @@ class Lead:
                     self._cluster.begin_close()
                 if last and batch.root != run.folder:
                     self._saving(partial(close_multirun, batch.root))
-                    self._saving(partial(_write_views, batch.root))
-                self._saving(partial(_write_views, run.folder))
+                    self._saving(partial(refresh_report, batch.root))
+                self._saving(partial(refresh_report, run.folder))
                 if not keep:
                     self._close_deployment()
                 if last:
@@ -221,10 +221,3 @@ def _target(job: Job) -> Target:
         return Target(job.endpoint.url, job.endpoint.model, None, headers, secrets, config.workload.extra_body)
     target = Target("", config.model.path or "", config.model.shape.vocab, headers, secrets, config.workload.extra_body)
     return replace(target, min_tokens=bool(job.engine and job.engine.needs_min_tokens))
-
-
-def _write_views(folder: RunFolder) -> None:
-    if has_report(folder):
-        from reports.publish import write_views
-
-        write_views(folder)

@@ -7,7 +7,6 @@ import socket
 import threading
 from typing import Any
 
-"""It reaches the agents in their environment, so it is in no file."""
 MAX_BYTES = 16 * 2**20
 _SIZE_BYTES, _SIGNATURE_BYTES = 4, hashlib.sha256().digest_size
 

@@ -36,13 +36,8 @@ def detect_gpus(even_if_hidden: bool = False) -> list[Gpu]:
     except OSError:
         return []
     except subprocess.TimeoutExpired:
-        raise BadInput(
-            Problem(
-                "hardware",
-                "nvidia-smi did not answer in 60 s.",
-                "run it by hand; if it hangs, the GPU driver needs a restart.",
-            )
-        ) from None
+        fix = "run it by hand; if it hangs, the GPU driver needs a restart."
+        raise BadInput(Problem("hardware", "nvidia-smi did not answer in 60 s.", fix)) from None
     if result.returncode:  # such as a driver that does not match its library
         reason = (result.stdout + result.stderr).strip().partition("\n")[0]
         print(f"Note: nvidia-smi failed, so no GPU can be used: {reason}", file=sys.stderr)

@@ -3,6 +3,7 @@
 import os
 import socket
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 from typing import Protocol
 
@@ -10,6 +11,7 @@ from engines.process import own_python
 from orchestrator.config.launcher import LauncherSettings
 from orchestrator.job.channel import Channel
 from orchestrator.job.job import Job
+from sweeps.store.multirun import has_report
 from sweeps.store.run_folder import RunFolder
 
 # In place of submitit's `python -m`, which would let the user's conf/ shadow ours. The job's folder comes last.
@@ -79,17 +81,15 @@ class Batch:
         return self.runs[0].folder.log_file("slurm")
 
 
+def refresh_report(folder: RunFolder) -> None:
+    if has_report(folder):
+        from reports.publish import write_views
+
+        write_views(folder)
+
+
 def file_sizes(batch: Batch) -> dict[str, int]:
     """What a reader on another node must see before it trusts the results."""
-    files = [
-        file
-        for folder in (run.folder for run in batch.runs)
-        for file in (
-            folder.info_file,
-            folder.points_file,
-            folder.requests_file,
-            folder.summary_file,
-            folder.report_file,
-        )
-    ]
+    results = attrgetter("info_file", "points_file", "requests_file", "summary_file", "report_file")
+    files = [file for run in batch.runs for file in results(run.folder)]
     return {os.path.relpath(file, batch.root.path): file.stat().st_size for file in files if file.exists()}

@@ -1,5 +1,6 @@
 """What differs between the places where a job can run. A new one implements Launcher, and joins launchers.py."""
 
+import math
 import socket
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -11,8 +12,10 @@ from orchestrator.job.batch import Batch
 from orchestrator.job.channel import Channel, Progress
 from orchestrator.job.job import Allocation, Job
 from orchestrator.job.placement import Placement
+from orchestrator.job.plan import LOCAL_NODE
 
 KEY_ENV = "PDRUN_JOB_KEY"
+"""Signs the agents' messages. It reaches them in their environment, so it is in no file."""
 Agent = Callable[[Batch], None]
 
 
@@ -31,20 +34,28 @@ class Handle:
 
 
 class Launcher(Protocol):
-    remote: bool
+    """The defaults are those of one machine with no scheduler."""
+
+    remote: bool = False
     """Its nodes are other machines: preflight cannot look at them, and the job outlives the terminal."""
 
     def size(self, config: Config) -> tuple[Placement | None, Allocation | None]:
         """How the workers spread over nodes, and what to ask for. Neither, if this machine holds them all."""
+        return None, None
 
     def check(self, job: Job) -> Iterable[Problem]:
         """Why the job would not be taken."""
+        return ()
 
     def script(self, batch: Batch) -> str | None:
         """What a dry run shows in place of submitting it."""
+        return None
 
     def submit(self, batch: Batch, agent: Agent, handle: Handle, after: str | None) -> None:
-        """Has the agent run on every node, and fills the handle in. after names a job that must end first."""
+        """Has the agent run on every node, and fills the handle in. after names a job that must end first.
+
+        Raises BadInput if the job is refused.
+        """
 
     def is_alive(self, handle: Handle, channel: Channel, progress: Progress) -> bool:
         """Cheap enough for a loop. An instance follows one submission."""
@@ -53,17 +64,23 @@ class Launcher(Protocol):
         """Called until the batch has ended: it tries again, and at last uses force."""
 
     # The rest is asked inside the job.
-    def rank(self) -> int: ...
+    def rank(self) -> int:
+        return 0
 
-    def node_name(self) -> str: ...
+    def node_name(self) -> str:
+        return LOCAL_NODE
 
     def step(self) -> str | None:
         """By which another shell can signal the agents."""
+        return None
 
     def provenance(self) -> dict[str, Any]:
         """For run.json."""
+        return {}
 
-    def seconds_left(self) -> float: ...
+    def seconds_left(self) -> float:
+        return math.inf
 
     def why_ending(self) -> str | None:
         """None unless it is the scheduler that ends the job."""
+        return None

@@ -1,26 +1,19 @@
 """The launcher for this machine."""
 
 import contextlib
-import math
 import os
 import shlex
 import signal
 import socket
 import time
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import psutil
 
-from engines.problems import Problem
-from orchestrator.config.schema import Config
 from orchestrator.interrupts import SIGNALS
 from orchestrator.job.batch import AGENT_PYTHON, Batch
 from orchestrator.job.channel import Channel, Progress
-from orchestrator.job.job import Allocation, Job
-from orchestrator.job.launcher import Agent, Handle
-from orchestrator.job.placement import Placement
-from orchestrator.job.plan import LOCAL_NODE
+from orchestrator.job.launcher import Agent, Handle, Launcher
 from orchestrator.node.process_tree import identity, living
 
 NO_TIME_LIMIT_MIN = 10**7  # the agent keeps launcher.time_min
@@ -28,21 +21,10 @@ SILENT_S = 120
 STOP_PATIENCE_S = 60
 
 
-class LocalLauncher:
-    remote = False
-
+class LocalLauncher(Launcher):
     def __init__(self) -> None:
         self._stopped_at = 0.0
         self._kin: set[tuple[int, float]] = set()
-
-    def size(self, config: Config) -> tuple[Placement | None, Allocation | None]:
-        return None, None
-
-    def check(self, job: Job) -> Iterable[Problem]:
-        return ()
-
-    def script(self, batch: Batch) -> str | None:
-        return None
 
     def submit(self, batch: Batch, agent: Agent, handle: Handle, after: str | None) -> None:
         import submitit
@@ -64,24 +46,6 @@ class LocalLauncher:
             for process in self._processes(handle, progress)[:1]:  # the agent, whose supervisor then ends the engines
                 with contextlib.suppress(psutil.Error):
                     process.kill()
-
-    def rank(self) -> int:
-        return 0
-
-    def node_name(self) -> str:
-        return LOCAL_NODE
-
-    def step(self) -> str | None:
-        return None
-
-    def provenance(self) -> dict[str, Any]:
-        return {}
-
-    def seconds_left(self) -> float:
-        return math.inf
-
-    def why_ending(self) -> str | None:
-        return None
 
     def _processes(self, handle: Handle, progress: Progress) -> list[psutil.Process]:
         """The oldest first, but for the controller, which only waits for the agent."""

@@ -7,14 +7,13 @@ import time
 from pathlib import Path
 
 from engines.problems import BadInput
-from orchestrator.job.batch import UNFINISHED
+from orchestrator.job.batch import UNFINISHED, refresh_report
 from orchestrator.job.channel import ONLY_BATCH, jobs_folder, refresh
 from orchestrator.job.provenance import now
 from orchestrator.launch.submission import Submission
 from orchestrator.node.logs import diagnose, tail
 from orchestrator.slurm.inside import describe_end
-from sweeps.store.multirun import ON_REQUEST, close_multirun, has_report, info_if_readable
-from sweeps.store.run_folder import RunFolder
+from sweeps.store.multirun import ON_REQUEST, close_multirun, info_if_readable
 from sweeps.store.run_info import UNDER_WAY, Status
 
 LATE_FILES_S = 90  # NFS may cache a file's attributes for 60 s
@@ -52,7 +51,8 @@ def finalize(submission: Submission) -> None:
             stale = [*stale, root]
     try:
         for folder in stale:
-            _write_views(folder)
+            with contextlib.suppress(BadInput):  # whoever reads the folder next is told
+                refresh_report(folder)
     finally:  # or a report that cannot be written would break every later status and resume
         shutil.rmtree(jobs_folder(root) if last else channel.path, ignore_errors=True)
 
@@ -99,14 +99,6 @@ def _fate(submission: Submission) -> dict[str, str]:
     if job_id and not log.exists():
         error += "\n  Fix: the job wrote no log, so give out= a folder that the compute nodes share."
     return {"status": Status.FAILED, "error": error}
-
-
-def _write_views(folder: RunFolder) -> None:
-    with contextlib.suppress(BadInput):  # whoever reads the folder next is told
-        if has_report(folder):
-            from reports.publish import write_views
-
-            write_views(folder)
 
 
 def _size(file: Path) -> int | None:

@@ -19,8 +19,6 @@ from orchestrator.launch.sharing import split_into_jobs
 from orchestrator.launch.submission import Submission
 from orchestrator.launchers import launcher_for
 from orchestrator.node.process_tree import identity
-from orchestrator.slurm.checks import explain_refusal
-from orchestrator.slurm.commands import SlurmError
 from sweeps.store.multirun import info_if_readable, members
 from sweeps.store.run_folder import RunFolder
 from sweeps.store.run_info import RESUMABLE, UNDER_WAY, Kind, Status, kind
@@ -86,9 +84,8 @@ def _submit(batches: list[Batch], interrupts: Interrupts) -> dict[Submission, Ba
     try:
         jobs_folder(root).mkdir()
     except FileExistsError:
-        raise BadInput(
-            Problem(str(root.path), "another pdrun is at work on it.", "wait for it, or end it with `pdrun stop`.")
-        ) from None
+        fix = "wait for it, or end it with `pdrun stop`."
+        raise BadInput(Problem(str(root.path), "another pdrun is at work on it.", fix)) from None
     terminal = None if launcher.detach or launcher_for(launcher).remote else identity(os.getpid())
     batches = [replace(batch, terminal=terminal) for batch in batches]
     submissions = {Submission.announce(batch): batch for batch in batches}
@@ -99,8 +96,8 @@ def _submit(batches: list[Batch], interrupts: Interrupts) -> dict[Submission, Ba
                 submission.channel.request_stop()
             else:
                 submission.submit(_with_dummy_models(batch), after=job_ids[index])
-        except (SlurmError, OSError) as error:
-            cause = explain_refusal(error) if isinstance(error, SlurmError) else f"It could not be submitted: {error}"
+        except (BadInput, OSError) as error:
+            cause = error if isinstance(error, BadInput) else f"It could not be submitted: {error}"
             for run in batch.runs:
                 run.folder.update(status=Status.FAILED, error=str(cause))
         if submission.handle.process == identity(os.getpid()):

@@ -38,9 +38,13 @@ STAGES = {
 }
 
 
+def _is_pending(submission: Submission) -> bool:
+    return bool(submission.slurm and submission.slurm.state == "PENDING" and submission.progress.stage == QUEUED)
+
+
 def activity(submission: Submission) -> str:
     progress, job = submission.progress, submission.slurm
-    if job and job.state == "PENDING" and progress.stage == QUEUED:
+    if job and _is_pending(submission):
         reason = f": {job.reason}" if job.reason != "None" else ""
         start = f" (expected to start at {job.start[:16].replace('T', ' ')})" if job.start[:1].isdigit() else ""
         return f"Slurm job {submission.handle.slurm_job} is queued{reason}{start}"
@@ -90,10 +94,10 @@ class _BatchView:
         if progress.stage != QUEUED:
             self._move_to(progress.run)
         if not is_terminal:
-            if progress.stage in (WAITING, JOINING) or (
-                progress.stage == QUEUED and self._submission.slurm and self._submission.slurm.state == "PENDING"
-            ):
-                self._say_once(activity(self._submission).partition(" (expected")[0], activity(self._submission))
+            doing = activity(self._submission)
+            waits = progress.stage in (WAITING, JOINING) or _is_pending(self._submission)
+            if waits and self._is_new(doing.partition(" (expected")[0]):
+                self._say(doing)
             for name, state in progress.states.items():
                 if state not in (self._states.get(name), "waiting"):
                     self._say(f"{name}: {state}")
@@ -106,7 +110,7 @@ class _BatchView:
         ):
             self._show_points()
         if progress.stage in (SWEEPING, SERVING) and self._is_new(("ready", self._index)):
-            self._show_warnings(run)
+            display.notes(filter(self._is_new, info_if_readable(run.folder).get("warnings", ())))
         if progress.stage == SERVING and self._is_new(SERVING):
             label = "simulated " if run.job.simulated else ""
             display.say(f"Serving {label}{run.job.config.model.path} until Ctrl-C, at this OpenAI-compatible URL:")
@@ -116,9 +120,8 @@ class _BatchView:
 
     def finish(self) -> None:
         self._take_added_runs()
-        begun = [
-            index for index, run in enumerate(self._runs) if info_if_readable(run.folder)["status"] != Status.PENDING
-        ]
+        statuses = [info_if_readable(run.folder)["status"] for run in self._runs]
+        begun = [index for index, status in enumerate(statuses) if status != Status.PENDING]
         self._move_to(max(begun, default=0))
         self._show_outcome()
 
@@ -172,18 +175,10 @@ class _BatchView:
             self._say(f"{level_of(figures)}: {figures['requests']} requests, {figures['errors']} errors{verdict}")
             self._points_shown[self._index] += 1
 
-    def _show_warnings(self, run: PendingRun) -> None:
-        for warning in filter(self._is_new, info_if_readable(run.folder).get("warnings", ())):
-            display.say(f"Note: {warning}", "yellow")
-
     def _show_failure(self, failure: str) -> None:
         if self._is_new((self._index, failure)):
             run = f" in {self._runs[self._index].folder.path.name}" if self._one_of_several else ""
             display.failure(f"Error{run}: {failure}")
-
-    def _say_once(self, key: str, text: str) -> None:
-        if self._is_new(key):
-            self._say(text)
 
     def _is_new(self, key: Any) -> bool:
         new = key not in self._said

@@ -1,5 +1,6 @@
 """A submitted batch as any shell sees it, through its files: whether it lives, and how to stop it."""
 
+import gc
 import os
 from dataclasses import asdict
 from pathlib import Path
@@ -63,6 +64,7 @@ class Submission:
 
 
 def _agent(batch: Batch) -> None:
+    gc.set_threshold(100_000)  # imports make many objects and little garbage
     from orchestrator.agent.main import run_agent  # its imports are of no use to the terminal
 
     run_agent(batch)

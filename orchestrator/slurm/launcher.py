@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from engines.problems import Problem
+from engines.problems import BadInput, Problem
 from orchestrator.config.schema import Config
 from orchestrator.job.batch import Batch
 from orchestrator.job.channel import Channel, Progress
@@ -19,9 +19,9 @@ from orchestrator.job.local import LocalLauncher
 from orchestrator.job.placement import Placement
 from orchestrator.node.process_tree import identity
 from orchestrator.slurm import inside
-from orchestrator.slurm.checks import cluster_problems, path_problems
+from orchestrator.slurm.checks import cluster_problems, explain_refusal, path_problems
 from orchestrator.slurm.commands import JobState, SlurmError, ask, job_state
-from orchestrator.slurm.sizing import size_for_client, size_for_slurm
+from orchestrator.slurm.sizing import size_for_slurm
 
 FRESH_S = 2
 MAX_QUEUE_POLL_S = 8
@@ -40,7 +40,7 @@ class SlurmLauncher(LocalLauncher):
         self._in_queue = True
 
     def size(self, config: Config) -> tuple[Placement | None, Allocation | None]:
-        return (None, size_for_client(config)) if config.endpoint else size_for_slurm(config)
+        return size_for_slurm(config)
 
     def check(self, job: Job) -> Iterable[Problem]:
         return list(path_problems(job.config.out)) or ([] if job.config.dry_run else cluster_problems(job))
@@ -55,7 +55,10 @@ class SlurmLauncher(LocalLauncher):
 
         executor, script = executor_for(batch, after), script_path(batch.channel.path)
         executor.env[KEY_ENV] = secrets.token_hex(32)
-        handle.slurm_job = executor.submit(agent, batch).job_id
+        try:
+            handle.slurm_job = executor.submit(agent, batch).job_id
+        except SlurmError as error:
+            raise BadInput(explain_refusal(error)) from None
         handle.process = identity(executor.step_pid) if executor.step_pid else None
         handle.script = None if executor.held_job else str(script)
         with contextlib.suppress(OSError):  # the job is under way, and its handle must be saved

@@ -10,15 +10,16 @@ from orchestrator.slurm.commands import SlurmError
 from orchestrator.slurm.nodes import Held, NodeKind, held_allocation, survey
 from orchestrator.slurm.request import CLIENT_CPUS, RUNTIME_MB, allocation_for
 
-_OWN_JOB = "or submit a job of its own with launcher.use_allocation=false."
 
-
-def size_for_slurm(config: Config) -> tuple[Placement, Allocation]:
+def size_for_slurm(config: Config) -> tuple[Placement | None, Allocation]:
     """A dry run takes the cluster's word where it can get it, but may be for another cluster."""
     launcher, hardware, topology = config.launcher, config.hardware, config.topology
-    wants_gpus = not hardware.is_cpu and launcher.gpu_request != "none"
+    wants_gpus = not (hardware.is_cpu or config.endpoint) and launcher.gpu_request != "none"
     held = held_allocation(launcher)
     node = None if held else _usual_node(config, wants_gpus)
+    if config.endpoint:  # its sweep needs only a node to send from
+        cpus, max_time_s = CLIENT_CPUS * (config.load.clients or 1), node.max_time_s if node else math.inf
+        return None, Allocation(1, 0, cpus, RUNTIME_MB, max_time_s, held.job_id if held else None)
     found = held.gpus if held else node.gpus if node else 0
     node_size = hardware.gpus_per_node or (topology.gpus if hardware.is_cpu else found or hardware.node_size)
     layout = spread(topology, node_size, launcher.nodes)
@@ -26,13 +27,6 @@ def size_for_slurm(config: Config) -> tuple[Placement, Allocation]:
         _check_held(config, layout, held, wants_gpus)
         return layout, Allocation(layout.nodes, layout.gpus_per_node, job_id=held.job_id)
     return layout, allocation_for(config, layout, node_size, node)
-
-
-def size_for_client(config: Config) -> Allocation:
-    """An endpoint's sweep needs only a node to send from."""
-    held, cpus = held_allocation(config.launcher), CLIENT_CPUS * (config.load.clients or 1)
-    node = None if held else _usual_node(config, wants_gpus=False)
-    return Allocation(1, 0, cpus, RUNTIME_MB, node.max_time_s if node else math.inf, held.job_id if held else None)
 
 
 def _usual_node(config: Config, wants_gpus: bool) -> NodeKind | None:
@@ -48,4 +42,5 @@ def _check_held(config: Config, layout: Placement, held: Held, wants_gpus: bool)
             f"{config.topology.label} needs {layout.nodes} x {layout.gpus_per_node} GPUs, and this shell's "
             f"allocation, job {held.job_id}, has {held.nodes} x {held.gpus} (nodes x GPUs on each)."
         )
-        raise BadInput(Problem("topology", cause, f"allocate more, {_OWN_JOB}"))
+        fix = "allocate more, or submit a job of its own with launcher.use_allocation=false."
+        raise BadInput(Problem("topology", cause, fix))
