@@ -15,6 +15,16 @@ from tests.rigs.workers.stub_worker import started_with, stub_overrides, worker_
 
 KEY, TOKEN = "marker-api-key", "marker-hub-token"
 AWKWARD = """it's a "b" $(touch pwned) `c`; *"""
+LOSES_ITS_PORT_TWICE = """
+attempt = len(open("lost").readlines()) if os.path.exists("lost") else 0
+if attempt < 2:
+    print(port, file=open("lost", "a"), flush=True)
+if attempt == 0:
+    sys.exit("[Errno 98] Address already in use")
+if attempt == 1:
+    print("ZMQError: Address already in use")
+    time.sleep(99)
+"""
 BINDS_A_SOCKET = """
 import tempfile, urllib.request, uuid
 socket.socket(socket.AF_UNIX).bind(os.path.join(tempfile.gettempdir(), str(uuid.uuid4())))
@@ -96,16 +106,12 @@ def test_secrets_reach_the_workers_and_nothing_else(served):
     assert not any(b"marker-" in text for text in [*texts, (run.stdout + run.stderr).encode()])
 
 
-@pytest.mark.parametrize(
-    "complaint",
-    ["sys.exit('[Errno 98] Address already in use')", "print('ZMQError: Address already in use'); time.sleep(99)"],
-)
-def test_a_port_that_is_lost_in_a_race_is_retried(pdrun, machine, complaint):
-    code = worker_code(f"if not os.path.exists('lost'): open('lost', 'w').write(str(port)); {complaint}")
-    run = pdrun.start("serve", "topology=agg", *stub_overrides(machine, code))
+def test_a_port_that_is_lost_in_a_race_is_retried_whether_the_worker_exits_or_hangs(pdrun, machine):
+    run = pdrun.start("serve", "topology=agg", *stub_overrides(machine, worker_code(LOSES_ITS_PORT_TWICE)))
     run.url()
-    assert run.planned("agg-0")["ports"] != [int(Path("lost").read_text())]
-    assert "already in use" in (run.folder / "logs/agg-0.attempt1.log").read_text()
+    assert str(run.planned("agg-0")["ports"][0]) not in Path("lost").read_text().split()
+    for attempt, complaint in ((1, "Errno 98"), (2, "ZMQError")):
+        assert complaint in (run.folder / f"logs/agg-0.attempt{attempt}.log").read_text()
 
 
 def test_a_deployment_on_ipv6(pdrun):

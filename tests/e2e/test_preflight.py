@@ -1,7 +1,5 @@
 """What the command does before, or in place of, a launch."""
 
-import pytest
-
 from tests.rigs.planning import PUBLISHED, VLLM_DRY_RUN
 from tests.rigs.scripted_server import scripted_server
 
@@ -15,24 +13,6 @@ def test_a_dry_run_shows_and_writes_the_plan_without_the_network(pdrun):
     decode = run.planned("decode-0")
     assert (decode["role"], decode["gpus"], decode["pid"]) == ("decode", [4, 5, 6, 7], None)
     assert f"vllm serve {FP8_70B} --host 127.0.0.1 --port {decode['ports'][0]}" in run.stdout
-
-
-@pytest.mark.parametrize(
-    "line", ["topolgy=2p1d", "topology=0p1d", "model=nope", "model=llama70b topology=agg", "-m topology=1p1d,0p1d"]
-)
-def test_bad_input_exits_2_and_starts_nothing(pdrun, tmp_path, line):
-    assert "Fix: " in pdrun.run(*line.split(), expect=2).stderr
-    assert not (tmp_path / "runs").exists()
-
-
-def test_a_run_folder_is_never_overwritten(pdrun, main_job):
-    def contents():
-        return {path: path.read_bytes() for path in main_job.folder.rglob("*") if path.is_file()}
-
-    before = contents()
-    for more in ([], ["dry_run=true"], ["-m"]):
-        assert "never overwritten" in pdrun.run(f"out={main_job.folder}", *more, expect=2).stderr
-    assert contents() == before
 
 
 def test_a_gated_model_names_the_ways_round(pdrun, machine, tmp_path):

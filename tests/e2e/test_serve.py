@@ -98,11 +98,11 @@ def test_kv_that_is_gone_fails_as_in_vllm(served):
     )
 
 
-@pytest.mark.parametrize("api", ["completions", "chat"])
-def test_an_endpoint_that_is_the_simulator_is_labelled_so(served, pdrun, api):
-    sweep = (f"workload.api={api}", "workload.isl=200", "workload.osl=3", "load.concurrency=[2]")
-    run = pdrun.run(f"endpoint={served.router}/v1", "gpus=4", *sweep)
-    (row,) = run.summary()
-    assert (row["source"], row["gpus"], row["valid"], row["input_tokens_mean"]) == ("simulated", "4", "True", "200.0")
-    assert "kv_transfer:unknown" in row["flags"]
-    assert run.json("plan.json") == {"processes": []}
+def test_an_endpoint_that_is_the_simulator_is_labelled_so_on_either_api(served, pdrun):
+    sweep = ("workload.api=completions,chat", "workload.isl=200", "workload.osl=3", "load.concurrency=[2]")
+    run = pdrun.run("-m", f"endpoint={served.router}/v1", "gpus=4", *sweep)
+    for member, row in zip(("0_completions", "1_chat"), run.summary(), strict=True):
+        told = (row["source"], row["gpus"], row["valid"], row["input_tokens_mean"])
+        assert told == ("simulated", "4", "True", "200.0")
+        assert "kv_transfer:unknown" in row["flags"]
+        assert run.json(f"{member}/plan.json") == {"processes": []}

@@ -15,9 +15,10 @@ from tests.rigs.workers.stub_worker import stub_overrides, worker_code
 # The second point is far longer than any test waits.
 LONG_SWEEP = (
     "workload.osl=2",
-    "workload.isl=512",
-    "load.concurrency=[1,400]",
-    "load.requests_per_user=15",
+    "workload.isl=4096",
+    "load.concurrency=[1,200]",
+    "load.requests_per_user=2",
+    "load.min_requests=2",
     "load.clients=2",
     "out=run",
 )
