@@ -16,6 +16,7 @@ from tables import row, table
 
 from engines.problems import BadInput
 from engines.sim.cost import cost_model
+from engines.sim.cost_constants import constants_for
 from orchestrator.config.compose import Composer
 from orchestrator.facts.gpus import detect_gpus
 from orchestrator.preflight.auto import resolve_auto
@@ -49,7 +50,10 @@ def main() -> None:
     result = subprocess.run(argv, input=request, stdout=subprocess.PIPE, text=True)
     if result.returncode:
         sys.exit(result.returncode)
-    timed, cost = json.loads(result.stdout), cost_model(model, hardware, config.topology.agg, 1, False)
+    timed, cost = (
+        json.loads(result.stdout),
+        cost_model(constants_for(hardware, "vllm"), model, hardware, config.topology.agg, 1, False),
+    )
 
     title = f"{model.name} on {timed['device']}, predicted for hardware={hardware.name}"
     table(title, "step", "torch, ms", "predicted, ms", "predicted over torch")

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -14,6 +15,7 @@ settings.load_profile("seeded")
 
 
 def pytest_configure():
+    gc.set_threshold(100_000)  # as the command does
     # Under nohup, children would inherit the ignored SIGHUP that some tests send. They do not inherit a handler.
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         signal.signal(signal.SIGHUP, lambda *_: None)

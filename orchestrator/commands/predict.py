@@ -108,7 +108,7 @@ def _fill(folder: RunFolder, job: Job) -> None:
     assert job.material
     write_json(folder.plan_file, job.plan().to_json({}))
     sweep = predict_sweep(
-        *(folder, job.engine.serving, job.engine.stack, job.material),
+        *(folder, job.engine.serving, job.material),
         *(config.load, config.slo, config.telemetry.interval_s),
     )
     try:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from engines.adapter import Serving
 from engines.sim.cost_constants import cost_engine
-from engines.stack import Stack
 from sweeps.audits import requests
 from sweeps.audits.evidence import Audit, Evidence, Subject
 from sweeps.audits.verdict import verdict
@@ -26,7 +25,7 @@ AUDITS = (requests.errors, requests.load)
 
 
 def predict_sweep(
-    folder: RunFolder, serving: Serving, stack: Stack | None, material: Material, load: Load, slo: Slo, sample_s: float
+    folder: RunFolder, serving: Serving, material: Material, load: Load, slo: Slo, sample_s: float
 ) -> Iterator[tuple[Level, Band]]:
     """Yields as each point is saved. It continues a folder that has points."""
     cluster_spec, results = ClusterSpec.of(serving), ResultWriter(folder)

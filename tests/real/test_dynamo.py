@@ -12,7 +12,7 @@ from engines.topology import ROLES
 from orchestrator.facts import hub
 from tests.conftest import require
 from tests.rigs.command import ROOT
-from tests.rigs.grids import ROOMY, engine_commands, parsed
+from tests.rigs.engines.grids import ROOMY, engine_commands, parsed
 from tests.rigs.isolation import isolated_pdrun
 from tests.rigs.planning import job_for
 

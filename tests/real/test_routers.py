@@ -16,7 +16,7 @@ from engines.fastdeploy import adapter as fastdeploy
 from engines.lightllm import adapter as lightllm
 from orchestrator.facts.parser import complaints
 from tests.rigs.command import ROOT
-from tests.rigs.engine_grids import commands
+from tests.rigs.engines.engine_grids import commands
 from tests.rigs.fake_gpus import script
 from tests.rigs.isolation import isolated_pdrun
 

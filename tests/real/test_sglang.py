@@ -18,11 +18,11 @@ from orchestrator.facts.parser import complaints
 from orchestrator.node.ports import ephemeral_range, reserve
 from tests.rigs.clients import client
 from tests.rigs.command import wait_until
-from tests.rigs.grids import engine_commands
+from tests.rigs.engines.grids import engine_commands
+from tests.rigs.engines.sglang import DRY_RUN, router_python, sglang_python
 from tests.rigs.isolation import isolated_pdrun
 from tests.rigs.planning import job_for
 from tests.rigs.scripted_server import scripted_server, sse
-from tests.rigs.sglang import DRY_RUN, router_python, sglang_python
 
 pytestmark = pytest.mark.engine
 LAUNCH_S = 900

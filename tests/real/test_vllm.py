@@ -21,7 +21,7 @@ from sweeps.settings import Workload
 from sweeps.sweep import Snapshot
 from tests.rigs.clients import client, complete, metric, prompt_tokens, samples
 from tests.rigs.command import Pdrun, wait_until
-from tests.rigs.grids import engine_commands, parsed
+from tests.rigs.engines.grids import engine_commands, parsed
 from tests.rigs.planning import PUBLISHED, VLLM_DRY_RUN, job_for
 from tests.rigs.sweeping import Quiet, failed, measure
 

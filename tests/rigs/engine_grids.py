@@ -1,1 +1,0 @@
-from tests.rigs.engines.engine_grids import *  # noqa: F403

@@ -1,1 +1,0 @@
-from tests.rigs.engines.grids import *  # noqa: F403

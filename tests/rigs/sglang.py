@@ -1,1 +1,0 @@
-from tests.rigs.engines.sglang import *  # noqa: F403
