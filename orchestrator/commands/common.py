@@ -60,30 +60,31 @@ def run_record(config: Config, checked: Job | BadInput, command: str, varied: li
     return describe_run(config, None, command, varied) | {"status": Status.REFUSED, "error": str(checked)}
 
 
-def check_multirun(requests: list[ResolvedConfig], *keys_for_all: str) -> None:
-    """A malformed config refuses every run, since it may hold a secret and so must not reach a run folder."""
-    configs = [request.config for request in requests]
-    for key in ("out", *keys_for_all):
-        if len(set(map(attrgetter(key), configs))) > 1:
-            raise BadInput(Problem("--multirun", f"{key} applies to the whole multirun.", f"give {key} one value."))
-    refuse_if_any([*out_problems(configs[0].out), *(p for config in configs for p in config_problems(config))])
+def attempt(check: Callable[..., Job], *arguments: Any) -> Job | BadInput:
+    """A run that is refused does not stop the others, and appears in the report with its cause."""
+    try:
+        return check(*arguments)
+    except BadInput as refusal:
+        return refusal
 
 
-def varied_overrides(requests: list[ResolvedConfig]) -> list[list[str]]:
-    """For each run, those that set it apart."""
-    shared = set.intersection(*(set(request.arguments) for request in requests))
-    return [[word.lstrip("+") for word in request.arguments if word not in shared] for request in requests]
+class Multirun:
+    def __init__(self, requests: list[ResolvedConfig], *keys_for_all: str) -> None:
+        """A malformed config refuses every run, since it may hold a secret and so must not reach a run folder."""
+        configs, self._out = [request.config for request in requests], requests[0].config.out
+        for key in ("out", *keys_for_all):
+            if len(set(map(attrgetter(key), configs))) > 1:
+                raise BadInput(Problem("--multirun", f"{key} applies to the whole multirun.", f"give {key} one value."))
+        refuse_if_any([*out_problems(self._out), *(p for config in configs for p in config_problems(config))])
+        shared = set.intersection(*(set(request.arguments) for request in requests))
+        self.varied = [[word.lstrip("+") for word in request.arguments if word not in shared] for request in requests]
+        self.titles = [f"Run {i + 1} of {len(requests)}: {' '.join(words)}" for i, words in enumerate(self.varied)]
 
-
-def run_titles(varied: list[list[str]]) -> list[str]:
-    return [f"Run {index + 1} of {len(varied)}: {' '.join(words)}" for index, words in enumerate(varied)]
-
-
-def create_multirun(out: str | None, hint: str, command: str, records: list[dict[str, Any]]) -> RunFolder:
-    """With a folder inside it for each record."""
-    dry_run = any(record["status"] == Status.DRY_RUN for record in records)
-    planned = {member_name(index, record["varied"]): record for index, record in enumerate(records)}
-    info = {"status": Status.DRY_RUN if dry_run else Status.RUNNING, "command": command, "started": now()}
-    root = RunFolder.create(out, hint, info | {"runs": [], "planned": planned})
-    create_members(root)
-    return root
+    def create(self, hint: str, command: str, records: list[dict[str, Any]]) -> RunFolder:
+        """With a folder inside it for each record."""
+        dry_run = any(record["status"] == Status.DRY_RUN for record in records)
+        planned = {member_name(index, record["varied"]): record for index, record in enumerate(records)}
+        info = {"status": Status.DRY_RUN if dry_run else Status.RUNNING, "command": command, "started": now()}
+        root = RunFolder.create(self._out, hint, info | {"runs": [], "planned": planned})
+        create_members(root)
+        return root

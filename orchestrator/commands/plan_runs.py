@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import cached_property, partial
 from typing import Any
 
-from engines.problems import BadInput, Problem
+from engines.problems import BadInput, Problem, refuse_if_any
 from engines.topology import ROLES, Role, Topology
 from orchestrator.commands.common import (
     run_record,
@@ -78,7 +78,11 @@ def _check_split(config: Config, fitting: Role, sized: frozenset[str]) -> None:
         given: Role = getattr(config.topology, name)
         role = given if name in sized or given.gpus_per_worker > 1 else fitting
         teams.append((WorkerType(name, role.tp, role.pp, role.dp, role.ep), 1))
-    predicted_job(replace(config, gpus=None, topology=Candidate(tuple(teams)).topology(config.topology)), [])
+    predicted_job(_with_layout(config, Candidate(tuple(teams))), [])
+
+
+def _with_layout(config: Config, layout: Candidate) -> Config:
+    return replace(config, gpus=None, topology=layout.topology(config.topology))
 
 
 def _any_job(config: Config, found: list[Problem]) -> Job:
@@ -91,13 +95,9 @@ def _any_job(config: Config, found: list[Problem]) -> Job:
     refusals = []
     for kind in kinds:
         try:
-            return predicted_job(
-                replace(config, gpus=None, topology=Candidate(((kind, 1),)).topology(config.topology)), found
-            )
+            return predicted_job(_with_layout(config, Candidate(((kind, 1),))), found)
         except BadInput as refusal:
-            if not all(problem.key.startswith("topology") for problem in refusal.problems):
-                own = [problem for problem in refusal.problems if not problem.key.startswith("topology")]
-                raise BadInput(*own) from None
+            refuse_if_any(problem for problem in refusal.problems if not problem.key.startswith("topology"))
             refusals.append(refusal)
     raise refusals[0]
 
@@ -149,10 +149,7 @@ class PlannerRuns:
             index, words = len(members(root)), trial.layout.overrides
             load = [f"load.rate={trial.load.rate[0]}", "load.search=true"]
             command = command_line([*self._own_arguments(trial.layout), *load, *self._load_arguments(trial)])
-            try:
-                job: Job | BadInput = self.job_for(trial)
-            except BadInput as refusal:
-                job = refusal
+            job = attempt(self.job_for, trial)
             folder = add_member(root, run_record(self._config_for(trial), job, command, words))
             if isinstance(job, Job):
                 return PendingRun(job, folder, index, f"Run {index + 1}: {' '.join(words)}")
@@ -169,7 +166,7 @@ class PlannerRuns:
         return verdict
 
     def _config_for(self, trial: Trial) -> Config:
-        return replace(self.config, topology=trial.layout.topology(self.config.topology), load=trial.load, gpus=None)
+        return replace(_with_layout(self.config, trial.layout), load=trial.load)
 
     def _measurements(self, root: RunFolder) -> list[Measurement]:
         layouts = {tuple(layout.overrides): layout for layout in self.planner.layouts}

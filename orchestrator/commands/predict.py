@@ -4,14 +4,7 @@ from typing import Any
 
 from engines.problems import BadInput, refuse_if_any
 from orchestrator import display
-from orchestrator.commands.common import (
-    check_multirun,
-    create_multirun,
-    read_command_line,
-    run_record,
-    run_titles,
-    varied_overrides,
-)
+from orchestrator.commands.common import Multirun, attempt, read_command_line, run_record
 from orchestrator.exit_status import of_runs
 from orchestrator.interrupts import Interrupts
 from orchestrator.job.job import Job
@@ -40,23 +33,16 @@ def _one(request: ResolvedConfig) -> RunFolder:
 
 
 def _several(requests: list[ResolvedConfig], command: str) -> RunFolder:
-    """A run that is refused does not stop the others, and appears in the report with its cause."""
-    check_multirun(requests)
-    varied = varied_overrides(requests)
-    jobs: list[Job | BadInput] = []
-    for request in requests:
-        try:
-            jobs.append(predicted_job(request.config, []))
-        except BadInput as refusal:
-            jobs.append(refusal)
+    multirun = Multirun(requests)
+    jobs = [attempt(predicted_job, request.config, []) for request in requests]
     refusals = [job for job in jobs if isinstance(job, BadInput)]
     if len(refusals) == len(jobs):
         refuse_if_any(problem for refusal in refusals for problem in refusal.problems)
-    root = create_multirun(requests[0].config.out, "predicted", command, list(map(_describe, requests, jobs, varied)))
+    root = multirun.create("predicted", command, list(map(_describe, requests, jobs, multirun.varied)))
     from reports.publish import write_views
 
     try:
-        for request, job, title, folder in zip(requests, jobs, run_titles(varied), members(root), strict=True):
+        for request, job, title, folder in zip(requests, jobs, multirun.titles, members(root), strict=True):
             display.heading(title)
             if isinstance(job, Job):
                 _announce(job, request.notes)

@@ -63,9 +63,9 @@ def resume(argv: list[str], interrupts: Interrupts) -> int:
     with contextlib.suppress(OSError):  # its files may be named from there
         os.chdir(origin)
     jobs, refusals = check_all(configs, detect_gpus())
-    if not (jobs or plan) and all(folders[index].info()["status"] == Status.REFUSED for index in refusals):
-        return _without_launch(root)
     if not (jobs or plan):
+        if all(folders[index].info()["status"] == Status.REFUSED for index in refusals):
+            return _without_launch(root)
         refuse_if_any(problem for refusal in refusals.values() for problem in refusal.problems)
     for index, refusal in refusals.items():
         display.failure(f"Skipped: {folders[index].path.name}\n{refusal}")
@@ -97,8 +97,8 @@ def _launcher_change(given: dict[str, str]) -> LauncherChange:
     changes |= {name: getattr(typed, name) for name in (key.split(".")[1] for key in given)}
 
     def changed(saved: LauncherSettings) -> LauncherSettings:
-        sbatch: Any = typed.sbatch if "launcher.sbatch" in given else saved.sbatch | typed.sbatch
-        return replace(saved, **changes | {"sbatch": sbatch})
+        sbatch = typed.sbatch if "launcher.sbatch" in given else saved.sbatch | typed.sbatch
+        return replace(replace(saved, **changes), sbatch=sbatch)
 
     return changed
 
@@ -133,9 +133,7 @@ def _reopen(folder: RunFolder, fresh: dict[str, Any]) -> None:
     info = folder.info()
     changed = [name for name, version in fresh["versions"].items() if info["versions"].get(name, version) != version]
     if folder.points_file.exists() and (changed or fresh["hardware"] != info["hardware"]):
-        fresh["warnings"].append(
-            f"It was resumed with another {', '.join(changed) or 'GPU'} than its first points had."
-        )
+        fresh["warnings"].append(f"Its first points were measured with a different {', '.join(changed) or 'GPU'}.")
     kept = {key: info[key] for key in ("command", "varied", "started") if key in info}
     stale = ("stopped_by", "ended", "deployment_of", "slurm_job")
     info = {key: value for key, value in info.items() if key not in stale}

@@ -2,14 +2,7 @@
 
 from engines.problems import BadInput, refuse_if_any
 from orchestrator import display
-from orchestrator.commands.common import (
-    check_multirun,
-    create_multirun,
-    read_command_line,
-    run_record,
-    run_titles,
-    varied_overrides,
-)
+from orchestrator.commands.common import Multirun, attempt, read_command_line, run_record
 from orchestrator.config.schema import Config
 from orchestrator.exit_status import BAD_INPUT, DONE
 from orchestrator.facts.gpus import Gpu
@@ -52,11 +45,8 @@ def _single(request: ResolvedConfig, gpus: list[Gpu], serve: bool, interrupts: I
 
 
 def _multirun(requests: list[ResolvedConfig], command: str, gpus: list[Gpu], interrupts: Interrupts) -> int:
-    """A run that is refused or fails does not stop the others, and appears in the report with its cause."""
-    first = requests[0].config
-    check_multirun(requests, *_FOR_ALL_RUNS)
-    varied = varied_overrides(requests)
-    titles = run_titles(varied)
+    multirun = Multirun(requests, *_FOR_ALL_RUNS)
+    titles, varied = multirun.titles, multirun.varied
     jobs, refusals = check_all({index: request.config for index, request in enumerate(requests)}, gpus)
     if not jobs:
         refuse_if_any(problem for refusal in refusals.values() for problem in refusal.problems)
@@ -68,32 +58,23 @@ def _multirun(requests: list[ResolvedConfig], command: str, gpus: list[Gpu], int
         for i, request in enumerate(requests)
     ]
     with interrupts.deferred():
-        root = create_multirun(first.out, "multirun", command, records)
+        root = multirun.create("multirun", command, records)
         folders = members(root)
         runs = [PendingRun(job, folders[i], number, titles[i], requests[i].notes) for i, (number, job) in jobs.items()]
         display.overview(runs, len(refusals))
-        if first.dry_run:
+        if requests[0].config.dry_run:
             return max(_dry_run(root, runs), BAD_INPUT if refusals else DONE)
         return run_all(root, runs, interrupts)
 
 
 def check_all(configs: dict[int, Config], gpus: list[Gpu]) -> tuple[dict[int, tuple[int, Job]], dict[int, BadInput]]:
     """The jobs, each with the number of its deployment, and the refusals. No download begins until all are checked."""
-    jobs: dict[int, Job] = {}
-    refusals: dict[int, BadInput] = {}
-    for index, config in configs.items():
-        try:
-            jobs[index] = preflight(config, gpus, serve=False, found=[])
-        except BadInput as error:
-            refusals[index] = error
-    for index in list(jobs):
-        try:
-            jobs[index] = with_weights(jobs[index])
-        except BadInput as error:
-            refusals[index] = error
-            del jobs[index]
+    checked = {index: attempt(preflight, config, gpus, False, []) for index, config in configs.items()}
+    checked |= {index: attempt(with_weights, job) for index, job in checked.items() if isinstance(job, Job)}
+    jobs = {index: job for index, job in checked.items() if isinstance(job, Job)}
+    refusals = {index: refusal for index, refusal in checked.items() if isinstance(refusal, BadInput)}
     shared = share_deployments([configs[index] for index in jobs], list(jobs.values()))
-    return dict(zip(jobs, shared, strict=True)), dict(sorted(refusals.items()))
+    return dict(zip(jobs, shared, strict=True)), refusals
 
 
 def _dry_run(root: RunFolder, runs: list[PendingRun]) -> int:

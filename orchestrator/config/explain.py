@@ -44,9 +44,8 @@ def unknown_key(key: str, where: str = "") -> Problem:
     if overall and not siblings and (overall in guesses or not guesses):
         guesses = [overall]
     listing = f"{parent or 'pdrun'} has {', '.join(siblings)}." if siblings else "`pdrun --cfg job` lists the keys."
-    return Problem(
-        key + where, "there is no such key.", f"did you mean {' or '.join(guesses)}? {listing}" if guesses else listing
-    )
+    fix = f"did you mean {' or '.join(guesses)}? {listing}" if guesses else listing
+    return Problem(key + where, "there is no such key.", fix)
 
 
 def explain(error: Exception, options: Callable[[str], list[str]]) -> Problem:
@@ -87,17 +86,13 @@ def _omegaconf_cause(error: BaseException | None) -> OmegaConfBaseException | No
 def _unknown_option(path: str, options: Callable[[str], list[str]]) -> Problem:
     group, _, name = path.removesuffix(".yaml").partition("/")
     if not name:
-        return Problem(
-            "--config-name", f"there is no config named {group}.", f"put {group}.yaml in ./conf or --config-dir."
-        )
+        fix = f"put {group}.yaml in ./conf or --config-dir."
+        return Problem("--config-name", f"there is no config named {group}.", fix)
     if group == "topology":
         nearest = closest(name, options(group))
         fix = f"names look like {NAME_EXAMPLES}; or write conf/topology/{name}.yaml."
-        return Problem(
-            group,
-            f"'{name}' is neither a topology's name nor a file.",
-            f"did you mean {nearest}? Other {fix}" if nearest else fix,
-        )
+        cause = f"'{name}' is neither a topology's name nor a file."
+        return Problem(group, cause, f"did you mean {nearest}? Other {fix}" if nearest else fix)
     fix = suggest(name, options(group))
     if group == "model":
         fix += f" For a hub id or a folder, use model.path={name if '/' in name else '...'}"

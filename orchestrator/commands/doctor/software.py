@@ -86,9 +86,8 @@ def _room_for(model: Model) -> Finding:
 
     shape, cache = model.shape, Path(constants.HF_HUB_CACHE).absolute()
     stored = replace(model, quantization=model.checkpoint_format, dtype="auto")
-    size = (
-        shape.dense_params + shape.expert_params
-    ) * stored.weight_bytes + shape.embedding_params * stored.dtype_bytes
+    layer_params = shape.dense_params + shape.expert_params
+    size = layer_params * stored.weight_bytes + shape.embedding_params * stored.dtype_bytes
     free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
     text = f"Its weights are about {size / GIB:,.1f} GiB to download, and {cache} has {free / GIB:,.1f} GiB free."
     if size > free:
