@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from engines.adapter import PORT_TAKEN_FIX, Engine, EngineSettings, Needs, Serving, Symptom
 from engines.dynamo.backends import BACKENDS, CHECKED, PACKAGE, Backend
-from engines.dynamo.runtime import HOST_ENV, NAMESPACE, PROGRAMS, Runtime, plan_runtime
+from engines.dynamo.runtime import HOST_ENV, NAMESPACE, PROGRAMS, plan_runtime
 from engines.flags import Flags, managed_env_problems, managed_flag_problems, passed_flags, release, spell_flags
 from engines.problems import BadInput, Problem, suggest
 from engines.process import Network, Process, Worker, base_url
@@ -108,9 +108,10 @@ class Dynamo(Engine):
         )
 
     def processes(self, workers: Sequence[Worker], network: Network) -> list[Process]:
-        runtime = plan_runtime(self.serving, network)
-        servers = [process for worker in workers for process in self._servers(worker, runtime, network)]
-        return [*runtime.services, *servers, self._frontend(workers, runtime, network)]
+        services, env = plan_runtime(self.serving, network)
+        waits_for = tuple(service.name for service in services)
+        servers = [replace(p, waits_for=waits_for) for worker in workers for p in self._servers(worker, env, network)]
+        return [*services, *servers, self._frontend(workers, env[network.lead], network)]
 
     def is_ready(self, process: Process, health_reply: str) -> bool:
         """The frontend calls itself ready with one worker of each role."""
@@ -180,18 +181,16 @@ class Dynamo(Engine):
     def _module(self, name: str | None) -> tuple[str, ...]:
         return (self.serving.python, "-m", f"dynamo.{name}")
 
-    def _servers(self, worker: Worker, runtime: Runtime, network: Network) -> Iterator[Process]:
-        waits_for = tuple(service.name for service in runtime.services)
+    def _servers(self, worker: Worker, shared: Mapping[str, dict[str, str]], network: Network) -> Iterator[Process]:
         for share in self.backend.shares(self._module(self.serving.engine.backend), worker, network):
-            env, url, ports = runtime.env(network, share.node), "", share.ports
-            env["DYN_SYSTEM_PORT"] = "-1"
+            env, url, ports = shared[share.node] | {"DYN_SYSTEM_PORT": "-1"}, "", share.ports
             if not share.node_rank:  # its health and metrics, and the tokenizer files that the frontend fetches
                 (port,) = network.take(share.node, 1)
                 url, ports = base_url(network.host(share.node), port), (port, *ports)
                 env |= {"DYN_SYSTEM_PORT": str(port), "DYN_SYSTEM_USE_ENDPOINT_HEALTH_STATUS": '["generate"]'}
-            yield replace(share, env=env | share.env, url=url, ports=ports, waits_for=waits_for)
+            yield replace(share, env=env | share.env, url=url, ports=ports)
 
-    def _frontend(self, workers: Sequence[Worker], runtime: Runtime, network: Network) -> Process:
+    def _frontend(self, workers: Sequence[Worker], env: dict[str, str], network: Network) -> Process:
         settings, host, port = self.serving.engine, network.front.host, network.take_front_port()
         hears_all = all(self.backend.hears_every_rank(worker) for worker in workers if worker.role != "decode")
         flags: Flags = {
@@ -206,6 +205,5 @@ class Dynamo(Engine):
         name = re.sub("^/", "//", self.serving.model.path or "")  # the route drops the first slash of a folder's name
         health_path = f"/v1/models/{quote(name, safe='')}/ready"
         argv = (*self._module("frontend"), *spell_flags(flags | passed_flags(settings.router_args), lambda name: True))
-        env = runtime.env(network, network.lead)
         waits_for = tuple(worker.name for worker in workers)  # or each early poll would log an error
         return router_at(network, host, (port,), argv, env=env, health_path=health_path, waits_for=waits_for)

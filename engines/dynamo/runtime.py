@@ -1,7 +1,5 @@
 """How Dynamo's processes find each other: discovery, the request and event planes, and the services behind them."""
 
-from dataclasses import dataclass
-
 from engines.adapter import Serving
 from engines.flags import TELEMETRY_OFF
 from engines.problems import BadInput, Problem
@@ -14,16 +12,8 @@ PROGRAMS = {"etcd": "etcd-server", "nats-server": "nats-server"}
 HOST_ENV = ("DYN_TCP_RPC_HOST", "DYN_TCP_RESPONSE_STREAM_HOST", "DYN_EVENT_PLANE_HOST", "DYN_SYSTEM_HOST")
 
 
-@dataclass(frozen=True)
-class Runtime:
-    services: tuple[Process, ...]
-    shared_env: dict[str, str]
-
-    def env(self, network: Network, node: str) -> dict[str, str]:
-        return self.shared_env | dict.fromkeys(HOST_ENV, network.host(node))
-
-
-def plan_runtime(serving: Serving, network: Network) -> Runtime:
+def plan_runtime(serving: Serving, network: Network) -> tuple[list[Process], dict[str, dict[str, str]]]:
+    """The services, and Dynamo's variables on each node."""
     settings, nodes = serving.engine, len(network.bindings)
     discovery = settings.discovery or ("etcd" if nodes > 1 else "file")
     if discovery == "file" and nodes > 1:
@@ -46,7 +36,7 @@ def plan_runtime(serving: Serving, network: Network) -> Runtime:
     if settings.nats:
         services.append(_nats(_program(serving, "nats-server", "engine.nats"), network))
         env["NATS_SERVER"] = f"nats://{host_port(network.host(network.lead), services[-1].ports[0])}"
-    return Runtime(tuple(services), env)
+    return services, {node: env | dict.fromkeys(HOST_ENV, network.host(node)) for node in network.bindings}
 
 
 def _program(serving: Serving, name: str, key: str) -> str:
