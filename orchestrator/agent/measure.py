@@ -5,7 +5,6 @@ import os
 from engines.memory import block_size
 from orchestrator.agent.deployment import LOG_GRACE_S, Deployment
 from orchestrator.agent.observer import LaunchObserver
-from orchestrator.agent.recorder import Recorder
 from orchestrator.agent.watch import Watch
 from orchestrator.job.channel import SWEEPING
 from orchestrator.job.job import Job
@@ -18,7 +17,6 @@ from sweeps.store.results import ResultWriter
 from sweeps.store.run_folder import RunFolder
 from sweeps.sweep import Sweep
 
-SCRAPE_S = 10
 RECOVERY_S = 120
 
 
@@ -36,9 +34,8 @@ def measure(
     folder.update(sweep_attempts=attempt + 1)
     watch.progress.point = len(results.figures)
     watch.enter(SWEEPING)
-    recorder = Recorder(config, folder)
     try:
-        observer = LaunchObserver(watch, deployment, target.headers, min(config.load.timeout_s, SCRAPE_S), recorder)
+        observer = LaunchObserver(config, folder, watch, deployment, target.headers)
         subject = _subject(job, target, deployment)
         sweep = Sweep(subject, job.material, config.load, config.slo, observer, (salt, attempt), results.elapsed_s)
     except Unusable as error:
@@ -50,7 +47,7 @@ def measure(
         point, requests = sweep.measure(watch.progress.point, level)
         if point.figures["errors"]:
             watch.sleep(LOG_GRACE_S)  # a point that a dying worker cut short is not a finished point
-        results.add(recorder.flagged(point), requests)
+        results.add(observer.flagged(point), requests)
         # A hung worker would waste every later point.
         if deployment and point.figures["errors"]:
             deployment.probe(target, min(config.load.timeout_s, RECOVERY_S))

@@ -1,6 +1,8 @@
-"""The workers' side of a sweep: their metrics, their CPU time and their caches."""
+"""The workers' side of a sweep: their metrics, their CPU time, their caches and their profiles."""
 
 import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import httpx
@@ -9,40 +11,44 @@ from prometheus_client.samples import Sample
 from engines.adapter import timer
 from engines.process import Process
 from orchestrator.agent.deployment import Deployment
-from orchestrator.agent.recorder import Recorder
-from orchestrator.agent.scrape import fetch_metrics, parse_metrics, read_counters, read_kv_usage
+from orchestrator.agent.profiler import Capture
+from orchestrator.agent.sampler import Sampler
+from orchestrator.agent.scrape import TIMEOUT_S, fetch_metrics, parse_metrics, read_counters, read_kv_usage
 from orchestrator.agent.watch import Watch
+from orchestrator.config.schema import Config
+from sweeps.audits.evidence import Audit
+from sweeps.audits.verdict import verdict
+from sweeps.store.results import Point
+from sweeps.store.run_folder import RunFolder
+from sweeps.store.telemetry_file import save_telemetry
 from sweeps.sweep import Snapshot
 
 PROXY_COUNTERS = timer("routing", "pdrun:routing_seconds")
 
 
+@dataclass
 class LaunchObserver:
     """With no deployment, as for an endpoint, it sees nothing."""
 
-    def __init__(
-        self,
-        watch: Watch,
-        deployment: Deployment | None,
-        headers: dict[str, str],
-        timeout_s: float,
-        recorder: Recorder,
-    ) -> None:
-        self._watch, self._deployment, self._headers, self._timeout_s = watch, deployment, headers, timeout_s
-        self._recorder = recorder
+    config: Config
+    folder: RunFolder
+    watch: Watch
+    deployment: Deployment | None
+    headers: dict[str, str]
+    _profiled: dict[int, Audit] = field(default_factory=dict)
 
     def tick(self) -> None:
-        self._watch.check()
+        self.watch.check()
 
     def sleep(self, seconds: float) -> None:
-        self._watch.sleep(seconds)
+        self.watch.sleep(seconds)
 
     def progress(self, warmup: bool, done: int, total: int | None, errors: int) -> None:
-        progress = self._watch.progress
+        progress = self.watch.progress
         progress.warmup, progress.done, progress.total, progress.errors = warmup, done, total, errors
 
     def snapshot(self) -> Snapshot:
-        snapshot, deployment = Snapshot(), self._deployment
+        snapshot, deployment = Snapshot(), self.deployment
         if deployment is None:
             return snapshot
         engine = deployment.engine
@@ -60,26 +66,42 @@ class LaunchObserver:
             snapshot.cpu_s["simulator"] = deployment.cpu_s(deployment.plan.workers)
         return snapshot
 
-    def recording(self, point: int) -> contextlib.AbstractContextManager[None]:
-        if self._deployment is None:
-            return contextlib.nullcontext()
-        return self._recorder.recording(point, self._deployment, self._watch, self._headers)
+    @contextlib.contextmanager
+    def recording(self, point: int) -> Iterator[None]:
+        if self.deployment is None:
+            yield
+            return
+        profile, capture = self.config.profile, None
+        if profile.workers and profile.point == point:
+            capture = Capture(self.deployment, profile, self.folder, self.headers)
+        with capture.running(self.watch) if capture else contextlib.nullcontext():
+            with Sampler(self.deployment, self.config.telemetry.interval_s) as sampler:
+                yield
+            save_telemetry(self.folder, point, sampler.readings())
+        if capture:
+            self._profiled[point] = capture.audit()
+
+    def flagged(self, point: Point) -> Point:
+        """With the profiler's audit, if one ran during it."""
+        if not (audit := self._profiled.get(point.figures["point"])):
+            return point
+        audits = [*point.audits, audit]
+        return replace(point, figures=point.figures | verdict(audits), audits=audits)
 
     def flush_caches(self) -> list[str] | None:
-        deployment = self._deployment
-        if deployment is None or not deployment.engine.serving.engine.flush_cache:
+        if self.deployment is None or not self.config.engine.flush_cache:
             return None
-        flush = partial(_flush, deployment, self._timeout_s, self._headers)
-        return [worker.name for worker in deployment.plan.workers if not self._watch.call(partial(flush, worker))]
+        workers, flush = self.deployment.plan.workers, partial(_flush, self.deployment, self.headers)
+        return [worker.name for worker in workers if not self.watch.call(partial(flush, worker))]
 
     def _scrape(self, process: Process) -> list[Sample]:
-        return parse_metrics(self._watch.call(partial(fetch_metrics, process, self._timeout_s)))
+        return parse_metrics(self.watch.call(partial(fetch_metrics, process)))
 
 
-def _flush(deployment: Deployment, timeout_s: float, headers: dict[str, str], worker: Process) -> bool:
+def _flush(deployment: Deployment, headers: dict[str, str], worker: Process) -> bool:
     try:
         reply = deployment.client.post(
-            f"{worker.url}{deployment.engine.flush_path}", headers=headers, timeout=timeout_s
+            f"{worker.url}{deployment.engine.flush_path}", headers=headers, timeout=TIMEOUT_S
         )
         outcome = reply.raise_for_status().json()
     except httpx.HTTPError:

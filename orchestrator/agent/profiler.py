@@ -35,14 +35,13 @@ class Capture:
     @contextlib.contextmanager
     def running(self, watch: Watch) -> Iterator[None]:
         """A profiler that fails is reported, and does not end the sweep."""
-        threads = []
+        threads = [threading.Thread(target=self._follow, args=(worker,), daemon=True) for worker in self._workers]
         for worker in self._workers:
             folder = trace_folder(self._run, worker)
             shutil.rmtree(folder, ignore_errors=True)  # what an interrupted attempt at this point left
             folder.mkdir(parents=True, exist_ok=True)
             if not self._profile.delay_s:  # or a short point could be over before the profiler is on
                 watch.call(partial(self._post, worker, self._start_path, START_S))
-            threads.append(threading.Thread(target=self._follow, args=(worker,), daemon=True))
         for thread in threads:
             thread.start()
         try:

@@ -19,7 +19,6 @@ from sweeps.store.telemetry_file import Reading
 from sweeps.telemetry.readings import COUNTERS, timeline
 from sweeps.telemetry.settings import MIN_INTERVAL_S
 
-TIMEOUT_S = 10
 MAX_SAMPLES = 2048
 """Of one source in one point. When they are reached every other one is dropped, and the interval doubles."""
 
@@ -46,14 +45,12 @@ class Sampler(contextlib.AbstractContextManager["Sampler"]):
         engine, plan = deployment.engine, deployment.plan
         self._engine, self._plan = engine, plan
         self._interval_s = interval_s and max(interval_s, MIN_INTERVAL_S)
-        self._series = {name: series for name, series in engine.counters.items() if name in COUNTERS} | {
-            **engine.gauges
-        }
+        self._series = {name: engine.counters[name] for name in COUNTERS & engine.counters.keys()} | {**engine.gauges}
         names = {series.name for series in self._series.values()} | set(filter(None, [engine.kv_usage]))
         wanted = re.compile(rf"\n(?:{'|'.join(map(re.escape, names))})[{{ ].*")
 
         def scrape(worker: Process) -> str:
-            return "".join(wanted.findall("\n" + fetch_metrics(worker, TIMEOUT_S)))
+            return "".join(wanted.findall("\n" + fetch_metrics(worker)))
 
         self._workers = {worker.name: Poller(partial(scrape, worker)) for worker in plan.workers if names}
         self._cpu = Poller(partial(deployment.cpu_s, [plan.router]))

@@ -12,10 +12,12 @@ from prometheus_client.samples import Sample
 from engines.adapter import Counter, Engine
 from engines.process import Process
 
+TIMEOUT_S = 10
 
-def fetch_metrics(process: Process, timeout_s: float) -> str:
+
+def fetch_metrics(process: Process) -> str:
     """Empty if it does not answer. Not through httpx: this runs beside the client, and must be brief."""
-    connection = http.client.HTTPConnection(urlsplit(process.url).netloc, timeout=timeout_s)
+    connection = http.client.HTTPConnection(urlsplit(process.url).netloc, timeout=TIMEOUT_S)
     with contextlib.closing(connection), contextlib.suppress(OSError, http.client.HTTPException):
         connection.request("GET", "/metrics")
         reply = connection.getresponse()

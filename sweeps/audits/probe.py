@@ -24,10 +24,9 @@ class Probe:
         self._routes = itertools.cycle(subject.routes)
         self._must_know = bool(subject.real_model)
 
-    def run(self) -> tuple[str, str]:
+    def run(self) -> Finding:
         """The worst finding over the routes."""
-        findings = [self._ask(next(self._routes)) for _ in self._subject.routes[:MAX_ROUTES]]
-        return worst(*findings) or findings[0]
+        return worst(*(self._ask(next(self._routes)) for _ in self._subject.routes[:MAX_ROUTES]))
 
     def _ask(self, route: dict[str, str]) -> tuple[str, str]:
         target = replace(self._subject.target, headers=self._subject.target.headers | route)

@@ -79,7 +79,7 @@ SENT = {"requests": 8, "transfers": 8, "bytes_transferred": 2**23}
         ({"requests": 8}, {"requests": 8}, "unknown", "proves the routing"),
         pytest.param({"requests": 0}, {"requests": 8}, "failed", "Decode served some alone", id="s2 always"),
         pytest.param({"requests": 5}, {"requests": 8}, "failed", "Decode served some alone", id="s2 at first"),
-        ({}, {}, "unknown", "no counters"),
+        ({}, {}, "unknown", "no request counters"),
     ],
 )
 def test_each_kind_of_proof_of_a_transfer(prefill, decode, outcome, words):

@@ -11,7 +11,7 @@ import pytest
 
 from engines.problems import BadInput
 from orchestrator.agent import profiler, sampler
-from orchestrator.agent.recorder import Recorder
+from orchestrator.agent.observer import LaunchObserver
 from orchestrator.facts import nvml
 from orchestrator.job.plan import Plan
 from orchestrator.job.profiling import profile_problems, with_profilers
@@ -70,9 +70,9 @@ def test_each_worker_gets_a_timeline_from_vllms_metrics_and_its_own_gpus(job, ma
     machine.set_gpus(3)
     machine.set_activity(utilisation=80, watts=500.0, holders=[(1, 7, 1024)])
     page, asked = (CAPTURES / "metrics-decode-1-after-transfer.txt").read_text(), []
-    recorder = Recorder(replace(job.config, telemetry=Telemetry(0.05)), FOLDER)
+    config = replace(job.config, telemetry=Telemetry(0.05))
     with deployed(job, lambda path: asked.append(path) or (200, page)) as deployment:  # noqa: SIM117
-        with recorder.recording(3, deployment, WATCH, {}):
+        with LaunchObserver(config, FOLDER, WATCH, deployment, {}).recording(3):
             wait_until(lambda: len(asked) >= 15)
     table = load_telemetry(FOLDER)
     documented = (ROOT / "docs/telemetry.md").read_text()
@@ -162,12 +162,13 @@ def test_a_profile_that_cannot_be_taken_is_refused(job, profile, words):
 @pytest.mark.parametrize(("status", "words"), [(404, "/start_profile answered HTTP 404"), (200, "it wrote no file")])
 def test_a_profiler_that_fails_is_reported_and_the_point_is_kept(job, status, words, monkeypatch):
     monkeypatch.setitem(profiler.APPEAR_S, "torch", 0)
-    recorder = Recorder(replace(job.config, telemetry=Telemetry(0), profile=Profile(["decode-1"], point=1)), FOLDER)
+    config = replace(job.config, telemetry=Telemetry(0), profile=Profile(["decode-1"], point=1))
     with deployed(job, lambda path: (status, "")) as deployment:
+        observer = LaunchObserver(config, FOLDER, WATCH, deployment, {})
         for point in (0, 1):
-            with recorder.recording(point, deployment, WATCH, {}):
+            with observer.recording(point):
                 pass
-    plain, profiled = (recorder.flagged(Point({"point": point}, [], {})) for point in (0, 1))
+    plain, profiled = (observer.flagged(Point({"point": point}, [], {})) for point in (0, 1))
     assert not plain.audits and not telemetry_file(FOLDER).exists()
     assert profiled.figures.items() >= {"valid": True, "flags": "profiler:warning"}.items()
     assert f"decode-1 has no trace: {words}" in profiled.audits[0].detail
