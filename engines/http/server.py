@@ -2,12 +2,12 @@
 
 import asyncio
 import hmac
-import http
 import logging
 import os
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from http.client import responses
 from typing import Any, cast
 
 import httptools
@@ -30,7 +30,7 @@ class HttpError(Exception):
 
     def body(self) -> dict[str, Any]:
         kinds = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}
-        kind = kinds.get(self.status, _phrase(self.status).replace(" ", ""))
+        kind = kinds.get(self.status, responses[self.status].replace(" ", ""))
         return {"error": {"message": str(self), "type": kind, "param": None, "code": self.status}}
 
 
@@ -77,19 +77,16 @@ class Response:
         if self.keep_alive:
             self._put(b"0\r\n\r\n")
 
-    def take_over(self) -> Callable[[bytes], None] | None:
-        """For relaying another HTTP/1.1 server's response byte for byte. Not for a client that needs it reframed."""
-        return self._relay if self.keep_alive else None
-
-    def _relay(self, data: bytes) -> None:
+    def relay(self, data: bytes) -> None:
+        """Part of another HTTP/1.1 server's response, byte for byte."""
         self.started = True
         self._transport.write(data)
 
     def _head(self, status: int, content_type: str, framing: str) -> bytes:
         self.started = True
         closing = "" if self.keep_alive else "connection: close\r\n"
-        head = f"HTTP/1.1 {status} {_phrase(status)}\r\ncontent-type: {content_type}\r\n{framing}{closing}\r\n"
-        return head.encode("latin-1")
+        line = f"HTTP/1.1 {status} {responses.get(status, 'Unknown')}"
+        return f"{line}\r\ncontent-type: {content_type}\r\n{framing}{closing}\r\n".encode("latin-1")
 
     def _put(self, data: bytes) -> None:
         if not self._transport.is_closing():
@@ -125,13 +122,6 @@ def guarded(routes: Routes) -> Routes:
 
 async def healthy(request: Request, response: Response) -> None:
     response.send(200)
-
-
-def _phrase(status: int) -> str:
-    try:
-        return http.HTTPStatus(status).phrase
-    except ValueError:
-        return "Unknown"
 
 
 class _Connection(asyncio.Protocol):

@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 import orjson
 import uvloop
 
-from engines.http.client import Buffer, Pool, Sink
+from engines.http.client import Buffer, Pool
 from engines.http.server import JSON, HttpError, Request, Response, Routes, guarded, healthy, listen
-from engines.proxy.dual_dispatch import HeldHead, paired_bodies
+from engines.proxy.dual_dispatch import paired_bodies
 from engines.proxy.handoff import decode_body, prefill_body
 from engines.proxy.routing import PIN_HEADER, POLICIES, Balancer
 
@@ -82,7 +82,7 @@ class Proxy:
         with self._decode.pick(pinned) as decode:
             await self._forward(decode, request, body, response)
 
-    async def _forward(self, worker: str, request: Request, body: bytes, sink: Sink) -> None:
+    async def _forward(self, worker: str, request: Request, body: bytes, sink: Buffer | Response) -> None:
         """Never retries: that would hide a failure inside a measured request."""
         headers = {name: value for name, value in request.headers.items() if name not in OWN_HEADERS}
         try:
@@ -103,13 +103,13 @@ class DualDispatchProxy(Proxy):
         return super().routes() | {("POST", "/generate"): self._generate}
 
     async def _hand_off(self, prefills: Balancer, pinned: list[str], request: Request, response: Response) -> None:
-        reply, held, load = Buffer(), HeldHead(response), contextlib.ExitStack()
+        reply, load = Buffer(), contextlib.ExitStack()
         prefill = load.enter_context(prefills.pick(pinned))
         with load, self._decode.pick(pinned) as decode:
             with self._routing():
                 for_prefill, for_decode = paired_bodies(request.json(), *self._bootstraps[prefill])
             prefilling = asyncio.create_task(self._prefill_leg(prefill, request, for_prefill, reply))
-            decoding = asyncio.create_task(self._forward(decode, request, for_decode, held))
+            decoding = asyncio.create_task(self._forward(decode, request, for_decode, response))
             try:
                 await asyncio.wait((prefilling, decoding), return_when=asyncio.FIRST_COMPLETED)
                 load.close()
@@ -117,12 +117,10 @@ class DualDispatchProxy(Proxy):
                     response.send(reply.status, reply.body, reply.content_type)  # decode would wait for minutes
                     return
                 await decoding
-                held.release()
             except BaseException:
                 prefilling.cancel()
                 raise
             finally:
-                held.drop()
                 decoding.cancel()
         if not prefilling.done():  # after an output of one token it is about to be; after decode's error it never is
             asyncio.get_running_loop().call_later(PREFILL_GRACE_S, prefilling.cancel)
