@@ -65,7 +65,7 @@ def device_pool(chosen: Any, detected: list[Gpu], count: int | None, imaginary: 
 
     imaginary says that the plan will not run on this machine's GPUs, so that none being visible is no obstacle.
     """
-    inherited = _inherited()
+    inherited, pool = _inherited(), None
     allowed = None if inherited is None or (imaginary and not inherited) else _resolve(INHERITED, inherited, detected)
     if chosen is not None:
         devices = _resolve(CHOSEN, _split(chosen), detected)
@@ -78,12 +78,9 @@ def device_pool(chosen: Any, detected: list[Gpu], count: int | None, imaginary: 
         pool = DevicePool(allowed, f"{INHERITED} lists {len(allowed)}")
     elif detected:
         pool = DevicePool(tuple(gpu.index for gpu in detected), f"this machine has {len(detected)}")
-    elif count:
-        return DevicePool(tuple(range(count)), f"the node has {count} (hardware.gpus_per_node)")
-    else:
-        return None
-    if count and count < len(pool.devices):
-        return DevicePool(pool.devices[:count], f"the node has {count} (hardware.gpus_per_node)")
+    if count and (pool is None or count < len(pool.devices)):
+        devices = pool.devices[:count] if pool else tuple(range(count))
+        return DevicePool(devices, f"the node has {count} (hardware.gpus_per_node)")
     return pool
 
 
@@ -116,9 +113,8 @@ def _resolve(key: str, words: list[str], detected: list[Gpu]) -> tuple[Device, .
     devices: dict[Device, Device] = {}
     for word in words:
         if not re.fullmatch(r"[0-9]+|(GPU|MIG)-[\w/-]+", word):
-            raise BadInput(
-                Problem(key, f"'{word}' is neither a GPU's index nor its UUID.", "`nvidia-smi -L` lists both.")
-            )
+            cause = f"'{word}' is neither a GPU's index nor its UUID."
+            raise BadInput(Problem(key, cause, "`nvidia-smi -L` lists both."))
         device: Device = int(word) if word.isdigit() else word
         gpu = find_gpu(device, detected)
         if detected and not gpu and not word.startswith("MIG-"):

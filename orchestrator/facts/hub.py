@@ -99,16 +99,9 @@ def _has_weights(folder: Path) -> bool:
 def _explaining(path: str) -> Iterator[Any]:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     import huggingface_hub
-    from huggingface_hub import errors
 
     try:
         yield huggingface_hub
-    except errors.HFValidationError:
-        raise BadInput(
-            Problem(
-                "model.path", f"'{path}' is neither a folder nor a hub id.", "write owner/name, or a folder's path."
-            )
-        ) from None
     except Exception as error:  # the hub client raises its HTTP library's errors too, and that library varies
         raise BadInput(_hub_problem(path, error)) from None
 
@@ -120,6 +113,9 @@ def _hub_problem(path: str, error: BaseException) -> Problem:
     status = getattr(
         getattr(error, "response", None) or getattr(error.__cause__, "response", None), "status_code", None
     )
+    if isinstance(error, errors.HFValidationError):
+        cause = f"'{path}' is neither a folder nor a hub id."
+        return Problem("model.path", cause, "write owner/name, or a folder's path.")
     if isinstance(error, errors.RepositoryNotFoundError) and not isinstance(error, errors.GatedRepoError):
         cause = f"{path} is not a folder, and the hub has no such model, or it is private."
         return Problem("model.path", cause, "check the spelling; for a private model, export HF_TOKEN.")

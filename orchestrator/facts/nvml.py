@@ -12,6 +12,8 @@ import pynvml  # type: ignore[import-untyped, unused-ignore]
 from engines.hardware import GIB
 from engines.process import Device
 
+_start = cache(pynvml.nvmlInit)
+
 
 @dataclass(frozen=True)
 class Holder:
@@ -34,15 +36,11 @@ def sample(devices: Iterable[Device]) -> list[dict[str, Any]]:
 
     A figure that a GPU does not offer is None.
     """
-    if not _started():
-        return []
     handles = {device: _ask(_handle, device) for device in devices}
     return [_figures(device, handle) for device, handle in handles.items() if handle is not None]
 
 
 def holders() -> list[Holder]:
-    if not _started():
-        return []
     found = {}
     for index in range(_ask(pynvml.nvmlDeviceGetCount) or 0):
         if (handle := _ask(_handle, index)) is None:
@@ -55,21 +53,13 @@ def holders() -> list[Holder]:
 
 
 def driver_version() -> str | None:
-    return _ask(pynvml.nvmlSystemGetDriverVersion) if _started() else None
-
-
-@cache
-def _started() -> bool:
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return False
-    return True
+    return _ask(pynvml.nvmlSystemGetDriverVersion)
 
 
 def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
-    """None where the driver lacks the query, or the GPU does not support it."""
+    """None where there is no driver, it lacks the query, or the GPU does not support it."""
     try:
+        _start()
         return query(*arguments)
     except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):  # the second is for a driver older than the bindings
         return None

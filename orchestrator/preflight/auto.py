@@ -42,7 +42,7 @@ def resolve_auto(composer: Composer, overrides: list[str], config: DictConfig, g
     simulated = launches and _is_simulated(composer.to_object(config.engine))
 
     if config.hardware.name == "auto":
-        preset = _preset_for(composer, gpus[0]) if gpus else None
+        preset = preset_for(composer, gpus[0].name) if gpus else None
         if on_slurm and launches:
             preset = _preset_for_gres(composer, gpu_type(composer.to_object(config.launcher)))
         if preset or simulated or not gpus:
@@ -90,14 +90,15 @@ def _gives_concurrency(composer: Composer, load: DictConfig, typed: set[str]) ->
     return all(load.concurrency != composer.preset("load", name).get("concurrency") for name in LOAD_PRESETS)
 
 
-def _preset_for(composer: Composer, gpu: Gpu) -> str | None:
-    """Never a calibrated one, which holds for one engine."""
-    presets = {name: composer.preset("hardware", name) for name in composer.options("hardware")}
-    patterns = {
-        name: p.get("matches") for name, p in presets.items() if not OmegaConf.select(p, "calibration.constants")
-    }
-    matching = [name for name, pattern in patterns.items() if pattern and str(pattern) in gpu.name]
-    return max(matching, key=lambda name: len(str(patterns[name])), default=None)
+def preset_for(composer: Composer, gpu: str, measured: bool = True) -> str | None:
+    """Never a calibrated one, which holds for one engine. A measured one wins, as it matches the whole name."""
+    patterns = {}
+    for name in composer.options("hardware"):
+        preset = composer.preset("hardware", name)
+        if not OmegaConf.select(preset, "calibration.constants") and (measured or preset.get("rates") != "measured"):
+            patterns[name] = str(preset.get("matches") or "")
+    matching = [name for name, pattern in patterns.items() if pattern and pattern in gpu]
+    return max(matching, key=lambda name: len(patterns[name]), default=None)
 
 
 def _preset_for_gres(composer: Composer, kind: str | None) -> str | None:

@@ -44,7 +44,7 @@ class FakeMachine:
 
         self._patch.setattr(pynvml, "nvmlLib", _Driver(self._count, utilisation, watts, holders))
         self._patch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
-        self._patch.setattr(nvml, "_started", nvml._started.__wrapped__)
+        self._patch.setattr(nvml, "_start", pynvml.nvmlInit)
 
 
 class _Driver:

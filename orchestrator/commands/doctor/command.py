@@ -5,9 +5,7 @@ from dataclasses import replace
 
 from engines.problems import BadInput, refuse_if_any
 from orchestrator import display, exit_status
-from orchestrator.commands.common import (
-    read_command_line,
-)
+from orchestrator.commands.common import read_command_line
 from orchestrator.commands.doctor.findings import FAILED, NOTE, OK, WARNING, Finding
 from orchestrator.commands.doctor.machine import gpu_findings, limit_findings
 from orchestrator.commands.doctor.measurement import Unmeasured, measure
@@ -19,7 +17,6 @@ from orchestrator.config.hardware_file import name_problems
 from orchestrator.config.schema import Config
 from orchestrator.facts.gpus import Gpu
 from orchestrator.interrupts import Interrupts
-from orchestrator.job.job import Job
 from orchestrator.preflight.checks import preflight
 from orchestrator.slurm.checks import cluster_problems
 
@@ -85,13 +82,10 @@ def _run_findings(config: Config, gpus: list[Gpu], notes: list[str]) -> Iterator
     yield from (Finding(NOTE, note) for note in notes)
     job = preflight(config, gpus, serve=False, found=[])
     yield from (Finding(WARNING, warning) for warning in job.warnings)
-    yield Finding(OK, _description(job))
-
-
-def _description(job: Job) -> str:
     if job.endpoint:
-        return f"{job.endpoint.url} answers, and serves {job.endpoint.model}."
-    return f"{display.deployment(job)}{' (simulated)' * job.simulated} passes preflight."
+        yield Finding(OK, f"{job.endpoint.url} answers, and serves {job.endpoint.model}.")
+    else:
+        yield Finding(OK, f"{display.deployment(job)}{' (simulated)' * job.simulated} passes preflight.")
 
 
 def _hardware_findings(composer: Composer, config: Config, gpus: list[Gpu]) -> Iterator[Finding]:
@@ -113,7 +107,7 @@ def _guarded(findings: Iterable[Finding]) -> Iterator[Finding]:
     try:
         yield from findings
     except BadInput as error:
-        yield from map(Finding.of, error.problems)
+        yield from (Finding(FAILED, f"{problem.key}: {problem.cause}", problem.fix) for problem in error.problems)
 
 
 def _show(finding: Finding) -> None:

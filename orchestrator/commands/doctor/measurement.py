@@ -91,10 +91,7 @@ def measure(config: Config, gpus: list[Gpu]) -> Measurement:
 
 
 def _idle_devices(config: Config, gpus: list[Gpu]) -> list[Device]:
-    try:
-        pool = device_pool(config.launcher.visible_devices, gpus, None, imaginary=False)
-    except BadInput as error:
-        raise Unmeasured(NOTE, f"Not measured: {error.problems[0].cause}", error.problems[0].fix) from None
+    pool = device_pool(config.launcher.visible_devices, gpus, None, imaginary=False)
     devices = pool.devices if pool else ()
     if slices := [device for device in devices if str(device).startswith("MIG-")]:
         return slices[:1]  # a process sees only one

@@ -2,14 +2,14 @@
 
 import json
 import time
-from decimal import Decimal
 from typing import Any
 
 from orchestrator.commands.doctor.findings import NOTE, OK, Finding
 from orchestrator.commands.doctor.measurement import Measurement, rounded
 from orchestrator.config.compose import Composer
 from orchestrator.config.doctor import Doctor
-from orchestrator.config.hardware_file import PLAIN_NAME, name_from, write_hardware
+from orchestrator.config.hardware_file import name_from, write_hardware
+from orchestrator.preflight.auto import preset_for
 
 SHARE_OF_PEAK = 0.85
 """What a large copy reaches of a link's data sheet."""
@@ -20,7 +20,8 @@ Entry = tuple[Any, str]
 
 
 def save_profile(measurement: Measurement, settings: Doctor, composer: Composer) -> Finding:
-    preset = _data_sheet(composer, measurement.name)
+    sheet = preset_for(composer, measurement.name or "", measured=False)
+    preset = dict(composer.preset("hardware", sheet)) if sheet else {}
     name = settings.name or f"{preset.get('name') or name_from(measurement.name or 'cpu')}-measured"
     if not settings.overwrite and name in composer.options("hardware"):
         fix = "replace it with doctor.overwrite=true, or give these figures another doctor.name."
@@ -29,17 +30,10 @@ def save_profile(measurement: Measurement, settings: Doctor, composer: Composer)
     lines = [
         f"# Measured by pdrun doctor on {time.strftime('%Y-%m-%d')}: {measurement.subject}, torch {measurement.torch}."
     ]
-    lines += [f"{key}: {_spelled(value)}{remark and f'  # {remark}'}" for key, (value, remark) in entries.items()]
+    lines += [f"{key}: {_spelled(key, value)}{note and f'  # {note}'}" for key, (value, note) in entries.items()]
     file = write_hardware(name, "\n".join(lines) + "\n")
     also = ", and so does hardware=auto on this GPU" if measurement.name else ""
     return Finding(OK, f"Wrote {file}. From this folder, hardware={name} uses it{also}.")
-
-
-def _data_sheet(composer: Composer, gpu: str | None) -> dict[str, Any]:
-    presets = [{str(k): v for k, v in composer.preset("hardware", n).items()} for n in composer.options("hardware")]
-    sheets = [preset for preset in presets if preset.get("rates") != "measured" and "calibration" not in preset]
-    matching = [sheet for sheet in sheets if str(sheet.get("matches") or "\0") in (gpu or "")]
-    return max(matching, key=lambda preset: len(str(preset["matches"])), default={})
 
 
 def _cpu(measurement: Measurement) -> dict[str, Entry]:
@@ -54,12 +48,12 @@ def _cpu(measurement: Measurement) -> dict[str, Entry]:
     }
 
 
-def _gpu(measurement: Measurement, preset: dict[str, Any]) -> dict[str, Entry]:
+def _gpu(measurement: Measurement, preset: dict[Any, Any]) -> dict[str, Entry]:
     rates, sheet = measurement.rates, f"not measured: the data sheet of {preset.get('name')}"
     part = f"not measured: {SHARE_OF_PEAK:.0%} of the data sheet of {preset.get('name')}"
     entries: dict[str, Entry] = {
         "matches": (measurement.name, ""),
-        "memory_gib": (Decimal(int(10 * (measurement.memory_gib or 0))) / 10, ""),
+        "memory_gib": (int(10 * (measurement.memory_gib or 0)) / 10, ""),
         "rates": ("measured", ""),
         "bf16_tflops": (rates["matmul_tflops"], "" if measurement.dtype == "bfloat16" else f"in {measurement.dtype}"),
     }
@@ -79,7 +73,5 @@ def _gpu(measurement: Measurement, preset: dict[str, Any]) -> dict[str, Entry]:
     return entries | {"network_gb_s": (preset["network_gb_s"], sheet) if preset.get("network_gb_s") else assumed}
 
 
-def _spelled(value: Any) -> str:
-    if isinstance(value, str):
-        return value if PLAIN_NAME.fullmatch(value) else json.dumps(value)
-    return str(value) if isinstance(value, Decimal) else f"{rounded(value):g}"
+def _spelled(key: str, value: Any) -> str:
+    return json.dumps(value) if isinstance(value, str) else f"{value if key == 'memory_gib' else rounded(value):g}"
