@@ -50,10 +50,8 @@ def main() -> None:
     result = subprocess.run(argv, input=request, stdout=subprocess.PIPE, text=True)
     if result.returncode:
         sys.exit(result.returncode)
-    timed, cost = (
-        json.loads(result.stdout),
-        cost_model(constants_for(hardware, "vllm"), model, hardware, config.topology.agg, 1, False),
-    )
+    timed = json.loads(result.stdout)
+    cost = cost_model(constants_for(hardware, "vllm"), model, hardware, config.topology.agg, 1, False)
 
     title = f"{model.name} on {timed['device']}, predicted for hardware={hardware.name}"
     table(title, "step", "torch, ms", "predicted, ms", "predicted over torch")

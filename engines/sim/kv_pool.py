@@ -5,27 +5,18 @@ it has ten blocks or ten thousand.
 """
 
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
-from typing import Protocol
+from collections.abc import Hashable
 
-Runs = Sequence[tuple[Hashable, int]]
-"""For each stretch of full blocks: a key that stands for it and all that precedes it, and the block where it ends."""
+from engines.sim.sequence import Runs, Sequence
 
 
-def block_hashes(tokens: Sequence[int], block_size: int) -> Runs:
+def block_hashes(tokens: list[int], block_size: int) -> Runs:
     """A run for each full block."""
     runs, chain = [], 0
     for end in range(block_size, len(tokens) + 1, block_size):
         chain = hash((chain, *tokens[end - block_size : end]))
         runs.append((chain, end // block_size))
     return runs
-
-
-class Holder(Protocol):
-    hashes: Runs
-    blocks: int
-    pinned: int
-    """How many of its leading runs are open to others. The blocks after them are its own."""
 
 
 class KvPool:
@@ -45,7 +36,7 @@ class KvPool:
             start = end
         return min(start, at_most)
 
-    def allocate(self, holder: Holder, blocks: int, cached: int) -> bool:
+    def allocate(self, holder: Sequence, blocks: int, cached: int) -> bool:
         """Gives it this many blocks, the cached ones among them. False, with nothing taken, if they do not fit."""
         new, start = blocks, 0
         if cached:
@@ -76,7 +67,7 @@ class KvPool:
             else:
                 self.evictable -= self._idle.pop(key)
 
-    def publish(self, holder: Holder, filled: int) -> int:
+    def publish(self, holder: Sequence, filled: int) -> int:
         """Opens its runs within the filled blocks to others. Returns the block where its own ones begin."""
         hashes, index = holder.hashes, holder.pinned
         start = hashes[index - 1][1] if index else 0
@@ -92,7 +83,7 @@ class KvPool:
         holder.pinned = index
         return start
 
-    def release(self, holder: Holder, filled: int) -> None:
+    def release(self, holder: Sequence, filled: int) -> None:
         hashes = holder.hashes
         own = self.publish(holder, filled) if hashes else 0
         self.used -= holder.blocks - own

@@ -1,9 +1,11 @@
 """One request on one worker."""
 
+from collections import abc
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from engines.sim.kv_pool import Runs
+Runs = abc.Sequence[tuple[abc.Hashable, int]]
+"""For each stretch of full blocks: a key that stands for it and all that precedes it, and the block where it ends."""
 
 
 class State(Enum):
@@ -32,6 +34,7 @@ class Sequence:
     state: State = WAITING
     blocks: int = 0
     pinned: int = 0
+    """How many of its leading runs are open to others. The blocks after them are its own."""
     computed: int = 0
     """Tokens whose KV is in the blocks."""
     generated: int = 0

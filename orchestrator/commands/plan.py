@@ -12,9 +12,7 @@ from rich.table import Table
 from engines.problems import Problem, refuse_if_any
 from engines.settings import limit_problems
 from orchestrator import display
-from orchestrator.commands.common import (
-    read_command_line,
-)
+from orchestrator.commands.common import read_command_line
 from orchestrator.commands.plan_runs import CHOSEN_LOADS, PlannerRuns, RunSource, planner_for, typed_keys
 from orchestrator.config.schema import Config
 from orchestrator.exit_status import DONE, FAILED

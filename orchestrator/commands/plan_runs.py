@@ -9,9 +9,7 @@ from typing import Any
 
 from engines.problems import BadInput, Problem, refuse_if_any
 from engines.topology import ROLES, Role, Topology
-from orchestrator.commands.common import (
-    run_record,
-)
+from orchestrator.commands.common import attempt, run_record
 from orchestrator.config.schema import Config
 from orchestrator.facts.gpus import detect_gpus
 from orchestrator.job.batch import PendingRun

@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from engines.hardware import Hardware
 from engines.memory import batch_limits, memory_budget
+from engines.model import Model
 from engines.sim.cost import CostModel, cost_model
 from engines.sim.cost_constants import Constants
 from engines.stack import STACKS, Stack
+from engines.topology import Role
 from sweeps.calibration.gpu_runs import REQUESTS_PER_USER, GpuRun
 
 Vector = NDArray[np.float64]
@@ -18,9 +21,16 @@ IN_STEP, MOST_IN_STEP = 8, 0.45
 """Read off the simulator, with lengths that vary by LENGTH_SPREAD."""
 
 
-def stacked(models: Sequence[CostModel], which: NDArray[np.intp]) -> Any:
-    """A CostModel whose fields are arrays, with an entry for each index in which."""
-    return CostModel(*np.array([list(vars(model).values()) for model in models])[which].T)
+class Workers:
+    """The cost models of many workers as one, whose fields are arrays. Equal workers are priced once."""
+
+    def __init__(self, workers: Sequence[tuple[Model, Hardware, Role]]) -> None:
+        _, firsts, self._which = np.unique(list(map(repr, workers)), return_index=True, return_inverse=True)
+        self._distinct = [workers[index] for index in firsts]
+
+    def cost(self, constants: Constants) -> Any:
+        rows = [list(vars(cost_model(constants, *worker, 1, False)).values()) for worker in self._distinct]
+        return CostModel(*np.array(rows)[self._which].T)
 
 
 class ClosedLoops:
@@ -28,9 +38,7 @@ class ClosedLoops:
         def column(value: Callable[[GpuRun], float]) -> Vector:
             return np.array([value(run) for run in runs], dtype=float)
 
-        keys = [repr((run.engine, run.model, run.hardware, run.topology)) for run in runs]
-        _, firsts, self._deployment = np.unique(keys, return_index=True, return_inverse=True)
-        self._deployments = [runs[index] for index in firsts]
+        self._workers = Workers([(run.model, run.hardware, run.topology.agg) for run in runs])
         self._isl, self._osl = column(lambda run: run.isl), column(lambda run: run.osl)
         self._mixes = column(lambda run: not STACKS.get(run.engine, Stack()).prefill_first)
         self._users = np.maximum(1, column(lambda run: run.concurrency / run.topology.agg.dp))
@@ -41,10 +49,7 @@ class ClosedLoops:
 
     def predict_ms(self, constants: Constants) -> Vector:
         """A row of mean [TTFT, TPOT] for each run."""
-        models = [
-            cost_model(constants, run.model, run.hardware, run.topology.agg, 1, False) for run in self._deployments
-        ]
-        cost = stacked(models, self._deployment)
+        cost = self._workers.cost(constants)
         isl, osl, running, budget = self._isl, self._osl, self._running, self._budget
         context = isl + osl / 2
 

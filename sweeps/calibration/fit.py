@@ -6,30 +6,14 @@ import numpy as np
 from scipy.linalg import block_diag
 from scipy.optimize import approx_fprime, least_squares
 
-from engines.sim.cost import cost_model
-from engines.sim.cost_constants import Constants
-from sweeps.calibration.closed_loop import ClosedLoops, Vector, stacked
+from engines.sim.cost_constants import NAMES, Constants
+from sweeps.calibration.closed_loop import ClosedLoops, Vector, Workers
 from sweeps.calibration.gpu_runs import GpuRun, TimedSteps
+from sweeps.calibration.refit import TERMS
 
-KERNELS = (
-    "matmul_efficiency",
-    "expert_efficiency",
-    "attention_efficiency",
-    "memory_efficiency",
-    "kv_efficiency",
-    "link_efficiency",
-    "activation_passes",
-    "expert_passes",
-    "routing_skew",
-    "layer_s",
-    "stage_s",
-    "quantise_s",
-    "older_expert_slowdown",
-    "expert_read_efficiency",
-    "collective_s",
-    "sequence_s",
-)
 HOST = ("launch_s", "host_sequence_s", "admission_steps")
+UNSEEN = (*TERMS["transfer"], "request_s", "prompt_token_s")
+KERNELS = tuple(name for name in NAMES if name not in HOST + UNSEEN)
 FITTED = (*KERNELS, *HOST)
 STEP_ENGINE = "splitwise"
 """The file of step times has an engine of its own, whose constants are not shipped."""
@@ -95,15 +79,12 @@ class _RunMisses:
 
 class _StepMisses:
     def __init__(self, steps: Sequence[TimedSteps]) -> None:
-        keys = [repr((step.model, step.hardware, step.role)) for step in steps]
-        _, firsts, self._worker = np.unique(keys, return_index=True, return_inverse=True)
-        self._workers = [steps[index] for index in firsts]
+        self._workers = Workers([(step.model, step.hardware, step.role) for step in steps])
         self._sizes = np.array([[step.batch, step.isl, step.osl] for step in steps], dtype=float).T
         self._measured = np.array([[step.prefill_ms, step.decode_ms] for step in steps])
 
     def __call__(self, constants: Constants) -> Vector:
-        models = [cost_model(constants, one.model, one.hardware, one.role, 1, False) for one in self._workers]
-        cost, (batch, isl, osl) = stacked(models, self._worker), self._sizes
+        cost, (batch, isl, osl) = self._workers.cost(constants), self._sizes
         tokens, context = batch * isl, batch * (isl + osl / 2)
         times = (
             cost.batch_s(batch, tokens, tokens, tokens * (isl + 1) / 2),

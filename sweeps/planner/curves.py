@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from engines.adapter import Serving
 from engines.sim.spec import WorkerSpec
-from engines.stack import Stack
 from sweeps.planner.layouts import Candidate, WorkerType
 from sweeps.prediction.cluster import ClusterSpec
 from sweeps.prediction.point import predict_point
@@ -46,7 +45,6 @@ class PlannerInput:
     material: Material
     load: Load
     slo: Slo
-    stack: Stack | None = None
     sized_roles: frozenset[str] = frozenset()
     """Those whose parallelism the user gave, which the template cannot show where it is 1."""
 

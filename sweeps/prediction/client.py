@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable
+from operator import attrgetter
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,9 @@ from sweeps.prediction.request import Request
 from sweeps.traffic.sessions import RequestShape
 
 HOUSEKEEPING_S = 0.1
+_FIELDS = attrgetter(
+    "start", "sent", "first", "second", "end", "turn", "ask.input_tokens", "ask.output_tokens", "ask.shared_tokens"
+)
 
 _Due = tuple[float, list[RequestShape] | None, int]
 """A time, a session and its turn. None stands for the next new session."""
@@ -128,20 +132,7 @@ class Client:
 def request_table(requests: list[Request], point: int, warmup: bool) -> pd.DataFrame:
     """The columns of sweeps.store.results.request_table, in order of start."""
     requests = sorted(requests, key=lambda request: request.start)
-    rows = [
-        (
-            r.start,
-            r.sent,
-            r.first,
-            r.second,
-            r.end,
-            r.turn,
-            r.ask.input_tokens,
-            r.ask.output_tokens,
-            r.ask.shared_tokens,
-        )
-        for r in requests
-    ]
+    rows = list(map(_FIELDS, requests))
     start, sent, first, second, end, turn, prompt, asked, shared = np.array(rows, dtype=float).reshape(-1, 9).T
     errors = [request.error for request in requests]
     succeeded = np.array([error is None for error in errors], dtype=bool)

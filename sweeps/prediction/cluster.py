@@ -3,9 +3,10 @@
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
+from operator import attrgetter
 
 from engines.adapter import Serving
-from engines.sim.kv_pool import Runs
+from engines.sim.sequence import Runs
 from engines.sim.spec import WorkerSpec, worker_spec
 from sweeps.audits.evidence import Counters
 from sweeps.prediction.clock import Clock
@@ -14,6 +15,7 @@ from sweeps.prediction.request import Leg, Request
 from sweeps.traffic.sessions import RequestShape
 
 TIMERS = ("admission", "prefill", "first_token", "decode")
+_LOAD = attrgetter("load")
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,6 @@ class ClusterSpec:
     """Both by role, prefill first."""
     gpus: int
     routing: str = "least_loaded"
-    cold: bool = False
-    """No pair of workers has met yet. A launch's readiness probes introduce those that they can reach."""
     fault: Fault | None = None
 
     @classmethod
@@ -47,7 +47,7 @@ class Team:
         self.spec, self._routing = spec, routing
         self.tallies = [Tally() for _ in range(workers)]
         self.lanes = [
-            [EngineCore(spec, worker, tally, cluster.clock, cluster) for _ in range(spec.lanes)]
+            [EngineCore(spec, worker, tally, cluster) for _ in range(spec.lanes)]
             for worker, tally in enumerate(self.tallies)
         ]
         self._loads, self._turn, self._random = [0] * workers, 0, random.Random(len(cluster.teams))
@@ -57,7 +57,7 @@ class Team:
         leg = Leg(ask.input_tokens, max_tokens, self._runs(ask) if self.spec.prefix_caching else ())
         worker = self._choose(leg)
         lanes = self.lanes[worker]
-        leg.lane = lanes[0] if len(lanes) == 1 else min(lanes, key=_load)
+        leg.lane = lanes[0] if len(lanes) == 1 else min(lanes, key=_LOAD)
         leg.request, leg.routed, leg.scheduled, leg.first = request, True, -1.0, -1.0
         leg.lane.load += 1
         self._loads[worker] += 1
@@ -92,18 +92,15 @@ class Team:
     def _blocks_to_go(self, leg: Leg, worker: int) -> int:
         """Those that the worker lacks of this prompt, and as many as this prompt has for each request that it holds."""
         blocks = -(-leg.prompt_tokens // self.spec.limits.block_size)
-        cached = min(self.lanes[worker], key=_load).scheduler.pool.cached_blocks(leg.hashes, blocks)
+        cached = min(self.lanes[worker], key=_LOAD).scheduler.pool.cached_blocks(leg.hashes, blocks)
         return blocks - cached + blocks * self._loads[worker]
-
-
-def _load(lane: EngineCore) -> int:
-    return lane.load
 
 
 class Cluster:
     def __init__(self, cluster_spec: ClusterSpec) -> None:
-        self.clock, self.fault, self._cold = Clock(), cluster_spec.fault, cluster_spec.cold
+        self.clock, self.fault = Clock(), cluster_spec.fault
         self.gaps: list[float] = []
+        """Each time between two tokens, followed by how many gaps were that long."""
         self.on_end: Callable[[Request], None] = lambda request: None
         self.teams: dict[str, Team] = {}
         for role, spec in cluster_spec.specs.items():
@@ -136,12 +133,10 @@ class Cluster:
         self._end(request)
 
     def on_reserved(self, leg: Leg) -> None:
-        source = leg.request.prefill
-        assert source
-        if self._dual:
+        if self._dual and (source := leg.request.prefill):
             source.lane.add(source)
         else:
-            leg.lane.transfer(leg, source.lane.worker if self._cold else None, 0.0)
+            leg.lane.transfer(leg, 0.0)
 
     def on_transferred(self, leg: Leg) -> None:
         source = leg.request.prefill
@@ -166,7 +161,7 @@ class Cluster:
         assert self._prefill
         self._prefill.unload(leg)
         if target := request.decode:
-            target.lane.transfer(target, leg.lane.worker if self._cold else None, leg.first - leg.scheduled)
+            target.lane.transfer(target, leg.first - leg.scheduled)
         else:
             self._send_to_decode(request)
 

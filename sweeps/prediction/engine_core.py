@@ -3,14 +3,16 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from engines.sim.link import Link
 from engines.sim.scheduler import Scheduler, Step
 from engines.sim.sequence import TRANSFERRING, WAITING
 from engines.sim.spec import WorkerSpec
-from sweeps.prediction.clock import Clock
 from sweeps.prediction.request import Leg
+
+if TYPE_CHECKING:
+    from sweeps.prediction.cluster import Cluster
 
 Fault = Callable[[Leg, int], bool]
 """Whether this pipeline stage's part of a transfer fails."""
@@ -37,22 +39,11 @@ class Tally:
     busy_s: float = 0.0
 
 
-class Router(Protocol):
-    gaps: list[float]
-    """Each time between two tokens, followed by how many gaps were that long."""
-    fault: Fault | None
-
-    def on_reserved(self, leg: Leg) -> None: ...
-    def on_transferred(self, leg: Leg) -> None: ...
-    def on_transfer_failed(self, leg: Leg) -> None: ...
-    def on_done(self, leg: Leg) -> None: ...
-
-
 class EngineCore:
-    def __init__(self, spec: WorkerSpec, worker: int, tally: Tally, clock: Clock, router: Router) -> None:
+    def __init__(self, spec: WorkerSpec, worker: int, tally: Tally, router: "Cluster") -> None:
         self.spec, self.worker, self.load = spec, worker, 0
         self.scheduler, self._link = Scheduler(spec.limits), Link(spec)
-        self._cost, self._tally, self._clock, self._router = spec.cost, tally, clock, router
+        self._cost, self._tally, self._clock, self._router = spec.cost, tally, router.clock, router
         self._lines: dict[int, tuple[float, float]] = {}
         self._step: Step | None = None
         self._repeats = self._timer = 0
@@ -79,11 +70,11 @@ class EngineCore:
         if was_decoding or self.scheduler.waiting or self.scheduler.ready:
             self.wake()
 
-    def transfer(self, leg: Leg, peer: int | None, prefill_s: float) -> None:
+    def transfer(self, leg: Leg, prefill_s: float) -> None:
         clock = self._clock
         leg.transfer_began = clock.now
         self._tally.bytes_transferred += self._link.tokens(leg) * self._cost.kv_bytes_per_token
-        for end in self._link.move(leg, clock.now, peer, prefill_s):
+        for end in self._link.move(leg, clock.now, None, prefill_s):
             clock.at(end, self._end_transfer, leg)
 
     def wake(self) -> None:

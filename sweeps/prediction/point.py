@@ -54,12 +54,6 @@ class Prediction:
         figures = point_figures(self.index, self.level, self.phase, self.measured, self._itl_ms(), self.gpus, self.slo)
         return figures | {"clients": None, "valid": True, "flags": ""}
 
-    @property
-    def samples(self) -> pd.DataFrame:
-        """The readings, with a column for each metric."""
-        table = pd.DataFrame(self.readings, columns=list(Reading._fields))
-        return table.pivot_table("value", ["time_s", "role", "worker"], "metric").reset_index()
-
     def _itl_ms(self) -> list[float] | None:
         seconds, counts = np.array(self.gaps).reshape(-1, 2).T
         gaps = (self.measured.output_tokens - 1).clip(lower=0)

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engines.sim.scheduler import Limits, Scheduler
+from engines.sim.link import Link
+from engines.sim.scheduler import Limits, Scheduler, Sequence
 from engines.sim.spec import WorkerSpec
 from engines.stack import STACKS, Stack
 from sweeps.client.phase import Phase
@@ -88,9 +89,10 @@ def test_under_dual_dispatch_prefill_waits_until_decode_has_room():
     assert second_ttft_ms(Stack("dual", "relayed")) == pytest.approx(first_ends_ms + 409 + 40)
 
 
-def test_only_the_first_transfer_of_each_pair_is_slow():
-    cold = replace(cluster_spec({"prefill": 2, "decode": 1}), cold=True)
-    assert list(predict(cold, Level(1), requests=4).measured.ttft_ms) == pytest.approx([1459, 1459, 459, 459])
+def test_only_the_first_transfer_from_each_peer_is_slow():
+    link, sequence = Link(cluster_spec(PAIR).specs["decode"]), Sequence(400, 1, blocks=100)
+    waits = [link.move(sequence, now, peer)[0] - now for now, peer in ((0, "a"), (2, "b"), (4, "a"), (6, "b"))]
+    assert waits == pytest.approx([1.04, 1.04, 0.04, 0.04])
 
 
 def test_a_stage_that_fails_drops_the_request():
@@ -167,7 +169,7 @@ def test_a_closed_loop_keeps_littles_law_and_the_bottlenecks_rate():
     assert figures["steady_req_s"] == pytest.approx(1 / 0.409, rel=0.005)
     assert figures["steady_req_s"] * steady.duration_s.mean() == pytest.approx(8, rel=0.005)
     assert [figures["itl_ms_p50"], figures["itl_ms_mean"]] == pytest.approx([10, 10])
-    assert 250 <= len(point.samples) / 2 <= 500
+    assert 250 <= len({reading.time_s for reading in point.readings}) <= 500
 
 
 deployments = st.builds(

@@ -119,7 +119,7 @@ def test_bad_arguments_are_refused(run, words, expected):
 @pytest.mark.parametrize(
     ("group", "changes", "expected"),
     [
-        ("engine", {"name": "sglang"}, "sglang and vllm"),
+        ("engine", {"name": "sglang", "_target_": "engines.sglang.Sglang"}, "sglang and vllm"),
         ("hardware", {"name": "h200", "memory_gb_s": 4800}, "h100 and h200"),
         ("model", {"shape": {"layers": "many"}}, "config.model.shape.layers has the wrong type"),
         ("model", {"shape": {}}, "config is damaged"),
