@@ -1,5 +1,6 @@
 """A predicted point's intervals: what its figures would be if the cost model were wrong by its stated errors."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +11,17 @@ from sweeps.stats.metrics import BOUNDED, LATENCIES, PERCENTILES, STATISTICS, sl
 
 ERRORS = ("ttft_error", "tpot_error")
 """Only a predicted point has them. Four in five measurements lie within a factor of 1 + error of their prediction."""
+TTFT_BINDS = 0.15
+"""The pairs were measured by throughput. This is a judgement of what a limit on TTFT adds, as a logarithm."""
+
+
+def ratio_error(one: bool, other: bool, *, ttft_binds: bool = False, own_errors: Sequence[float] = ()) -> float:
+    """Four in five measured ratios of two deployments lie within a factor of 1 + this of the predicted ratio.
+
+    one and other say whether each is disaggregated. own_errors are those of predictions that share none of their error.
+    """
+    shares = [(0.12, 0.30, 0.23)[one + other], *own_errors]
+    return math.expm1(math.hypot(*map(math.log1p, shares), TTFT_BINDS * ttft_binds))
 
 
 def widened(intervals: Figures, figures: Figures, repeats: Sequence[pd.DataFrame], slo: Slo) -> Figures:
