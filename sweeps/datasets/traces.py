@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from engines.problems import BadInput, Problem, suggest
-from sweeps.datasets.columns import DATE_ORDERS, Column, read_dates, read_numbers
+from sweeps.datasets.columns import Column, read_dates, read_numbers
 from sweeps.datasets.json_records import Record, looks_like_json, pick, read_records
 from sweeps.datasets.spelling import json_number, plain_name
 from sweeps.datasets.table import Row, Table
@@ -26,11 +25,6 @@ _MEND = "correct or remove the row."
 
 def read_trace(path: Path, limit: int | None = None, date_order: str | None = None) -> Trace:
     """limit keeps the file's first requests, and leaves the rest of it unread."""
-    if limit is not None and limit < 1:
-        raise BadInput(Problem("workload.trace_limit", f"{limit} keeps no request.", "give at least 1."))
-    if date_order is not None and (date_order := date_order.lower()) not in DATE_ORDERS:
-        cause = f"'{date_order}' is not a choice."
-        raise BadInput(Problem("workload.date_order", cause, suggest(date_order, DATE_ORDERS)))
     wanted = min(limit or MAX_REQUESTS + 1, MAX_REQUESTS + 1)
     chunks = read_chunks(path, MAX_BYTES, legacy=True, whole=limit is None)
     head = next(chunks, "")

@@ -89,22 +89,11 @@ def _requests(path: Path) -> pd.DataFrame:
         if line := line.strip():
             with reading(path, TOOL, number):
                 rows.append(_request(orjson.loads(line)))
-    names = (
-        "warmup",
-        "start_s",
-        "ttft_ms",
-        "e2e_ms",
-        "first_gap_ms",
-        "chunks",
-        "input_tokens",
-        "output_tokens",
-        "error",
-    )
     with reading(path, TOOL):
-        return request_frame({name: [row[index] for row in rows] for index, name in enumerate(names)})
+        return request_frame({name: [row[name] for row in rows] for name in rows[0]})
 
 
-def _request(record: dict[str, Any]) -> tuple[Any, ...]:
+def _request(record: dict[str, Any]) -> dict[str, Any]:
     about, metrics = record["metadata"], record["metrics"]
     start_ns, end_ns = about["request_start_ns"], about["request_end_ns"]
     ttft_ms, error = _ms(metrics.get("time_to_first_token")), record.get("error")
@@ -112,17 +101,17 @@ def _request(record: dict[str, Any]) -> tuple[Any, ...]:
     def value(name: str) -> Any:
         return (metrics.get(name) or {}).get("value")
 
-    return (
-        about["benchmark_phase"] == "warmup",
-        start_ns / 1e9,
-        ttft_ms,
-        _ms(metrics.get("request_latency")) or (end_ns - start_ns) / 1e6,
-        _ms(metrics.get("time_to_second_token")),
-        len(value("inter_chunk_latency") or []) + 1,
-        value("input_sequence_length"),
-        value("output_sequence_length"),
-        _error(error) if error else "the reply had no streamed token" if ttft_ms is None else None,
-    )
+    return {
+        "warmup": about["benchmark_phase"] == "warmup",
+        "start_s": start_ns / 1e9,
+        "ttft_ms": ttft_ms,
+        "e2e_ms": _ms(metrics.get("request_latency")) or (end_ns - start_ns) / 1e6,
+        "first_gap_ms": _ms(metrics.get("time_to_second_token")),
+        "chunks": len(value("inter_chunk_latency") or []) + 1,
+        "input_tokens": value("input_sequence_length"),
+        "output_tokens": value("output_sequence_length"),
+        "error": _error(error) if error else "the reply had no streamed token" if ttft_ms is None else None,
+    }
 
 
 def _error(error: dict[str, Any]) -> str:
