@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from engines.flags import json_map, passed_env
 from engines.hardware import Hardware
 from engines.model import Model
 from engines.problems import Problem
@@ -13,7 +14,7 @@ from engines.process import Network, Process, Worker
 from engines.proxy.routing import POLICIES
 from engines.settings import setting
 from engines.stack import Stack
-from engines.topology import Topology
+from engines.topology import Role, Topology
 
 SIMULATOR_OWNER = "pdrun-simulator"
 """The owned_by in a simulated server's /v1/models, so that its numbers are labelled wherever they are taken."""
@@ -87,6 +88,10 @@ class Serving:
         """Empty where it is not installed, or the install cannot be seen."""
         return self.install.versions.get(package, "") if self.install else ""
 
+    def watched_env(self, role: Role) -> dict[str, str]:
+        """The role's variables, over those of the adapter's watched ones that its workers inherit."""
+        return (self.install.env if self.install else {}) | passed_env(role.env)
+
 
 @dataclass(frozen=True)
 class Counter:
@@ -153,6 +158,8 @@ class Engine(ABC):
     """POSTs that start and stop a worker's profiler."""
     self_report_path: str | None = None
     """Where a running worker tells its settings, for must_agree."""
+    reported: Mapping[str, str] = {}
+    """Where a JSON report has each setting that must agree, by its config key. A dot leads into a nested map."""
     probe_entry: str = "router"
     """The process that takes probe_routes: a second proxy, where the router cannot be told which workers to use."""
     first_token_from: str = "decode"
@@ -207,7 +214,10 @@ class Engine(ABC):
 
     def must_agree(self, self_report: str) -> dict[str, str]:
         """The settings in a worker's report that prefill and decode must share, by the config key that sets each."""
-        return {}
+        report = json_map(self_report)
+        parts = {key: path.rpartition(".") for key, path in self.reported.items()}
+        found = {key: report.get(part, report).get(name) for key, (part, _, name) in parts.items()}
+        return {key: str(value) for key, value in found.items() if value is not None}
 
     def profiled(self, process: Process, tool: Literal["torch", "nsys"], folder: str) -> Process | None:
         """The worker's process with its profiler ready for profile_paths; None if the engine has no such profiler."""

@@ -81,17 +81,9 @@ def managed_flag_problems(
             yield Problem(key, f"pdrun sets --{flag} itself, and its checks depend on it.", fix)
 
 
-def undoing_problems(key: str, passed: Collection[str], flag: str, owner: str, in_force: bool) -> Iterator[Problem]:
-    """For a flag that is the user's to pass, except while the setting named owner needs it."""
-    if in_force and flag in passed:
-        yield Problem(key, f"--{flag} would replace the one that {owner} sets.", f"remove the flag, or unset {owner}.")
-
-
 def managed_env_problems(key: str, env: Collection[str], managed: Iterable[str] = ()) -> Iterator[Problem]:
     """Refuses the choice of GPUs, and the variables in managed. key is such as topology.prefill.env."""
-    if "CUDA_VISIBLE_DEVICES" in env:
-        fix = "remove it; launcher.visible_devices chooses the GPUs."
-        yield Problem(key, "pdrun sets CUDA_VISIBLE_DEVICES for each worker.", fix)
-    for name in managed:
+    fixes = {"CUDA_VISIBLE_DEVICES": "remove it; launcher.visible_devices chooses the GPUs."}
+    for name in (*fixes, *managed):
         if name in env:
-            yield Problem(key, f"pdrun sets {name} for each worker.", "remove it.")
+            yield Problem(key, f"pdrun sets {name} for each worker.", fixes.get(name, "remove it."))

@@ -1,6 +1,5 @@
 """FastDeploy: splitwise prefill and decode, or mixed workers, behind its Python router."""
 
-import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -65,6 +64,11 @@ GAUGES = {
     "running": Counter("fastdeploy:num_requests_running"),
     "transferring": Counter("fastdeploy:decode_preallocated_req_num"),
 }
+REPORTED = {
+    "block_size": "cache_config.block_size",
+    "model.kv_dtype": "cache_config.cache_dtype",
+    "model.max_len": "model_config.max_model_len",
+}
 
 
 class FastDeploy(Engine):
@@ -76,6 +80,7 @@ class FastDeploy(Engine):
     needs_min_tokens = True  # it drops ignore_eos without a word
     log_folder_env = "FD_LOG_DIR"
     self_report_path = "/config-info"
+    reported = REPORTED
     parser = PARSER
     symptoms = (
         Symptom("Out of memory error on GPU", "lower the role's gpu_memory_utilization or max_num_batched_tokens."),
@@ -133,15 +138,6 @@ class FastDeploy(Engine):
 
     def probe_routes(self, workers: Sequence[Worker]) -> Iterable[dict[str, str]]:
         return random_probes(math.prod(self._instances().values()))
-
-    def must_agree(self, self_report: str) -> dict[str, str]:
-        report = json.loads(self_report)
-        shared = {
-            "block_size": ("cache_config", "block_size"),
-            "model.kv_dtype": ("cache_config", "cache_dtype"),
-            "model.max_len": ("model_config", "max_model_len"),
-        }
-        return {key: str(report[part][name]) for key, (part, name) in shared.items() if name in report.get(part, {})}
 
     def _instances(self) -> dict[str, int]:
         """What the router should count. Each DP rank registers for itself."""

@@ -6,16 +6,18 @@ from collections.abc import Iterator
 from engines.adapter import Install, Serving
 from engines.checkpoints import block_fp8_problems
 from engines.fastdeploy.flags import GRAPH_FLAG, MAX_SEQS, PORT_FLAGS, QUANTISED_ON_LOAD, block_of, limits_of
-from engines.flags import json_map, managed_env_problems, managed_flag_problems, passed_flags, release, undoing_problems
+from engines.flags import json_map, managed_env_problems, managed_flag_problems, passed_flags, release
 from engines.model import Model
 from engines.problems import BadInput, Problem
 from engines.process import Worker
+from engines.rules import on_load_problems, unequal_problems
 from engines.topology import Role
 
 CHECKED = (2, 6)
 DISTRIBUTION = "fastdeploy-gpu"
 NODE_GPUS = 8
 """It assumes nodes of this size, and knows a GPU by an index below it."""
+KV_DEFAULT = {"kv_cache_quant_type": "bfloat16"}
 MIN_CONTEXT = 16
 RESERVED_BLOCKS = 2
 TRANSFERS = ("ipc", "rdma", "ipc,rdma")
@@ -85,10 +87,8 @@ def transfer_problems(serving: Serving) -> Iterator[Problem]:
     if block_of(prefill) != block_of(decode):
         cause = f"prefill's blocks have {block_of(prefill)} tokens and decode's {block_of(decode)}."
         yield Problem("topology.decode.block_size", cause, "give both roles the same block_size.")
-    sent, read = (_kv_type(role) for role in (prefill, decode))
-    if sent != read:
-        cause = f"prefill's KV cache is {sent} and decode's {read}, so blocks would be misread."
-        yield Problem("topology.decode.args", cause, "give both roles the same kv_cache_quant_type.")
+    sent, read = (KV_DEFAULT | json_map(passed_flags(role.args).get("quantization")) for role in (prefill, decode))
+    yield from unequal_problems(KV_DEFAULT, sent, read)
 
 
 def setting_warnings(serving: Serving) -> Iterator[str]:
@@ -132,9 +132,7 @@ def _model_problems(serving: Serving) -> Iterator[Problem]:
         yield Problem("model.kv_dtype", cause, "remove it; a role's args.quantization takes kv_cache_quant_type.")
     if model.trust_remote_code:
         yield Problem("model.trust_remote_code", "FastDeploy does not run a model's own code.", "remove it.")
-    if model.quantised_on_load and model.quantization not in QUANTISED_ON_LOAD:
-        cause = f"FastDeploy cannot quantise {model.name} to {model.quantization} on load."
-        yield Problem("model.quantization", cause, f"use {', '.join(QUANTISED_ON_LOAD)}, or another model.path.")
+    yield from on_load_problems("FastDeploy", model, QUANTISED_ON_LOAD)
     yield from block_fp8_problems("FastDeploy", model)
     if model.context_len < MIN_CONTEXT:
         yield Problem(
@@ -144,9 +142,9 @@ def _model_problems(serving: Serving) -> Iterator[Problem]:
 
 def _worker_problems(model: Model, name: str, role: Role) -> Iterator[Problem]:
     key, passed = f"topology.{name}", passed_flags(role.args)
-    yield from managed_flag_problems(f"{key}.args", passed, MANAGED_FLAGS)
-    yield from undoing_problems(f"{key}.args", passed, "quantization", "model.quantization", model.quantised_on_load)
-    yield from undoing_problems(f"{key}.args", passed, "load-choices", "model.dummy_weights", model.dummy_weights)
+    managed = MANAGED_FLAGS | ({"quantization": "model.quantization"} if model.quantised_on_load else {})
+    managed |= {"load-choices": "model.dummy_weights"} if model.dummy_weights else {}
+    yield from managed_flag_problems(f"{key}.args", passed, managed)
     yield from managed_env_problems(f"{key}.env", role.env, MANAGED_ENV)
     if role.pp > 1:
         yield Problem(f"{key}.pp", f"FastDeploy has no pipeline parallelism (pp={role.pp}).", "use tp in its place.")
@@ -177,7 +175,3 @@ def _limit_problems(serving: Serving, key: str, role: Role) -> Iterator[Problem]
     if role.kv_tokens and math.ceil(role.kv_tokens / block) < least:
         cause = f"FastDeploy needs {least * block:,} tokens of KV for one request, not {role.kv_tokens:,}."
         yield Problem(f"{key}.kv_tokens", cause, "raise it, or lower model.max_len.")
-
-
-def _kv_type(role: Role) -> str:
-    return str(json_map(passed_flags(role.args).get("quantization")).get("kv_cache_quant_type", "bfloat16"))

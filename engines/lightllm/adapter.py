@@ -1,7 +1,6 @@
 """LightLLM: prefill and decode behind its master, or aggregated behind the built-in proxy."""
 
 import itertools
-import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -62,6 +61,13 @@ LOG_COUNTERS = {
     "failed_transfers": "trans task ret fail:",
 }
 GAUGES = {"waiting": Counter("lightllm_queue_size"), "running": Counter("lightllm_num_running_reqs")}
+REPORTED = {
+    "model.max_len": "max_req_total_len",
+    "model.dtype": "data_type",
+    "model.kv_dtype": "llm_kv_type",
+    "engine.transfer": "pd_trans_mode",
+    "args.pd_kv_page_size": "pd_kv_page_size",
+}
 
 
 class LightLlm(Engine):
@@ -71,6 +77,7 @@ class LightLlm(Engine):
     stack = STACKS["lightllm"]
     flush_path = "/flush_cache"
     self_report_path = "/get_server_info"
+    reported = REPORTED
     first_token_from = "prefill"
     parser = PARSER
     symptoms = (
@@ -137,17 +144,6 @@ class LightLlm(Engine):
         if self.serving.engine.routing == "round_robin":  # both sides advance together, so these pairs recur
             return [{}] * min(math.lcm(prefill, decode), MAX_PROBES)
         return random_probes(prefill * decode)
-
-    def must_agree(self, self_report: str) -> dict[str, str]:
-        shared = {
-            "model.max_len": "max_req_total_len",
-            "model.dtype": "data_type",
-            "model.kv_dtype": "llm_kv_type",
-            "engine.transfer": "pd_trans_mode",
-            "args.pd_kv_page_size": "pd_kv_page_size",
-        }
-        report = json.loads(self_report)
-        return {key: str(report[name]) for key, name in shared.items() if name in report}
 
     def _servers(self, worker: Worker, network: Network, master: tuple[str, str, int] | None) -> Iterator[Process]:
         role, nodes = worker.settings, len(worker.shares)

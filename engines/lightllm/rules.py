@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from engines.adapter import Install, Serving
 from engines.checkpoints import block_fp8_problems
-from engines.flags import Flags, managed_env_problems, managed_flag_problems, passed_flags, release, undoing_problems
+from engines.flags import Flags, flag_owners, managed_env_problems, managed_flag_problems, passed_flags, release
 from engines.hardware import GIB
 from engines.lightllm.flags import CHECKED, FP8_KV, QUANTISED_ON_LOAD, is_old, passed_args, role_flags, version
 from engines.memory import RUNTIME_BYTES
 from engines.problems import Problem
 from engines.proxy.launch import proxy_problems
+from engines.rules import unequal_problems
 from engines.topology import Role
 
 OLDEST = (1, 1)
@@ -21,33 +22,29 @@ KV_MARGIN_TOKENS = 36
 """LightLLM cuts a request short that comes nearer than this to filling the KV cache."""
 TRANSFER_DEFAULTS = {"pd_kv_page_size": 1024, "pd_kv_page_num": 16, "llm_kv_type": "None"}
 # Flags that placement and preflight depend on, and the key that sets each.
-MANAGED_FLAGS = {
-    "run_mode": "topology",
-    "tp": "{role}.tp",
-    "dp": "{role}.dp",
-    "nnodes": "{role}.tp",
-    "node_rank": "{role}.tp",
-    "enable_ep_moe": "{role}.ep",
-    "mem_fraction": "{role}.gpu_memory_utilization",
-    "running_max_req_size": "{role}.max_num_seqs",
-    "performance_mode": "{role}.max_num_seqs",
-    "p_mode": "{role}.max_num_seqs",
-    "batch_max_tokens": "{role}.max_num_batched_tokens",
-    "max_total_token_num": "{role}.kv_tokens",
-    "disable_chunked_prefill": "{role}.chunked_prefill",
-    "disable_dynamic_prompt_cache": "{role}.prefix_caching",
-    "disable_cudagraph": "{role}.eager",
-    "model_dir": "model.path",
-    "model_name": "model.path",
-    "max_req_total_len": "model.max_len",
-    "data_type": "model.dtype",
-    "pd_trans_mode": "engine.transfer",
-    "pd_master_mode": "topology",
-    "select_p_d_node_strategy": "engine.routing",
-    "enable_mps": "engine.mps=true",  # on its way out, that worker would stop MPS for the whole host
-    **dict.fromkeys(("host", "port", "nccl_host", "nccl_port", "pd_master_ip", "pd_master_port"), "launcher.port"),
-    **dict.fromkeys(("multinode_httpmanager_port", "multinode_router_gloo_port"), "launcher.port"),
-}
+MANAGED_FLAGS = flag_owners(
+    {
+        "topology": "run_mode pd_master_mode",
+        "{role}.tp": "tp nnodes node_rank",
+        "{role}.dp": "dp",
+        "{role}.ep": "enable_ep_moe",
+        "{role}.gpu_memory_utilization": "mem_fraction",
+        "{role}.max_num_seqs": "running_max_req_size performance_mode p_mode",
+        "{role}.max_num_batched_tokens": "batch_max_tokens",
+        "{role}.kv_tokens": "max_total_token_num",
+        "{role}.chunked_prefill": "disable_chunked_prefill",
+        "{role}.prefix_caching": "disable_dynamic_prompt_cache",
+        "{role}.eager": "disable_cudagraph",
+        "model.path": "model_dir model_name",
+        "model.max_len": "max_req_total_len",
+        "model.dtype": "data_type",
+        "engine.transfer": "pd_trans_mode",
+        "engine.routing": "select_p_d_node_strategy",
+        "engine.mps=true": "enable_mps",  # on its way out, that worker would stop MPS for the whole host
+        "launcher.port": "host port nccl_host nccl_port pd_master_ip pd_master_port "
+        "multinode_httpmanager_port multinode_router_gloo_port",
+    }
+)
 
 
 def setting_problems(serving: Serving) -> Iterator[Problem]:
@@ -70,10 +67,7 @@ def transfer_problems(serving: Serving) -> Iterator[Problem]:
         )
         yield Problem("topology.decode.tp", cause, "make them equal, or use LightLLM 1.2 or later.")
     sent, read = _transfer_flags(serving, prefill), _transfer_flags(serving, decode)
-    for flag in ("llm_kv_type", "pd_kv_page_size"):
-        if str(sent[flag]) != str(read[flag]):
-            cause = f"prefill has {flag} {sent[flag]} and decode {read[flag]}, so KV pages would be misread."
-            yield Problem("topology.decode.args", cause, "give both roles the same one.")
+    yield from unequal_problems(("llm_kv_type", "pd_kv_page_size"), sent, read)
     if str(read["llm_kv_type"]).startswith("int"):
         cause = f"LightLLM does not transfer the scales of an {read['llm_kv_type']} cache."
         yield Problem("topology.decode.args", cause, "remove llm_kv_type, or use an aggregated topology.")
@@ -112,11 +106,7 @@ def _install_problems(serving: Serving, install: Install) -> Iterator[Problem]:
         cause = f"hypercorn, which serves LightLLM's HTTP, is neither beside {install.python} nor on PATH."
         yield Problem("engine.python", cause, f"{install.python} -m pip install hypercorn")
     if settings.mps and MPS_CONTROL not in install.programs:
-        yield Problem(
-            "engine.mps",
-            f"{MPS_CONTROL} is not on PATH.",
-            "add the folder of NVIDIA's driver tools to PATH, or set engine.mps=false.",
-        )
+        yield Problem("engine.mps", f"{MPS_CONTROL} is not on PATH.", "add its folder to PATH, or remove engine.mps.")
 
 
 def _router_problems(serving: Serving) -> Iterator[Problem]:
@@ -149,8 +139,8 @@ def _model_problems(serving: Serving) -> Iterator[Problem]:
 
 def _worker_problems(serving: Serving, name: str, role: Role) -> Iterator[Problem]:
     key, model, passed = f"topology.{name}", serving.model, passed_args(role)
-    yield from managed_flag_problems(f"{key}.args", passed, MANAGED_FLAGS, whole=["mode"])  # a flag of 1.1
-    yield from undoing_problems(f"{key}.args", passed, "quant_type", "model.quantization", model.quantised_on_load)
+    managed = MANAGED_FLAGS | ({"quant_type": "model.quantization"} if model.quantised_on_load else {})
+    yield from managed_flag_problems(f"{key}.args", passed, managed, whole=["mode"])  # a flag of 1.1
     yield from managed_env_problems(f"{key}.env", role.env)
     if role.pp > 1:
         yield Problem(f"{key}.pp", f"LightLLM has no pipeline parallelism (pp={role.pp}).", "use tp in its place.")

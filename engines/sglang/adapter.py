@@ -1,6 +1,5 @@
 """SGLang: prefill and decode that meet through a bootstrap port, or aggregated, behind either router."""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
@@ -50,13 +49,13 @@ SYMPTOMS = (
     ),
 )
 # An attention back end may override the page size, and a model the KV dtype.
-_MUST_AGREE = {
-    "page_size": "block_size",
-    "kv_cache_dtype": "model.kv_dtype",
-    "dtype": "model.dtype",
-    "context_length": "model.max_len",
-    "served_model_name": "model.path",
-    "version": "engine.python",
+REPORTED = {
+    "block_size": "page_size",
+    "model.kv_dtype": "kv_cache_dtype",
+    "model.dtype": "dtype",
+    "model.max_len": "context_length",
+    "model.path": "served_model_name",
+    "engine.python": "version",
 }
 
 
@@ -67,6 +66,7 @@ class Sglang(Engine):
     flush_path = FLUSH_PATH
     profile_paths = ("/start_profile", "/stop_profile")
     self_report_path = SELF_REPORT_PATH
+    reported = REPORTED
     stack = STACKS["sglang"]
     symptoms = SYMPTOMS
     parser = router.PARSER
@@ -111,10 +111,6 @@ class Sglang(Engine):
 
     def probe_routes(self, workers: Sequence[Worker]) -> Iterable[dict[str, str]]:
         return pinned_routes(workers)
-
-    def must_agree(self, self_report: str) -> dict[str, str]:
-        reported = json.loads(self_report)
-        return {key: str(reported[name]) for name, key in _MUST_AGREE.items() if name in reported}
 
     def profiled(self, process: Process, tool: Literal["torch", "nsys"], folder: str) -> Process | None:
         """For nsys, SGLang wants a body in the POST that starts it."""

@@ -1,14 +1,13 @@
 """What stands before workers that speak SGLang's protocol: the built-in proxy, or SGLang's own router."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 
 from engines.adapter import EngineSettings, Serving
-from engines.flags import TELEMETRY_OFF, Flags, managed_flag_problems, passed_flags, spell_flags
+from engines.flags import TELEMETRY_OFF, Flags, json_map, managed_flag_problems, passed_flags
 from engines.problems import Problem
 from engines.process import Network, Process
 from engines.proxy.launch import WARM_UP, proxy_problems, proxy_process, warm_up_proxy
-from engines.routers import LISTENING_FLAGS, listening, router_at
+from engines.routers import LISTENING_FLAGS, rust_router
 
 PACKAGE = "sglang_router"
 MODULE = f"{PACKAGE}.launch_router"
@@ -58,10 +57,7 @@ def router_is_ready(serving: Serving, process: Process, health_reply: str) -> bo
     """The native router listens at once, and calls itself ready with one worker of each role."""
     if process.role != "router" or serving.engine.router != "native":
         return True
-    try:
-        healthy = sum(worker["is_healthy"] for worker in json.loads(health_reply)["workers"])
-    except (ValueError, LookupError, TypeError):
-        return False
+    healthy = sum(worker["is_healthy"] for worker in json_map(health_reply).get("workers", ()))
     return bool(healthy == sum(role.workers for role in serving.topology.roles.values()))
 
 
@@ -83,21 +79,17 @@ def _native(
     serving: Serving, servers: Sequence[Process], bootstrap_ports: Mapping[str, int], network: Network
 ) -> Process:
     heads = [server for server in servers if not server.node_rank]
-    ports, flags = listening(network)
-    flags |= {
+    flags = {
         **POLICIES[serving.engine.routing],
-        # Each of these would hide a failure inside a measured request, or take a slow worker out of the topology.
-        "disable-retries": True,
-        "disable-circuit-breaker": True,
         "log-level": "warn",  # or it logs every request
         "pd-disaggregation": serving.topology.disaggregated,
         "worker-urls": [server.url for server in heads if server.role == "agg"] or None,
+        **passed_flags(serving.engine.router_args),
     }
-    argv = [serving.python, "-m", MODULE, *spell_flags(flags | passed_flags(serving.engine.router_args))]
+    argv = [serving.python, "-m", MODULE]
     for server in heads:
         if server.role == "prefill":
             argv += ["--prefill", server.url, str(bootstrap_ports[server.name])]
         elif server.role == "decode":
             argv += ["--decode", server.url]
-    env, waits_for = dict(TELEMETRY_OFF), tuple(server.name for server in heads)
-    return router_at(network, flags["host"], ports, argv, env=env, health_path="/workers", waits_for=waits_for)
+    return rust_router(network, argv, flags, heads, env=dict(TELEMETRY_OFF), health_path="/workers")

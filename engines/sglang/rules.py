@@ -3,15 +3,9 @@
 from collections.abc import Iterator
 
 from engines.adapter import Install, Serving
-from engines.flags import (
-    flag_owners,
-    managed_env_problems,
-    managed_flag_problems,
-    passed_env,
-    passed_flags,
-    undoing_problems,
-)
-from engines.problems import Problem, suggest
+from engines.flags import flag_owners, managed_env_problems, managed_flag_problems, passed_flags
+from engines.problems import Problem
+from engines.rules import on_load_problems, tp_ratio_problems, transfer_choice_problems, unequal_problems
 from engines.sglang.worker import NEWEST, OLDEST, attention_dp, dotted, installed_release
 from engines.topology import Role
 
@@ -24,7 +18,6 @@ TRANSFERS = {
 }
 """The module that each back end imports, and the package that has it. None comes with SGLang."""
 WATCHED_ENV = ("SGLANG_RUST_SERVER",)
-QUANTISED_ON_LOAD = ("fp8",)
 
 # Flags that placement and preflight depend on, under all their names, and the key that sets each.
 MANAGED_FLAGS = flag_owners(
@@ -61,18 +54,13 @@ SHARED_ARGS = ("revision", "json-model-override-args", "quantization-param-path"
 
 def worker_problems(serving: Serving) -> Iterator[Problem]:
     model, transfer = serving.model, serving.engine.transfer or ""
-    if serving.topology.disaggregated and transfer not in TRANSFERS:
-        cause = f"'{transfer}' is not a transfer that pdrun can set up for SGLang."
-        yield Problem("engine.transfer", cause, suggest(transfer, TRANSFERS))
-    elif serving.topology.disaggregated and serving.hardware.is_cpu and not transfer.startswith("mooncake"):
+    yield from transfer_choice_problems("SGLang", serving, TRANSFERS)
+    if serving.topology.disaggregated and serving.hardware.is_cpu and not transfer.startswith("mooncake"):
         cause = f"SGLang gives {transfer} its KV cache as GPU memory, which a CPU's is not."
         yield Problem("engine.transfer", cause, "use engine.transfer=mooncake_tcp.")
     if serving.install:
         yield from _install_problems(serving, serving.install)
-    if model.quantised_on_load and model.quantization not in QUANTISED_ON_LOAD:
-        cause = f"{model.name} has no {model.quantization} checkpoint, and SGLang quantises it only to fp8 on load."
-        fix = f"set model.path to a checkpoint in {model.quantization}, or use model.quantization=fp8."
-        yield Problem("model.quantization", cause, fix)
+    yield from on_load_problems("SGLang", model, ["fp8"])
     if model.kv_dtype == "float16" and model.dtype != "float16":
         cause = "SGLang keeps a float16 KV cache only for a float16 model."
         yield Problem("model.kv_dtype", cause, "add model.dtype=float16, or use bfloat16.")
@@ -100,9 +88,7 @@ def transfer_problems(serving: Serving) -> Iterator[Problem]:
         cause = f"prefill's page size is {sent} and decode's {received}; SGLang needs them equal."
         yield Problem("topology.decode.block_size", cause, "give both roles the same block_size.")
     sent_with, read_with = passed_flags(prefill.args), passed_flags(decode.args)
-    if max(prefill.tp, decode.tp) % min(prefill.tp, decode.tp):
-        cause = f"prefill has tp={prefill.tp} and decode tp={decode.tp}; SGLang needs one to divide the other."
-        yield Problem("topology.decode.tp", cause, "make them equal.")
+    yield from tp_ratio_problems("SGLang", serving.topology)
     if decode.pp not in (1, prefill.pp):
         cause = f"prefill has pp={prefill.pp} and decode pp={decode.pp}; decode's must be 1 or the same."
         yield Problem("topology.decode.pp", cause, f"set it to {' or '.join(map(str, sorted({1, prefill.pp})))}.")
@@ -116,11 +102,7 @@ def transfer_problems(serving: Serving) -> Iterator[Problem]:
         if read_with.get(flag, 1) != 1:
             cause = f"prefill has {flag} {sent_with.get(flag, 1)} and decode {read_with[flag]}; decode's must be 1."
             yield Problem("topology.decode.args", cause, "remove it from decode.")
-    for flag in SHARED_ARGS:
-        if sent_with.get(flag) != read_with.get(flag):
-            sent, received = (flags.get(flag, "unset") for flags in (sent_with, read_with))
-            cause = f"{flag} is {sent} on prefill and {received} on decode, which would read another model's KV."
-            yield Problem("topology.decode.args", cause, "give both roles the same one.")
+    yield from unequal_problems(SHARED_ARGS, sent_with, read_with)
 
 
 def _install_problems(serving: Serving, install: Install) -> Iterator[Problem]:
@@ -136,13 +118,10 @@ def _install_problems(serving: Serving, install: Install) -> Iterator[Problem]:
 
 def _role_problems(serving: Serving, key: str, role: Role) -> Iterator[Problem]:
     passed, node_size = passed_flags(role.args), serving.hardware.node_size
-    yield from managed_flag_problems(f"{key}.args", passed, MANAGED_FLAGS)
-    yield from undoing_problems(
-        f"{key}.args", passed, "load-format", "model.dummy_weights", serving.model.dummy_weights
-    )
+    dummy = {"load-format": "model.dummy_weights"} if serving.model.dummy_weights else {}
+    yield from managed_flag_problems(f"{key}.args", passed, MANAGED_FLAGS | dummy)
     yield from managed_env_problems(f"{key}.env", role.env, MANAGED_ENV)
-    env = (serving.install.env if serving.install else {}) | passed_env(role.env)
-    if (env.get("SGLANG_RUST_SERVER") or "0").lower() not in ("0", "false", "no", "n"):
+    if (serving.watched_env(role).get("SGLANG_RUST_SERVER") or "0").lower() not in ("0", "false", "no", "n"):
         yield Problem("SGLANG_RUST_SERVER", "that server uses other ports than those that pdrun reserves.", "unset it.")
     if role.dp > attention_dp(serving, role) and role.gpus_per_worker > node_size:
         cause = f"SGLang keeps a dense model's replicas on one node: {role.gpus_per_worker} GPUs, of {node_size}."

@@ -17,7 +17,6 @@ from engines.vllm.worker import launches, spell
 _MORE_MEMORY = "raise the role's tp or gpu_memory_utilization, or lower model.max_len."
 SYMPTOMS = (
     Symptom("Free memory on device", "free that GPU, or choose others with launcher.visible_devices."),
-    Symptom("CUDA out of memory", "lower the role's gpu_memory_utilization or max_num_batched_tokens."),
     Symptom("not enough GPU memory|No available memory for the cache blocks", _MORE_MEMORY),
     Symptom("To serve at least one request with the model's max seq len", _MORE_MEMORY),
     Symptom("ZMQError: Address already in use", PORT_TAKEN_FIX, hangs=True),  # the side channel's thread dies alone
@@ -101,7 +100,7 @@ class Vllm(Engine):
         servers = [process for worker in workers for process in self._servers(worker, network)]
         if not self._native:
             return [*servers, proxy_process(servers, network, self.serving.engine.routing)]
-        native = router.router_process(self.serving, self.serving.python, servers, network)
+        native = router.router_process(self.serving, servers, network)
         return [*servers, native] if self._mooncake else [*servers, native, warm_up_proxy(servers, network)]
 
     def is_ready(self, process: Process, health_reply: str) -> bool:

@@ -1,13 +1,12 @@
 """vllm-router, vLLM's own router, in front of the workers."""
 
-import json
 from collections.abc import Iterator, Sequence
 
 from engines.adapter import Serving
-from engines.flags import TELEMETRY_OFF, managed_flag_problems, passed_flags, spell_flags
+from engines.flags import TELEMETRY_OFF, Flags, json_map, managed_flag_problems, passed_flags
 from engines.problems import Problem
 from engines.process import Network, Process
-from engines.routers import LISTENING_FLAGS, listening, router_at
+from engines.routers import LISTENING_FLAGS, rust_router
 from engines.vllm.worker import BOOTSTRAP_PORT_ENV
 
 PACKAGE = "vllm_router"
@@ -19,15 +18,11 @@ MANAGED_FLAGS = {
 }
 
 
-def router_process(serving: Serving, python: str, servers: Sequence[Process], network: Network) -> Process:
-    ports, flags = listening(network)
+def router_process(serving: Serving, servers: Sequence[Process], network: Network) -> Process:
     leaders = [server for server in servers if server.url]
-    flags |= {
+    flags: Flags = {
         "policy": POLICIES[serving.engine.routing if len(leaders) > 1 else "round_robin"],  # power_of_two needs two
         "worker-startup-check-interval": 1,
-        # A retry would hide a failure inside a measured request, and an open breaker would shrink the topology.
-        "disable-retries": True,
-        "disable-circuit-breaker": True,
         "log-level": "warning",  # it logs several lines for each request
     }
     workers: list[str] = []
@@ -38,22 +33,18 @@ def router_process(serving: Serving, python: str, servers: Sequence[Process], ne
     else:
         flags["worker-urls"] = [server.url for server in leaders]
     flags |= passed_flags(serving.engine.router_args)
-    argv = (python, "-m", f"{PACKAGE}.launch_router", *spell_flags(flags), *workers)
     env = TELEMETRY_OFF | {"OPENAI_API_KEY": ""}  # it would send the user's to the workers
     # It starts with one worker of each role, reads their DP sizes once, and looks at the rest a minute later.
-    waits_for = tuple(server.name for server in leaders)
-    return router_at(network, flags["host"], ports, argv, env=env, health_path="/readiness", waits_for=waits_for)
+    program = (serving.python, "-m", f"{PACKAGE}.launch_router", *workers)
+    return rust_router(network, program, flags, leaders, env=env, health_path="/readiness")
 
 
 def counts_every_worker(serving: Serving, readiness: str) -> bool:
     """It lists a worker once, or once for each DP rank."""
-    try:
-        reply = json.loads(readiness)
-        counts = {"agg": {"healthy": reply.get("healthy_workers"), "total": reply.get("total_workers")}} | reply
-        roles = serving.topology.roles.items()
-        return all(counts[name]["healthy"] == counts[name]["total"] >= role.workers for name, role in roles)
-    except (ValueError, AttributeError, KeyError, TypeError):
-        return False
+    reply = json_map(readiness)
+    counts = {"agg": {"healthy": reply.get("healthy_workers", 0), "total": reply.get("total_workers", 0)}} | reply
+    found = ((counts.get(name, {}), role.workers) for name, role in serving.topology.roles.items())
+    return all(count.get("healthy") == count.get("total", 0) >= workers for count, workers in found)
 
 
 def router_problems(serving: Serving) -> Iterator[Problem]:

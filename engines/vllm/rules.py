@@ -3,19 +3,10 @@
 from collections.abc import Iterator
 
 from engines.adapter import Install, Serving
-from engines.flags import (
-    flag_owners,
-    json_map,
-    managed_env_problems,
-    managed_flag_problems,
-    passed_env,
-    passed_flags,
-    release,
-    spell_value,
-    undoing_problems,
-)
+from engines.flags import flag_owners, json_map, managed_env_problems, managed_flag_problems, passed_flags, release
 from engines.memory import block_size
-from engines.problems import Problem, suggest
+from engines.problems import Problem
+from engines.rules import on_load_problems, tp_ratio_problems, transfer_choice_problems, unequal_problems
 from engines.topology import Role
 from engines.vllm.worker import BOOTSTRAP_PORT_ENV, CONNECTORS
 
@@ -24,7 +15,6 @@ PULLS_FROM_A_PIPELINE = (0, 35)
 OLDEST_NIXL, NIXL_REQUIREMENT = (1, 5), "'nixl>=1.5'"
 REQUIREMENT = "'vllm>={}.{},<{}.{}' {}".format(*OLDEST, NEWEST[0], NEWEST[1] + 1, NIXL_REQUIREMENT)
 PACKAGES = ("vllm", "nixl", "mooncake", "torch")
-QUANTISED_ON_LOAD = ("fp8",)
 WATCHED_ENV = ("PYTORCH_CUDA_ALLOC_CONF",)
 
 # Flags that placement and preflight depend on, and the key that sets each.
@@ -57,21 +47,12 @@ SHARED_ARGS = ("revision", "hf-overrides", "disable-hybrid-kv-cache-manager")
 # How the names end of the speculative methods whose own KV is transferred with the model's.
 DRAFTERS_WITH_KV = ("eagle", "eagle3", "mtp", "dflash", "dspark")
 _CONNECTOR = "kv-transfer-config"
-_SAME = "give both roles the same one."
 
 
 def worker_problems(serving: Serving) -> Iterator[Problem]:
-    model, transfer = serving.model, serving.engine.transfer or ""
-    if model.quantised_on_load and model.quantization not in QUANTISED_ON_LOAD:
-        yield Problem(
-            "model.quantization",
-            f"{model.name} has no {model.quantization} checkpoint, and vLLM can only quantise it to fp8 on load.",
-            f"set model.path to a checkpoint in {model.quantization}, or use model.quantization=fp8.",
-        )
-    if serving.topology.disaggregated and transfer not in CONNECTORS:
-        cause = f"'{transfer}' is not a transfer that pdrun can set up for vLLM."
-        yield Problem("engine.transfer", cause, suggest(transfer, CONNECTORS))
-    elif serving.topology.disaggregated and transfer == "mooncake" and serving.hardware.is_cpu:
+    yield from on_load_problems("vLLM", serving.model, ["fp8"])
+    yield from transfer_choice_problems("vLLM", serving, CONNECTORS)
+    if serving.topology.disaggregated and serving.engine.transfer == "mooncake" and serving.hardware.is_cpu:
         yield Problem("engine.transfer", "vLLM's Mooncake connector needs an accelerator.", "use engine.transfer=nixl.")
     for name, role in serving.topology.roles.items():
         yield from _role_problems(serving, name, role)
@@ -117,12 +98,9 @@ def transfer_problems(serving: Serving) -> Iterator[Problem]:
     prefill, decode = serving.topology.prefill, serving.topology.decode
     uses_nixl = serving.engine.transfer != "mooncake"
     connector = "NIXL" if uses_nixl else "Mooncake"
-    if max(prefill.tp, decode.tp) % min(prefill.tp, decode.tp):
-        cause = f"prefill has tp={prefill.tp} and decode tp={decode.tp}; {connector} needs one to divide the other."
-        yield Problem("topology.decode.tp", cause, "make them equal.")
-    elif uses_nixl:
-        yield from _nixl_tp_problems(serving, prefill, decode)
+    yield from tp_ratio_problems(connector, serving.topology)
     if uses_nixl:
+        yield from _nixl_tp_problems(serving, prefill, decode)
         yield from _nixl_pp_problems(serving, prefill, decode)
         yield from _nixl_drafter_problems(prefill, decode)
     sent, received = block_size(serving.hardware, prefill), block_size(serving.hardware, decode)
@@ -185,23 +163,11 @@ def _drafter(role: Role) -> str | None:
 
 
 def _passed_mismatches(serving: Serving, prefill: Role, decode: Role) -> Iterator[Problem]:
-    model = serving.model
-    defaults = {
-        "kv-cache-dtype": model.kv_dtype,
-        "dtype": model.dtype,
-        "max-model-len": model.context_len,
-        "kv_connector": CONNECTORS.get(serving.engine.transfer or ""),
-        **dict.fromkeys(SHARED_ARGS),
-    }
+    defaults = {"kv_connector": CONNECTORS.get(serving.engine.transfer or "")}
     sent, received = (defaults | passed_flags(role.args) | _connector(role) for role in (prefill, decode))
     # A back end that only one role names may be the one that the other chooses by itself.
     named = ["attention-backend"] if sent.get("attention-backend") and received.get("attention-backend") else []
-    for name in (*defaults, *named):
-        values = [spell_value(flags[name] or "unset") for flags in (sent, received)]
-        if values[0] != values[1]:
-            cause = f"prefill has {name} {values[0]} and decode {values[1]}; they must be equal."
-            owner = MANAGED_FLAGS.get(name)
-            yield Problem("topology.decode.args", cause, f"set it for both with {owner}." if owner else _SAME)
+    yield from unequal_problems((*defaults, *SHARED_ARGS, *named), sent, received)
 
 
 def _connector(role: Role) -> dict[str, object]:
@@ -215,15 +181,13 @@ def _role_problems(serving: Serving, name: str, role: Role) -> Iterator[Problem]
     if role.dp > 1 and not shape.experts and role.tp * role.pp > serving.hardware.node_size:
         cause = "the DP ranks of a dense model would each span nodes, and vLLM gives them all one rendezvous address."
         yield Problem(f"{key}.dp", cause, f"use dp=1 and {role.dp * role.workers} workers.")
-    yield from managed_flag_problems(f"{key}.args", passed, MANAGED_FLAGS)
-    yield from undoing_problems(
-        f"{key}.args", passed, "load-format", "model.dummy_weights", serving.model.dummy_weights
-    )
+    dummy = {"load-format": "model.dummy_weights"} if serving.model.dummy_weights else {}
+    yield from managed_flag_problems(f"{key}.args", passed, MANAGED_FLAGS | dummy)
     yield from managed_env_problems(f"{key}.env", role.env, MANAGED_ENV)
     if not isinstance(passed.get(_CONNECTOR, {}), dict) or any(flag.startswith(f"{_CONNECTOR}.") for flag in passed):
         fix = "write it as a map, such as {kv_connector_extra_config:{num_threads:8}}."
         yield Problem(f"{key}.args", f"{_CONNECTOR} is merged into pdrun's own, so it cannot be text.", fix)
-    env = (serving.install.env if serving.install else {}) | passed_env(role.env)
+    env = serving.watched_env(role)
     for variable in WATCHED_ENV if name != "agg" else ():
         if "expandable_segments:True" in str(env.get(variable)) and not passed.get("enable-cumem-allocator"):
             fix = f"unset it, or add {key}.args.enable-cumem-allocator=true."

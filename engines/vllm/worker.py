@@ -42,7 +42,7 @@ class Launch:
         role = self.worker.settings
         flags = self.flags | passed_flags(role.args)
         if connector := self.flags.get("kv-transfer-config"):
-            flags["kv-transfer-config"] = _merged(connector, flags["kv-transfer-config"])
+            flags["kv-transfer-config"] = connector | flags["kv-transfer-config"]
         argv, env = (*program, *spell(flags)), self.env | passed_env(role.env)
         return self.worker.process(url, (*ports, *self.ports), argv, env, self.node_rank, **declared)
 
@@ -156,8 +156,3 @@ def _env(serving: Serving, worker: Worker, node_rank: int, network: Network) -> 
     if worker.settings.gpus_per_worker == 1:  # saves starting a second interpreter
         env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     return env | CPU_ENV | {"UCX_NET_DEVICES": binding.interface}
-
-
-def _merged(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
-    both = (key for key in ours if isinstance(ours[key], dict) and isinstance(theirs.get(key), dict))
-    return ours | theirs | {key: ours[key] | theirs[key] for key in both}

@@ -169,7 +169,7 @@ def test_a_passed_flag_is_refused_only_if_it_would_undo_a_setting(engine, key, v
     passed = PLAIN_CHECKPOINT | {"role.args": args}
     assert not Stack(engine, "agg", passed, model="qwen8b").refusal()
     (problem,) = Stack(engine, "agg", passed | {key: value}, model="qwen8b").problems()
-    assert (problem.key, key in problem.cause) == ("topology.agg.args", True)
+    assert (problem.key, key in problem.fix) == ("topology.agg.args", True)
 
 
 @pytest.mark.parametrize(

@@ -133,8 +133,8 @@ def test_eager_is_merged_with_the_users_graph_settings():
     ("settings", "parts"),
     [
         ({"decode.block_size": 32}, ("64 tokens and decode's 32", "the same block_size")),
-        ({"decode.args": {"quantization": {"kv_cache_quant_type": "int8"}}}, ("bfloat16 and decode's int8", "same")),
-        ({"decode.args": {"quantization": '{"kv_cache_quant_type": "int8"}'}}, ("bfloat16 and decode's int8",)),
+        ({"decode.args": {"quantization": {"kv_cache_quant_type": "int8"}}}, ("bfloat16 and decode int8", "same")),
+        ({"decode.args": {"quantization": '{"kv_cache_quant_type": "int8"}'}}, ("bfloat16 and decode int8",)),
         ({"decode.args": {"max_model_len": 99}}, ("topology.decode.args", "use model.max_len")),
         ({"decode.args": {"engine-worker": 99}}, ("topology.decode.args", "pdrun sets")),
         ({"decode.args": {"graph_optimization_config": "{}"}}, ("as a map",)),

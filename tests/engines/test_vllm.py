@@ -116,7 +116,7 @@ def test_on_a_cpu_the_blocks_must_be_equal_and_not_only_divide():
     assert all(part in refusal for part in ("of 64", "of 128", "the same block_size"))
 
 
-@pytest.mark.parametrize("name", ["dtype", *SHARED_ARGS])
+@pytest.mark.parametrize("name", SHARED_ARGS)
 def test_each_flag_that_shapes_the_kv_must_be_equal(name):
     stack = Stack("vllm", settings={"prefill.args": {name: "a"}, "decode.args": {name: "b"}})
     (problem,) = stack.adapter.role_problems()
@@ -125,17 +125,6 @@ def test_each_flag_that_shapes_the_kv_must_be_equal(name):
 
 def test_the_rules_can_be_overridden():
     assert "pp=2" in job_for(f"{VLLM} topology=1p-pp2_1d engine.ignore_role_rules=true").warnings[-1]
-
-
-@pytest.mark.parametrize(
-    ("passed", "words"),
-    [
-        ("kv-cache-dtype=fp8", "prefill has kv-cache-dtype auto and decode fp8"),
-        ("max-model-len=999 model.max_len=2000", "prefill has max-model-len 2000 and decode 999"),
-    ],
-)
-def test_a_setting_passed_to_one_role_alone_is_refused_with_both_values(passed, words):
-    assert words in str(refusal_for(f"{VLLM} topology.decode.args.{passed}"))
 
 
 def test_what_running_workers_report_is_read_from_their_metrics():
