@@ -98,11 +98,8 @@ def overview(runs: list[PendingRun], skipped: int) -> None:
 
 def submitted(batch: Batch, slurm_job: str | None) -> None:
     if slurm_job and (allocation := batch.runs[0].job.allocation):
-        say(
-            f"Running in this shell's Slurm job, {slurm_job}."
-            if allocation.job_id
-            else f"Submitted Slurm job {slurm_job}."
-        )
+        how = "Running in this shell's Slurm job," if allocation.job_id else "Submitted Slurm job"
+        say(f"{how} {slurm_job}.")
 
 
 def counted(count: int, noun: str) -> str:
@@ -131,10 +128,8 @@ def plan(job: Job, planned: Plan) -> None:
     say(f"\n{lines[0]}", "bold")
     _verbatim("\n".join([*lines[1:], *map(_command, planned.processes), ""]))
     real = "gets its nodes and GPUs from Slurm, and picks" if job.allocation else "picks"
-    say(
-        f"A real run {real} free ports"
-        + ("." if job.simulated else ". It loads a hub model from its downloaded folder.")
-    )
+    weights = "" if job.simulated else " It loads a hub model from its downloaded folder."
+    say(f"A real run {real} free ports.{weights}")
 
 
 def _command(process: Process) -> str:

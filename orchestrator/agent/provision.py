@@ -44,16 +44,8 @@ def provision(
     bindings = dict(zip(job.devices, reserved, strict=True))
     assert job.engine
     plan = job.plan(bindings, front_host, folder)
-    own_names = [binding.named_address for binding in reserved if binding.named_address]
-    settings = (
-        [binding.host for binding in reserved],
-        own_names,
-        remote,
-        job.engine.api_key_env,
-        launcher.stall_timeout_s,
-    )
-    own_supervisor = nodes[0].open(reserved[0], *settings)
-    watch.progress.processes[1:] = [identity(own_supervisor)]
+    settings = (reserved, remote, job.engine.api_key_env, launcher.stall_timeout_s)
+    watch.progress.processes[1:] = [identity(nodes[0].open(reserved[0], *settings))]
     watch.publish()
     watch.map(lambda node: node.open(bindings[node.facts.name], *settings), nodes[1:])
     return job, plan, dict(zip(job.devices, nodes, strict=True))
@@ -72,10 +64,9 @@ def _claim(job: Job, node: Node, fractions: list[float], watch: Watch) -> Claim:
     if job.simulated:
         return Claim(list(pool or range(len(fractions)))[: len(fractions)])
     deadline = time.monotonic() + launcher.gpu_wait_s
-    as_indices = bool(job.engine and job.engine.needs(job.config.engine).gpu_indices)
     while True:
         try:
-            return watch.call(lambda: node.claim_gpus(pool, fractions, as_indices))
+            return watch.call(lambda: node.claim_gpus(pool, fractions, job.needs.gpu_indices))
         except Busy as busy:
             if not str(busy):
                 fix = "use fewer workers; on Slurm, check launcher.gpu_request against `sinfo -o %G`."

@@ -45,7 +45,6 @@ class RemoteNode:
         if self._gone:
             raise self._lost("died, or lost its network")
         if time.monotonic() - self._heard_at > silence_s + HEARTBEAT_S:
-            self._gone = True
             raise self._lost(f"has been silent for launcher.stall_timeout_s={silence_s:g}")
 
     def forgive_silence(self) -> None:
@@ -66,7 +65,6 @@ class RemoteNode:
                     break
                 self.check()
             else:
-                self._gone = True
                 raise self._lost(f"did not answer within {CALL_TIMEOUT_S} s")
         if isinstance(reply, Exception):
             raise reply
@@ -83,6 +81,7 @@ class RemoteNode:
         self._gone = True
 
     def _lost(self, what: str) -> NodeLost:
+        self._gone = True
         return NodeLost(f"The node agent on {self.facts.name} {what}.\n  Log: {self._log}")
 
 

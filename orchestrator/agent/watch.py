@@ -1,7 +1,6 @@
 """Everything that can end an agent's work early, behind one check that its loops call."""
 
 import signal
-import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -97,25 +96,14 @@ class Watch:
 
     def map(self, blocking: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
         """Likewise, several at a time."""
-        tasks: list[tuple[Item, Future[T]]] = [(item, Future()) for item in items]
-        waiting = iter(tasks)
-
-        def work() -> None:
-            for item, future in waiting:
-                if future.set_running_or_notify_cancel():
-                    try:
-                        future.set_result(blocking(item))
-                    except Exception as error:
-                        future.set_exception(error)
-
-        for _ in tasks[:THREADS]:
-            threading.Thread(target=work, daemon=True).start()
+        threads = ThreadPoolExecutor(THREADS)
+        futures = [threads.submit(blocking, item) for item in items]
         try:
-            for _, future in tasks:
-                while not wait([future], timeout=CHECK_S).done:
-                    self.check()
-                future.result()
+            return [self._result(future) for future in futures]
         finally:
-            for _, future in tasks:
-                future.cancel()
-        return [future.result() for _, future in tasks]
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _result(self, future: Future[T]) -> T:
+        while not wait([future], timeout=CHECK_S).done:
+            self.check()
+        return future.result()

@@ -2,26 +2,54 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from engines.adapter import Install, Needs
 from engines.problems import BadInput, Problem
 
+TIMEOUT_S = 300
 _PROBE = """
-import sys
-sys.path[:] = filter(None, sys.path)
-import importlib.metadata as metadata, importlib.util, json
+import importlib.metadata as metadata, importlib.util
 def version(name):
     try:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
         return "unknown" if importlib.util.find_spec(name) else None
-found = {name: known for name in sys.argv[1:] if (known := version(name))}
-print(json.dumps({"versions": found, "platform": sys.platform}))
+answer = {"versions": {name: known for name in question if (known := version(name))}, "platform": sys.platform}
 """
+_MARK = "pdrun-answer "  # an engine may log before it, and on its way out
+_AROUND = f"""import sys; sys.path[:] = filter(None, sys.path)
+import json; code, question = json.load(sys.stdin); exec(code); print("\\n{_MARK}" + json.dumps(answer))"""
+
+
+class Unanswered(Exception):
+    """The code did not run to its end, as when an engine cannot be imported on a login node with no GPU driver."""
+
+
+def evaluate(python: Sequence[str], code: str, question: Any) -> Any:
+    """Runs code that reads `question` and sets `answer`."""
+    env, order = os.environ | {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}, json.dumps([code, question])
+    try:
+        said = subprocess.run(
+            [*python, "-c", _AROUND],
+            input=order,
+            env=env,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=TIMEOUT_S,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise Unanswered(type(error).__name__) from None
+    if answer := re.search(f"^{_MARK}(.*)", said.stdout, re.M):
+        return json.loads(answer[1])
+    raise Unanswered((said.stderr.strip() or "it said nothing").splitlines()[-1])
 
 
 def find_install(needs: Needs, python: str | None) -> Install:
@@ -47,15 +75,8 @@ def _interpreter(python: str) -> Path:
 
 def _probe(needs: Needs, python: Path) -> Install:
     try:
-        result = subprocess.run(
-            [python, "-c", _PROBE, *needs.packages],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=120,
-            check=True,
-        )
-        found = json.loads(result.stdout.splitlines()[-1])
-    except (OSError, subprocess.SubprocessError, ValueError, IndexError):
+        found = evaluate([str(python)], _PROBE, needs.packages)
+    except Unanswered:
         cause = f"{python} does not run as a Python interpreter."
         raise BadInput(Problem("engine.python", cause, "give the interpreter of the engine's environment.")) from None
     command = python.with_name(needs.command) if needs.command else None

@@ -4,57 +4,37 @@ import contextlib
 import hashlib
 import json
 import os
-import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from engines.adapter import Install
 from engines.problems import Problem
 from engines.process import Process
+from orchestrator.facts.install import Unanswered, evaluate
 
-TIMEOUT_S = 300
-# Its last line of output lists, for each command, the parser's complaint or null.
+ParserUnavailable = Unanswered
 _HARNESS = """
-import sys
-sys.path[:] = filter(None, sys.path)
-import contextlib, io, json
-order, scope, complaints = json.load(sys.stdin), {}, []
-exec(order["parser"], scope)
-for role, argv in order["commands"]:
+import contextlib, io
+scope, answer = {}, []
+exec(question["parser"], scope)
+for role, argv in question["commands"]:
     said = io.StringIO()
     try:
         with contextlib.redirect_stderr(said):
             scope["parse"](role, argv)
-        complaints.append(None)
+        answer.append(None)
     except ImportError:
         raise
     except SystemExit as error:
-        complaints.append((said.getvalue().strip() or str(error)).splitlines()[-1])
+        answer.append((said.getvalue().strip() or str(error)).splitlines()[-1])
     except Exception as error:
-        complaints.append(" ".join(str(error).split()) or type(error).__name__)
-print("\\n" + json.dumps(complaints))
+        answer.append(" ".join(str(error).split()) or type(error).__name__)
 """
-
-
-class ParserUnavailable(Exception):
-    """It could not be imported here, as on a login node with no GPU driver."""
 
 
 def complaints(parser: str, python: str, commands: Sequence[tuple[str, Sequence[str]]]) -> list[str | None]:
     """For each role and command line, None if the parser accepts it."""
-    order = json.dumps({"parser": parser, "commands": commands})
-    env = os.environ | {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    try:
-        result = subprocess.run(
-            [python, "-c", _HARNESS], input=order, env=env, capture_output=True, text=True, timeout=TIMEOUT_S
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise ParserUnavailable(type(error).__name__) from None
-    for line in reversed(result.stdout.splitlines() if result.returncode == 0 else []):
-        with contextlib.suppress(ValueError):  # an engine may log on its way out
-            if isinstance(found := json.loads(line), list):
-                return found
-    raise ParserUnavailable((result.stderr.strip() or "it said nothing").splitlines()[-1])
+    return list(evaluate([python], _HARNESS, {"parser": parser, "commands": commands}))
 
 
 def parser_problems(parser: str, install: Install, processes: Sequence[Process]) -> Iterator[Problem]:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from engines.adapter import Engine
+from engines.adapter import Engine, Needs
 from engines.process import LOOPBACK, Device, Front, NodeBinding, Process, Worker
 from orchestrator.config.schema import Config
 from orchestrator.facts.endpoint import Endpoint
@@ -50,6 +50,10 @@ class Job:
     @property
     def serve(self) -> bool:
         return self.material is None
+
+    @property
+    def needs(self) -> Needs:
+        return self.engine.needs(self.config.engine) if self.engine else Needs(model_files="none")
 
     @property
     def simulated(self) -> bool:
@@ -112,7 +116,7 @@ class Job:
         if not config.launcher.container:
             return process
         written = [folder.path] if engine.log_folder_env or config.profile.workers else []
-        inherits = [*filter(None, [engine.api_key_env]), *engine.needs(config.engine).watched_env]
+        inherits = [*filter(None, [engine.api_key_env]), *self.needs.watched_env]
         mounts = needed_mounts(engine.serving.weights, written, binding)
         return contained(process, config.launcher, binding, mounts, inherits)
 

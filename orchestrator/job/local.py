@@ -7,6 +7,7 @@ import signal
 import socket
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 
@@ -61,15 +62,10 @@ def _apart_from_the_terminal() -> Iterator[None]:
 
     On Ctrl-C it would SIGKILL the agent after 1 s, and after a detach it would hold a caller's pipe open.
     """
-    mask, saved = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS), {number: os.dup(number) for number in (1, 2)}
-    nowhere = os.open(os.devnull, os.O_WRONLY)
-    try:
-        for number in saved:
-            os.dup2(nowhere, number)
+    with contextlib.ExitStack() as undo, Path(os.devnull).open("w") as nowhere:
+        undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS))
+        for stream in (1, 2):
+            copy = undo.enter_context(os.fdopen(os.dup(stream), "w"))
+            undo.callback(os.dup2, copy.fileno(), stream)
+            os.dup2(nowhere.fileno(), stream)
         yield
-    finally:
-        for number, copy in saved.items():
-            os.dup2(copy, number)
-            os.close(copy)
-        os.close(nowhere)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

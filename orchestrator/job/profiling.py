@@ -76,11 +76,8 @@ def _tool_problems(config: Config, engine: Engine, worker: Process) -> Iterator[
     offered = [tool for tool in ("torch", "nsys") if engine.profile_paths and engine.profiled(worker, tool, "/")]
     tool, name = config.profile.tool, config.engine.name
     if not offered:
-        yield Problem(
-            "profile.workers",
-            f"{name} has no profiler that pdrun can start.",
-            "remove it to measure without a profile.",
-        )
+        cause = f"{name} has no profiler that pdrun can start."
+        yield Problem("profile.workers", cause, "remove it to measure without a profile.")
     elif tool not in offered:
         yield Problem("profile.tool", f"pdrun cannot start {tool} in {name}.", f"use profile.tool={offered[0]}.")
     elif tool == "nsys" and config.hardware.is_cpu:

@@ -26,8 +26,8 @@ def now() -> str:
 
 def describe_run(config: Config, job: Job | None, command: str, varied: list[str]) -> dict[str, Any]:
     """job is None for a multirun's member that preflight refused. varied holds the overrides that set it apart."""
-    endpoint = job.endpoint if job else None
-    install = job.engine.serving.install if job and job.engine else None
+    endpoint, engine = (job.endpoint, job.engine) if job else (None, None)
+    install = engine.serving.install if engine else None
     simulated = job.simulated if job else config.endpoint is None and config.engine.name == "sim"
     return {
         "status": Status.DRY_RUN if config.dry_run else Status.PENDING,
@@ -39,9 +39,7 @@ def describe_run(config: Config, job: Job | None, command: str, varied: list[str
         "source": "simulated" if simulated else "measured",
         "gpus": job.gpus if job else None,
         "workload": job.material.description if job and job.material else None,
-        "first_token_from": job.engine.first_token_from
-        if job and job.engine and config.topology.disaggregated
-        else None,
+        "first_token_from": engine.first_token_from if engine and config.topology.disaggregated else None,
         "varied": varied,
         "command": command,
         "working_directory": str(Path.cwd()),

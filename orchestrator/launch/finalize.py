@@ -68,17 +68,11 @@ def _await_files(submission: Submission) -> bool:
         if sizes is not None and all(_size(submission.root.path / name) == size for name, size in sizes.items()):
             return True
         limit_s = 0 if on_this_node else LATE_FILES_S if by_itself or sizes else 0 if never_began else AFTER_KILL_S
-        if time.monotonic() - began >= limit_s or _has_changed_since_end(submission):
+        # Files that differ long after the end are not late: someone has rebuilt the report.
+        if time.monotonic() - began >= limit_s or _age_s(channel.path / "ended.json") > LATE_FILES_S:
             break
         time.sleep(POLL_S)
     return False
-
-
-def _has_changed_since_end(submission: Submission) -> bool:
-    """Files that differ long after the end are not late: someone has rebuilt the report."""
-    return (
-        submission.channel.read("ended") is not None and _age_s(submission.channel.path / "ended.json") > LATE_FILES_S
-    )
 
 
 def _fate(submission: Submission) -> dict[str, str]:
@@ -88,11 +82,8 @@ def _fate(submission: Submission) -> dict[str, str]:
     if job and (cause := describe_end(job_id or "", job)):
         return {"status": Status.INTERRUPTED, "stopped_by": cause}
     what = "died" if submission.progress.at else "never started"
-    how = (
-        f" (Slurm job {job_id}{f' is {job.state}' if job else ' has left the queue'})"
-        if submission.handle.script
-        else ""
-    )
+    state = f"is {job.state}" if job else "has left the queue"
+    how = f" (Slurm job {job_id} {state})" if submission.handle.script else ""
     log = first.log_file("slurm" if job_id else "agent")
     lines = [line for path in (*submission.channel.path.glob("*_log.err"), log) for line in tail(path)]
     error = diagnose(f"The node agent {what}{how}.", lines, log)

@@ -29,7 +29,7 @@ SWEEP_FOLLOW_S = 0.25  # the client may be sharing this core
 
 def with_weights(job: Job) -> Job:
     """Downloads them once, so that every role is given the same folder, and compute nodes need no network."""
-    model, files = job.config.model, _model_files(job)
+    model, files = job.config.model, job.needs.model_files
     if files == "none" or job.config.dry_run or hub.needs_no_files(model):
         return job
     return job.loading_from(hub.fetch(replace(model, dummy_weights=True) if files == "tokenizer" else model))
@@ -109,9 +109,9 @@ def _submit(batches: list[Batch], interrupts: Interrupts) -> dict[Submission, Ba
 
 def _follow(submissions: dict[Submission, Batch], interrupts: Interrupts) -> bool:
     """False if the terminal was lost and the jobs go on without it."""
-    from orchestrator.launch.live import following
+    from orchestrator.launch.live import View
 
-    with following(submissions) as view:
+    with (view := View(submissions)).live:
         while submissions:
             for submission in list(submissions):
                 if not submission.is_alive():
@@ -139,14 +139,10 @@ def detach(root: RunFolder) -> int:
     return FAILED if failures else DONE
 
 
-def _model_files(job: Job) -> str:
-    return job.engine.needs(job.config.engine).model_files if job.engine else "none"
-
-
 def _with_dummy_models(batch: Batch) -> Batch:
     def ready(run: PendingRun) -> PendingRun:
         model, folder = run.job.config.model, batch.channel.path / f"model-{run.deployment}"
-        if _model_files(run.job) == "none" or not hub.needs_no_files(model):
+        if run.job.needs.model_files == "none" or not hub.needs_no_files(model):
             return run
         return replace(run, job=run.job.loading_from(hub.write_dummy_model(model, folder)))
 

@@ -1,9 +1,7 @@
 """What the terminal shows while jobs run: a live table and a progress bar, or in a pipe a line per change."""
 
-import contextlib
 import time
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -55,24 +53,19 @@ def activity(submission: Submission) -> str:
     return f"Point {progress.point + 1}, {progress.level}: {counts}"
 
 
-@contextlib.contextmanager
-def following(submissions: dict[Submission, Batch]) -> Iterator["View"]:
-    with Live(console=display.console(), auto_refresh=False, transient=True, redirect_stderr=False) as live:
-        yield View(submissions, live)
-
-
 class View:
-    def __init__(self, submissions: dict[Submission, Batch], live: Live) -> None:
-        self._live, self._refreshed = live, 0.0
+    def __init__(self, submissions: dict[Submission, Batch]) -> None:
+        self.live = Live(console=display.console(), auto_refresh=False, transient=True, redirect_stderr=False)
+        self._refreshed = 0.0
         self._batches = {each: _BatchView(each, batch, len(submissions) > 1) for each, batch in submissions.items()}
 
     def show(self) -> None:
         for batch in self._batches.values():
-            batch.show(self._live.console.is_terminal)
-        if self._live.console.is_terminal and time.monotonic() - self._refreshed >= REFRESH_S:
+            batch.show(self.live.console.is_terminal)
+        if self.live.console.is_terminal and time.monotonic() - self._refreshed >= REFRESH_S:
             self._refreshed = time.monotonic()
-            parts = [part for batch in self._batches.values() for part in batch.render(self._live.console.width)]
-            self._live.update(Group(*parts), refresh=True)
+            parts = [part for batch in self._batches.values() for part in batch.render(self.live.console.width)]
+            self.live.update(Group(*parts), refresh=True)
 
     def finish(self, submission: Submission) -> None:
         self._batches.pop(submission).finish()

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 
+from engines.process import Process
 from orchestrator.node.shared_memory import Leftovers
 
 CLEANUP_TIMEOUT_S = 10
@@ -17,13 +18,12 @@ class Remains:
         self._scratch, self._leftovers = scratch, Leftovers()
         self._commands: list[Sequence[str]] = []
 
-    def note(self, ipc_keys: Sequence[int], shm_patterns: Sequence[str], cleanup: Sequence[str]) -> None:
-        self._leftovers.note(ipc_keys, shm_patterns)
-        if cleanup:
-            self._commands.append(cleanup)
+    def note(self, process: Process) -> None:
+        self._leftovers.note(process.ipc_keys, process.shm_patterns)
+        self._commands.append(process.cleanup)
 
     def remove(self) -> None:
-        for command in self._commands:
+        for command in filter(None, self._commands):
             with contextlib.suppress(OSError, subprocess.SubprocessError):
                 subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=CLEANUP_TIMEOUT_S)
         self._leftovers.remove()

@@ -22,26 +22,22 @@ NO_PROXY = ("no_proxy", "NO_PROXY")
 
 
 def inherited(
-    own: Mapping[str, str],
-    binding: NodeBinding,
-    hosts: Sequence[str],
-    aliases: Sequence[str],
-    remote: bool,
-    api_key_env: str | None,
+    own: Mapping[str, str], binding: NodeBinding, peers: Sequence[NodeBinding], remote: bool, api_key_env: str | None
 ) -> dict[str, str]:
-    """hosts holds the address of every node of the deployment, and aliases what their names resolve to."""
+    """peers holds every node of the deployment."""
     defaults = {}
     if remote:
         cache = _cache_folder() or Path(binding.scratch)
         defaults = {name: str(cache / name.lower()) for name in CACHES}
         # It would follow XDG_CACHE_HOME, away from the user's token and downloads.
         defaults["HF_HOME"] = str(Path(own.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface"))
-    if len(hosts) > 1:  # Gloo would otherwise go by the host's name
+    if len(peers) > 1:  # Gloo would otherwise go by the host's name
         defaults |= dict.fromkeys(INTERFACES, binding.interface)
     env = defaults | dict(own)
     exempt = [entry for name in NO_PROXY for entry in own.get(name, "").split(",") if entry]
     if "*" not in exempt:
-        exempt += ["localhost", "127.0.0.1", "127.0.0.2", "0.0.0.0", "::1", *hosts, *aliases]
+        exempt += ["localhost", "127.0.0.1", "127.0.0.2", "0.0.0.0", "::1"]
+        exempt += [address for peer in peers for address in (peer.host, peer.named_address) if address]
     env |= dict.fromkeys(NO_PROXY, "*" if "*" in exempt else ",".join(dict.fromkeys(exempt)))
     if len(env.get("TMPDIR", "")) > MAX_TMPDIR_CHARS:
         env["TMPDIR"] = binding.scratch

@@ -76,17 +76,11 @@ class Node:
         return NodeBinding(address.host, first, self._held.enter_context(scratch), address.interface, named_address())
 
     def open(
-        self,
-        binding: NodeBinding,
-        hosts: list[str],
-        aliases: list[str],
-        remote: bool,
-        api_key_env: str | None,
-        stall_timeout_s: float,
+        self, binding: NodeBinding, peers: list[NodeBinding], remote: bool, api_key_env: str | None, stall_s: float
     ) -> int:
-        """Returns the supervisor's pid."""
-        env = environment.inherited(os.environ, binding, hosts, aliases, remote, api_key_env)
-        self._supervisor = Supervisor(binding.scratch, env, stall_timeout_s)
+        """peers holds every node of the deployment. Returns the supervisor's pid."""
+        env = environment.inherited(os.environ, binding, peers, remote, api_key_env)
+        self._supervisor = Supervisor(binding.scratch, env, stall_s)
         return self._supervisor.pid
 
     def start(self, process: Process, log: Path) -> int | None:
@@ -112,11 +106,7 @@ class Node:
         return self._supervisor.report() if self._supervisor else Report()
 
     # A log is read where it is written: a shared file system may show it late.
-    def tail(self, log: Path, size: int) -> list[str]:
-        return logs.tail(log, size)
-
-    def count_in_log(self, log: Path, patterns: Mapping[str, str]) -> dict[str, float]:
-        return logs.count_in_log(log, patterns)
+    tail, count_in_log = staticmethod(logs.tail), staticmethod(logs.count_in_log)
 
     def cpu_s(self, pids: Mapping[str, int]) -> dict[str, float]:
         seconds = {}

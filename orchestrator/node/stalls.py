@@ -4,7 +4,6 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator
-from urllib.parse import urlsplit
 
 import psutil
 
@@ -41,16 +40,13 @@ class Stalls:
                 yield name, "it has failed its health check"
 
     def _poll(self, name: str, url: str) -> None:
-        from http.client import HTTPConnection, HTTPException  # slow to import, and not needed to start
+        from urllib.request import ProxyHandler, build_opener  # slow to import, and not needed to start
 
-        address = urlsplit(url)
+        direct = build_opener(ProxyHandler({}))
         while True:
             time.sleep(self._period_s)
-            connection = HTTPConnection(address.netloc, timeout=self._limit_s)
-            with contextlib.suppress(OSError, HTTPException), contextlib.closing(connection):
-                connection.request("GET", address.path)
-                if (reply := connection.getresponse()).status == 200:
-                    self._healthy_at[name] = time.monotonic()
+            with contextlib.suppress(Exception), direct.open(url, timeout=self._limit_s) as reply:
+                self._healthy_at[name] = time.monotonic()
                 reply.read()
 
 

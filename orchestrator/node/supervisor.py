@@ -5,15 +5,13 @@ is killed in turn, its orphans fall to the agent.
 """
 
 import contextlib
-import json
 import os
-import select
 import signal
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any
 
 from engines.process import Process, own_program
 from orchestrator.node.cleanup import Remains
@@ -35,22 +33,6 @@ class Report:
     supervisor_exit: int | None = None
 
 
-class _Lines:
-    """JSON messages from a pipe, without blocking."""
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor, self._partial = descriptor, b""
-        self.closed = False
-
-    def read(self, timeout_s: float) -> list[dict[str, Any]]:
-        if self.closed or not select.select([self._descriptor], [], [], timeout_s)[0]:
-            return []
-        data = os.read(self._descriptor, 1 << 20)
-        self.closed = not data
-        *lines, self._partial = (self._partial + data).split(b"\n")
-        return [json.loads(line) for line in lines]
-
-
 class Supervisor:
     """The agent's end."""
 
@@ -58,15 +40,12 @@ class Supervisor:
         """env is the whole environment that the processes inherit."""
         adopt_orphans()
         self._scratch, self._remains = scratch, Remains(scratch)
-        self._process = subprocess.Popen(
-            (*own_program(__name__), scratch, str(stall_timeout_s)),
-            env=env,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-        )
-        assert self._process.stdin and self._process.stdout
-        self._orders, self._events = self._process.stdin, _Lines(self._process.stdout.fileno())
+        (orders, self._orders), (self._events, events) = Pipe(duplex=False), Pipe(duplex=False)
+        command = (*own_program(__name__), scratch, str(stall_timeout_s))
+        with orders, events:
+            self._process = subprocess.Popen(
+                command, env=env, stdin=orders.fileno(), stdout=events.fileno(), start_new_session=True
+            )
         self.pid = self._process.pid
         self._report = Report()
 
@@ -75,23 +54,23 @@ class Supervisor:
             file = Path(self._scratch, process.name, name)
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(text, encoding="utf-8")
-        remains = (process.ipc_keys, process.shm_patterns, process.cleanup)
-        self._remains.note(*remains)
-        self._order(name=process.name, argv=process.argv, env=process.env, log=str(log), remains=remains)
+        self._remains.note(process)
+        self._order(process, log)
 
     def watch_health(self, process: Process) -> None:
-        self._order(name=process.name, health=process.url + process.health_path)
+        self._order(process, None)
 
     def report(self) -> Report:
-        for event in self._events.read(0):
-            getattr(self._report, event["kind"])[event["name"]] = event["value"]
-        if self._events.closed:
+        try:
+            while self._events.poll():
+                kind, name, value = self._events.recv()
+                getattr(self._report, kind)[name] = value
+        except EOFError:
             self._report.supervisor_exit = self._process.wait()
         return self._report
 
     def begin_close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._orders.close()
+        self._orders.close()
 
     def close(self) -> None:
         self.begin_close()
@@ -101,32 +80,37 @@ class Supervisor:
         if self._process.poll() != 0:
             self._remains.remove()
 
-    def _order(self, **order: Any) -> None:
+    def _order(self, process: Process, log: Path | None) -> None:
+        """To start it; or with no log, to watch its health."""
         with contextlib.suppress(BrokenPipeError):  # the next report will show that it is gone
-            self._orders.write(json.dumps(order).encode() + b"\n")
-            self._orders.flush()
+            self._orders.send((process, log))
 
 
 def main() -> None:
     adopt_orphans()
-    remains, stalls, orders = Remains(sys.argv[1]), Stalls(float(sys.argv[2])), _Lines(sys.stdin.fileno())
+    remains, stalls = Remains(sys.argv[1]), Stalls(float(sys.argv[2]))
+    orders, events = Connection(sys.stdin.fileno()), Connection(sys.stdout.fileno())
     children: dict[str, subprocess.Popen[bytes]] = {}
     signalled: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2):
         signal.signal(number, lambda number, _: signalled.append(number))
     try:
-        while not orders.closed and not signalled:
-            for order in orders.read(POLL_S):
-                if "health" in order:
-                    stalls.watch_health(order["name"], order["health"])
+        while not signalled:
+            if orders.poll(POLL_S):
+                process, log = orders.recv()
+                if log is None:
+                    stalls.watch_health(process.name, process.url + process.health_path)
                     continue
-                remains.note(*order.pop("remains"))
-                if child := _spawn(**order):
-                    children[order["name"]] = child
+                remains.note(process)
+                if child := _spawn(process, log):
+                    children[process.name] = child
+                events.send(("pids", process.name, child.pid) if child else ("exits", process.name, NOT_STARTED))
             for name in [name for name, child in children.items() if child.poll() is not None]:
-                _tell("exits", name, children.pop(name).returncode)
+                events.send(("exits", name, children.pop(name).returncode))
             for name, how in stalls.find({name: child.pid for name, child in children.items()}):
-                _tell("stalls", name, how)
+                events.send(("stalls", name, how))
+    except (EOFError, BrokenPipeError):  # the agent has closed its end, or died
+        pass
     finally:
         end_descendants()
         for child in children.values():  # without a subreaper, a group is the only trace of an orphan
@@ -137,15 +121,16 @@ def main() -> None:
     sys.exit(128 + signalled[0] if signalled else 0)
 
 
-def _spawn(name: str, argv: list[str], env: dict[str, str], log: str) -> "subprocess.Popen[bytes] | None":
+def _spawn(process: Process, log: Path) -> "subprocess.Popen[bytes] | None":
+    program = process.argv[0]
     # As if its environment were activated: engines call tools that are installed beside them, such as ninja.
-    beside = [str(Path(argv[0]).parent)] if os.sep in argv[0] else []
+    beside = [str(Path(program).parent)] if os.sep in program else []
     path = os.pathsep.join([*beside, os.environ.get("PATH", os.defpath)])
     try:
-        with Path(log).open("ab") as output:
-            child = subprocess.Popen(
-                argv,
-                env={**os.environ, "PATH": path, "PYTHONUNBUFFERED": "1", **env},
+        with log.open("ab") as output:
+            return subprocess.Popen(
+                process.argv,
+                env={**os.environ, "PATH": path, "PYTHONUNBUFFERED": "1", **process.env},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
@@ -153,14 +138,6 @@ def _spawn(name: str, argv: list[str], env: dict[str, str], log: str) -> "subpro
                 preexec_fn=die_with_parent,  # in case the agent and the supervisor are killed together
             )
     except (OSError, ValueError) as error:
-        with contextlib.suppress(OSError), Path(log).open("a") as text:
-            text.write(f"Error: could not start {argv[0]}: {error}\n")
-        _tell("exits", name, NOT_STARTED)
+        with contextlib.suppress(OSError), log.open("a") as text:
+            text.write(f"Error: could not start {program}: {error}\n")
         return None
-    _tell("pids", name, child.pid)
-    return child
-
-
-def _tell(kind: str, name: str, value: int | str) -> None:
-    with contextlib.suppress(BrokenPipeError):  # the agent is gone, which the next read will show
-        os.write(sys.stdout.fileno(), json.dumps({"kind": kind, "name": name, "value": value}).encode() + b"\n")

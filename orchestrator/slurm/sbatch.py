@@ -68,7 +68,7 @@ def script_path(channel: Path) -> Path:
 
 def executor_for(batch: Batch, after: str | None = None) -> _Executor:
     """after names a job that must end first."""
-    launcher, allocation = batch.launcher, allocation_of(batch)
+    launcher, allocation = batch.launcher, covering([job.allocation for job in batch.jobs if job.allocation])
     step = [f"--nodes={allocation.nodes}", f"--ntasks={allocation.nodes}", "--ntasks-per-node=1"]
     # Since 22.05 srun does not inherit the job's CPUs per task.
     step += (
@@ -91,10 +91,6 @@ def executor_for(batch: Batch, after: str | None = None) -> _Executor:
     executor.held_job, executor.log = allocation.job_id, batch.slurm_log
     executor.env = {name: value for name, value in os.environ.items() if _is_passed_on(name, options)}
     return executor
-
-
-def allocation_of(batch: Batch) -> Allocation:
-    return covering([job.allocation for job in batch.jobs if job.allocation])
 
 
 def minutes_wanted(batch: Batch) -> int:

@@ -28,7 +28,7 @@ def job_with_files(line=""):
 def test_each_process_reads_its_own_files_and_they_go_with_the_deployment(tmp_path):
     with contextlib.closing(Node("localhost", loopback(None))) as node:
         binding = node.reserve(16, None)
-        node.open(binding, [binding.host], [], False, None, 60)
+        node.open(binding, [binding], False, None, 60)
         for worker in job_with_files().plan({"localhost": binding}).workers:
             node.start(worker, tmp_path / f"{worker.role}.log")
         wait_until(lambda: len(node.report().exits) == 2)
