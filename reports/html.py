@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from urllib.parse import quote
 
@@ -68,10 +68,6 @@ def _environment() -> jinja2.Environment:
         "swatch": swatch,
         "shell": shlex.join,
         "quoted": shlex.quote,
-        "yaml": _yaml,
+        "yaml": partial(yaml.dump, Dumper=getattr(yaml, "CSafeDumper", yaml.SafeDumper), sort_keys=False),
     }
     return environment
-
-
-def _yaml(value: object) -> str:
-    return str(yaml.dump(value, Dumper=getattr(yaml, "CSafeDumper", yaml.SafeDumper), sort_keys=False))

@@ -13,7 +13,6 @@ from sweeps.importers.result import same_lengths
 from sweeps.search.capacity import INVALID, Capacity
 from sweeps.search.levels import level_of
 from sweeps.settings import Figures, Workload
-from sweeps.stats.metrics import MIN_REQUESTS_FOR_P99
 from sweeps.store.results import Point, Run
 from sweeps.store.run_info import NOT_STARTED, Status
 from sweeps.store.telemetry_file import load_telemetry
@@ -99,9 +98,6 @@ class Series:
 
     def _named(self, pattern: str) -> bool:
         return bool(re.match(pattern, str(self.fact("topology"))))
-
-    def has_reliable_p99(self, row: Figures) -> bool:
-        return bool(row.get("p99_reliable", row["requests"] - row["errors"] >= MIN_REQUESTS_FOR_P99))
 
     @property
     def interval_name(self) -> str:

@@ -12,7 +12,7 @@ from reports.wording import exact, interval_of, load_text, load_with_unit, numbe
 from sweeps.audits.evidence import FAILED, PASSED, UNKNOWN, WARNING
 from sweeps.search.levels import level_of
 from sweeps.settings import Figures
-from sweeps.stats.metrics import PERCENTILES
+from sweeps.stats.metrics import PERCENTILES, has_reliable_p99
 from sweeps.telemetry.bottleneck import NONE
 from sweeps.telemetry.breakdown import TERMS, ttft_breakdown
 
@@ -76,9 +76,9 @@ def amount(value: float | None, interval: tuple[float, float] | None = None) -> 
     return Cell(text, value, f"{number(interval[0])} to {number(interval[1])}" if interval else "")
 
 
-def _figure(series: Series, row: Figures, name: str) -> Cell:
+def _figure(row: Figures, name: str) -> Cell:
     cell = amount(row.get(name), interval_of(row, name))
-    if "p99" in name and cell.value is not None and not name.startswith("itl") and not series.has_reliable_p99(row):
+    if "p99" in name and cell.value is not None and not name.startswith("itl") and not has_reliable_p99(row):
         return Cell(f"{cell.text}*", cell.value, cell.interval, "thin")
     return cell
 
@@ -131,22 +131,19 @@ def points_table(series: Series) -> Table:
         within = f"{percent(interval[0])} to {percent(interval[1])}" if interval else ""
         cells = [
             Cell(load_text(row), level_of(row).amount, note=repeats),
-            _figure(series, row, "goodput_req_s"),
+            _figure(row, "goodput_req_s"),
             Cell(percent(row["slo_attainment"]), row["slo_attainment"], within),
             Cell("valid" if row["valid"] else "INVALID", style="text", note=row["flags"].replace(";", " ")),
             amount(row["requests"]),
             amount(row["errors"]),
-            *(_figure(series, row, name) for name in columns),
+            *(_figure(row, name) for name in columns),
         ]
         table.rows.append(Row(cells, _style(series, row)))
     return table.without_empty_columns()
 
 
 def further_table(series: Series) -> Table:
-    rows = [
-        Row([_load(row), *(_figure(series, row, name) for name in _FURTHER)], _style(series, row))
-        for row in series.rows
-    ]
+    rows = [Row([_load(row), *(_figure(row, name) for name in _FURTHER)], _style(series, row)) for row in series.rows]
     return Table(["Load", *_FURTHER.values()], rows).without_empty_columns()
 
 

@@ -9,8 +9,7 @@ from reports.ranking import Ranking
 from reports.series import Series
 from reports.tables import ranking_table
 from reports.wording import load_text, number, percent
-from sweeps.settings import Figures
-from sweeps.stats.metrics import MIN_REQUESTS_FOR_P99
+from sweeps.stats.metrics import MIN_REQUESTS_FOR_P99, has_reliable_p99
 
 MAX_RUNS_IN_FULL, MAX_LINES_OF_A_KIND = 8, 10
 _LEFT_TO_THE_PAGE = ("At load", "Tokens/s", "TTFT", "TPOT")
@@ -23,7 +22,7 @@ def print_results(console: Console, comparison: Comparison) -> None:
         console.print(_points(series, comparison.per_gpu))
         if len(runs) > 1 and series.fact("config", "load", "search"):
             console.print(series.capacity.note, soft_wrap=True)
-    if len(runs) <= MAX_RUNS_IN_FULL and any(_thin(series, row) for series in runs for row in series.rows):
+    if len(runs) <= MAX_RUNS_IN_FULL and any(not has_reliable_p99(row) for series in runs for row in series.rows):
         console.print(f"* from fewer than {MIN_REQUESTS_FOR_P99} requests", style="dim")
     for ranking in comparison.rankings if len(runs) > 1 else []:
         if len(ranking.members) > 1 or len(runs) > MAX_RUNS_IN_FULL:
@@ -56,10 +55,6 @@ def _some(lines: list[str], style: str) -> list[tuple[str, str]]:
     return [(line, style) for line in lines]
 
 
-def _thin(series: Series, row: Figures) -> bool:
-    return row["ttft_ms_p99"] is not None and not series.has_reliable_p99(row)
-
-
 def _empty_table() -> Table:
     return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0, 0, 0))
 
@@ -72,7 +67,7 @@ def _points(series: Series, per_gpu: bool) -> Table:
     for header in ("offered\nreq/s" if series.open_loop else "users", "errors", *columns.values(), "in\nSLO", "audit"):
         table.add_column(header, justify="right", overflow="fold")
     for row in series.rows:
-        thin = _thin(series, row)
+        thin = not has_reliable_p99(row)
         table.add_row(
             load_text(row),
             f"{row['errors']}/{row['requests']}",

@@ -27,7 +27,7 @@ IMPORTED = "imported"
 
 def report(argv: list[str], interrupts: Interrupts) -> int:
     options = parse(argv)
-    if len(options.paths) == 1 and options.only_paths and is_run_folder(options.paths[0]):
+    if options == Options(options.paths[:1]) and is_run_folder(options.paths[0]):
         folder = RunFolder(options.paths[0].absolute())
     else:
         folder = _compare(options, command_line(["report", *argv]))

@@ -42,10 +42,6 @@ class Options:
     sizing: dict[str, float] = field(default_factory=dict)
     """These two hold only what was given."""
 
-    @property
-    def only_paths(self) -> bool:
-        return self == Options(self.paths)
-
 
 def parse(argv: list[str]) -> Options:
     paths, texts = split_arguments(argv, USAGE)

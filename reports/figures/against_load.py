@@ -10,7 +10,7 @@ from reports.series import Series
 from reports.wording import exact, interval_of, load_text, load_with_unit, percent
 from sweeps.search.levels import meets_slo
 from sweeps.settings import Figures
-from sweeps.stats.metrics import PERCENTILES
+from sweeps.stats.metrics import PERCENTILES, has_reliable_p99
 
 LATENCIES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT"}
 _SPEED = "output_tok_s_per_user"
@@ -100,7 +100,7 @@ def slo_limit(runs: list[Series], name: str) -> tuple[float, str] | None:
 def _latency_marks(series: Series, load: str, name: str, level: int) -> list[Mark]:
     marks = []
     for row, mark in _marks(series, load, f"{name}_p{level}", f"ms {LATENCIES[name]} p{level}"):
-        if level == 99 and not series.has_reliable_p99(row) and row["valid"]:
+        if level == 99 and not has_reliable_p99(row) and row["valid"]:
             marks.append(replace(mark, state="hollow", tip=f"{mark.tip}\nToo few requests for a p99"))
         else:
             marks.append(replace(mark, state="solid" if row["valid"] else "invalid"))

@@ -123,13 +123,11 @@ def trend(pairs: Values) -> tuple[float, float]:
     """The slope of the second column against the first, through the sections' means, and half its interval."""
     if len(pairs) < 3:
         return 0.0, 0.0
-    means = np.array([section.mean(axis=0) for section in np.array_split(pairs, min(SECTIONS, len(pairs)))])
-    across, up = (means - means.mean(axis=0)).T
-    if not (spread := float(across @ across)):
+    across, up = np.array([section.mean(axis=0) for section in np.array_split(pairs, min(SECTIONS, len(pairs)))]).T
+    if not np.ptp(across):
         return 0.0, 0.0
-    slope = float(across @ up) / spread
-    scatter = float(((up - slope * across) ** 2).sum()) / (len(means) - 2)
-    return slope, student_t(len(means) - 1) * (scatter / spread) ** 0.5
+    (slope, _), covariance = np.polyfit(across - across.mean(), up, 1, cov=True)
+    return float(slope), student_t(len(across) - 1) * float(covariance[0, 0]) ** 0.5
 
 
 def wilson(share: Any, count: float) -> tuple[Values, Values]:

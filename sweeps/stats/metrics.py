@@ -24,6 +24,10 @@ MIN_REQUESTS_FOR_P99 = 368
 """With fewer, even the slowest of them lies below the true p99 more than 2.5% of the time."""
 
 
+def has_reliable_p99(figures: Figures) -> bool:
+    return bool(figures["requests"] - figures["errors"] >= MIN_REQUESTS_FOR_P99)
+
+
 def summarise(measured: pd.DataFrame, itl_ms: list[float] | None, gpus: int | None) -> Figures:
     """measured holds the point's requests without the warm-up. A figure that does not exist is None."""
     succeeded, duration_s = measured.error.isna(), _duration_s(measured)

@@ -19,7 +19,7 @@ from sweeps.settings import Figures, Slo
 from sweeps.stats.congestion import allowances
 from sweeps.stats.error_bands import widened
 from sweeps.stats.intervals import MIN_SAMPLES, SECTIONS, Interval, Samples, Values, half_width, student_t
-from sweeps.stats.metrics import BOUNDED, LATENCIES, MIN_REQUESTS_FOR_P99, PERCENTILES, STATISTICS, growth, slo_scales
+from sweeps.stats.metrics import BOUNDED, LATENCIES, PERCENTILES, STATISTICS, growth, has_reliable_p99, slo_scales
 
 FAILED_SCALE = 2.0
 
@@ -52,7 +52,7 @@ def bounds(figures: Figures, repeats: Sequence[Sample], gpus: int | None, slo: S
         for name in ("output_tok_s", "goodput_req_s") if gpus else ():
             intervals[f"{name}_per_gpu"] = intervals[name][0] / (gpus or 1), intervals[name][1] / (gpus or 1)
 
-    columns: Figures = {"p99_reliable": figures["requests"] - figures["errors"] >= MIN_REQUESTS_FOR_P99}
+    columns: Figures = {"p99_reliable": has_reliable_p99(figures)}
     for name in BOUNDED:
         value, interval = figures.get(name), intervals.get(name)
         columns[f"{name}_low"] = columns[f"{name}_high"] = None
