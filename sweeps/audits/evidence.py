@@ -13,8 +13,8 @@ from sweeps.stats.metrics import Figures
 PASSED, FAILED, WARNING, UNKNOWN = "passed", "failed", "warning", "unknown"
 """Only FAILED makes a point invalid. WARNING marks a true measurement of a deployment that may not be as meant."""
 
-Finding = tuple[str, str] | None
-"""An outcome, and what was seen with what to try; None if the audit does not apply."""
+Finding = tuple[str, str] | tuple[str, str, float] | None
+"""An outcome, what was seen with what to try, and perhaps a severity; None if the audit does not apply."""
 Counters = dict[str, dict[str, dict[str, float]]]
 """By role, worker and name."""
 
@@ -24,6 +24,8 @@ class Audit:
     name: str
     outcome: str
     detail: str = ""
+    severity: float = 0.0
+    """Orders the points that have one outcome: the deciding figure over its limit, where there is one."""
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,18 @@
 """Audits of what the client saw, which hold for any server."""
 
+from sweeps.audits.client import MAX_CPU_SHARE, MIN_WINDOW_S, was_suspended
 from sweeps.audits.evidence import FAILED, PASSED, UNKNOWN, Evidence, Finding
 
 MAX_ERROR_SHARE = 0.01
 LENGTH_TOLERANCE = 0.01
 MIN_LOAD_SHARE = 0.9
-MAX_CPU_SHARE = 0.9
-MAX_STALLED_SHARE = 0.05
-MAX_MERGED_SHARE = 0.02
-MAX_LATE_MS, MAX_LATE_SHARE_OF_TTFT = 10.0, 0.1
-MIN_WINDOW_S = 1.0  # over less, a burst of work is no sign of saturation
 
 
 def errors(evidence: Evidence) -> Finding:
     failures, requests = evidence.measured.error.dropna(), len(evidence.measured)
     seen = f"{len(failures):,} of {requests:,} requests failed."
     if len(failures) > MAX_ERROR_SHARE * requests:
-        return FAILED, f"{seen} The most common cause: {failures.mode()[0]}"
+        return FAILED, f"{seen} The most common cause: {failures.mode()[0]}", len(failures) / requests / MAX_ERROR_SHARE
     return PASSED, seen
 
 
@@ -53,35 +49,13 @@ def load(evidence: Evidence) -> Finding:
         sent_s = (requests.start_s + requests.send_delay_ms / 1000).max() - requests.start_s.min()
         if due_s < MIN_LOAD_SHARE * sent_s and waited_s > MIN_WINDOW_S:
             fix = "Raise load.max_concurrency or lower the rate." if phase.users else "See the client audit."
+            fix = "The client stood still; see its audit." if was_suspended(evidence) else fix
             return FAILED, f"{seen} Only {due_s / sent_s:.0%} of the rate reached the server. {fix}"
         return PASSED, seen
     seen = f"{peak:,} of {phase.users:,} users were in flight at once."
     thinking = evidence.workload.turns > 1 and evidence.workload.think_s
     if peak < MIN_LOAD_SHARE * (phase.users or 0) and not thinking:
         return FAILED, f"{seen} Shorten load.ramp_s or raise load.requests_per_user."
-    return PASSED, seen
-
-
-def client(evidence: Evidence) -> Finding:
-    """A pause in the client matters only if it delayed a send or blurred a token's time."""
-    recording, requests, phase = evidence.recording, evidence.measured, evidence.phase
-    late_ms = requests.client_late_ms.quantile(0.99) if len(requests) else 0.0
-    merged = float((requests.first_gap_ms == 0).sum() / max(1, len(requests)))  # a stamp is of a read's last packet
-    seen = (
-        f"The client used {recording.cpu_share:.0%} of a core, paused for {recording.stalled_share:.1%} of the time, "
-        f"and sent 99% of requests within {late_ms:,.1f} ms."
-        + ("" if recording.kernel_stamps else " It had no kernel timestamps.")
-    )
-    if phase.arrivals_s is None:
-        sent_late = (
-            requests.client_late_ms.sum() / 1000 > (1 - MIN_LOAD_SHARE) * (phase.users or 0) * evidence.duration_s
-        )
-    else:
-        allowed_ms = (MAX_LATE_SHARE_OF_TTFT * requests.ttft_ms).fillna(float("inf")).clip(lower=MAX_LATE_MS)
-        sent_late = (requests.client_late_ms > allowed_ms).sum() > max(1, 0.05 * len(requests))
-    blurred = recording.stalled_share > MAX_STALLED_SHARE and (merged > MAX_MERGED_SHARE or not recording.kernel_stamps)
-    if evidence.duration_s >= MIN_WINDOW_S and (recording.cpu_share > MAX_CPU_SHARE or sent_late or blurred):
-        return FAILED, f"{seen} The client was the limit: raise load.clients, or give it cores of its own."
     return PASSED, seen
 
 
@@ -102,5 +76,9 @@ def _cpu(evidence: Evidence, process: str, cores: int = 1) -> Finding:
     share = evidence.cpu_s[process] / max(evidence.duration_s, MIN_WINDOW_S)
     seen = f"The {process} used {share:.0%} of a core" + (f", and can use {cores}." if cores > 1 else ".")
     if share > MAX_CPU_SHARE * cores:
-        return FAILED, f"{seen} It, and not the engine, set the pace; lower the load or use a faster CPU."
+        return (
+            FAILED,
+            f"{seen} It, and not the engine, set the pace; lower the load or use a faster CPU.",
+            share / cores,
+        )
     return PASSED, seen

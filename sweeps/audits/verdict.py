@@ -1,13 +1,13 @@
 """Every audit of a point, and what they come to."""
 
-from sweeps.audits import engine, requests
+from sweeps.audits import client, engine, requests
 from sweeps.audits.evidence import FAILED, PASSED, Audit, Evidence, Finding
 from sweeps.stats.metrics import Figures
 
 CHECKS = (
     *(requests.errors, requests.lengths, requests.load),
     *(engine.kv_transfer, engine.cache_hits, engine.idle_worker, engine.transfer_link, engine.kv_freed),
-    *(engine.shared_device, requests.client, requests.router, requests.simulator),
+    *(engine.shared_device, client.client, requests.router, requests.simulator),
 )
 
 

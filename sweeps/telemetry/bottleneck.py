@@ -53,7 +53,10 @@ def _harness(run: Run, point: Point) -> Bottleneck | None:
     if "router" in failed:
         return Bottleneck("router", failed["router"], _native_router(run))
     if "client" in failed:
-        return Bottleneck("client", failed["client"], f"load.clients={2 * (point.figures.get('clients') or 1)}")
+        # More processes do not help a client that was suspended, or whose core had other work.
+        helps = any("load.clients" in audit.detail for audit in point.audits if audit.name == "client")
+        more = f"load.clients={2 * (point.figures.get('clients') or 1)}"
+        return Bottleneck("client", failed["client"], more if helps else None)
     return Bottleneck("simulator", failed["simulator"], None) if "simulator" in failed else None
 
 
