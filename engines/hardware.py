@@ -43,6 +43,10 @@ class Hardware:
     """Default: those found; 8 in a dry run for another machine; as many as needed in the simulator."""
     memory_gib: float | None = setting(None, above=0)
     """Of one GPU, or of the whole machine for a CPU."""
+    capability: float | None = setting(None, above=0)
+    """CUDA's compute capability, such as 9.0 for Hopper."""
+    multi_node_nvlink: bool = False
+    """NVLink joins the nodes, as in an NVL72 rack."""
 
     # Only the simulator needs the rates.
     rates: str = setting("peak", one_of=("peak", "measured"))

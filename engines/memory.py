@@ -9,6 +9,7 @@ from engines.topology import Role
 
 RUNTIME_BYTES = 0.75 * GIB  # CUDA context and library workspaces
 CPU_KV_TOKENS = 8192
+USUAL_MEMORY_FRACTION = 0.92
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ def batch_limits(model: Model, hardware: Hardware, role: Role) -> BatchLimits:
         tokens = max(tokens, model.context_len)
     tokens = role.max_num_batched_tokens or max(tokens, role.max_num_seqs or 0)
     return BatchLimits(role.max_num_seqs or min(seqs, tokens), tokens)
+
+
+def memory_fraction(role: Role) -> float:
+    """The role's, or else vLLM's default."""
+    return role.gpu_memory_utilization or USUAL_MEMORY_FRACTION
 
 
 def block_size(hardware: Hardware, role: Role) -> int:
@@ -72,7 +78,7 @@ def memory_budget(model: Model, hardware: Hardware, role: Role) -> MemoryBudget:
     if kv_tokens is None and hardware.is_cpu:  # workers share the machine's memory, so none may take "the rest"
         kv_tokens = max(CPU_KV_TOKENS, 2 * model.context_len)
     return MemoryBudget(
-        allowed=(hardware.memory_gib or 0) * GIB * role.gpu_memory_utilization,
+        allowed=(hardware.memory_gib or 0) * GIB * memory_fraction(role),
         weights=weights,
         activations=mlp + logits + RUNTIME_BYTES,
         kv_per_token=model.kv_bytes_per_token(role.tp) * math.ceil(shape.layers / role.pp) / shape.layers,

@@ -109,10 +109,24 @@ class Shape:
 
 
 @dataclass
+class Speculative:
+    method: str | None = None
+    """Such as mtp, eagle3 or ngram. None turns speculative decoding off."""
+    tokens: int | None = setting(None, at_least=1, at_most=64)
+    """Drafted in a step, which then verifies one more."""
+    draft: str | None = None
+    """The draft model's hub id or folder, for a method that has one."""
+    accept_length: float | None = setting(None, at_least=1, at_most=65)
+    """The mean of the tokens that a step gains, the verified one included. Only predictions use it."""
+
+
+@dataclass
 class Model:
     name: str | None = None
     path: str | None = None
     """A hub id or a folder. Default: the checkpoint for the quantization."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub."""
     checkpoints: dict[str, str] = field(default_factory=dict)
     """A preset's hub id for each format of the weights. The first is its default."""
     checkpoint_format: str | None = setting(None, one_of=tuple(WEIGHT_BYTES))
@@ -123,6 +137,7 @@ class Model:
     max_len: int | None = setting(None, at_least=2)
     dummy_weights: bool = False
     trust_remote_code: bool = False
+    speculative: Speculative = field(default_factory=Speculative)
     shape: Shape = field(default_factory=Shape)
 
     @property

@@ -2,6 +2,7 @@
 name: b200
 matches: NVIDIA B200
 memory_gib: 178.3
+capability: 10.0
 bf16_tflops: 2250
 fp8_tflops: 4500
 fp4_tflops: 9000

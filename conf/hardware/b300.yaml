@@ -2,6 +2,7 @@
 name: b300
 matches: NVIDIA B300
 memory_gib: 267.7
+capability: 10.3
 bf16_tflops: 2250
 fp8_tflops: 4500
 fp4_tflops: 13500

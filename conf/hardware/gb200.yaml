@@ -2,6 +2,8 @@
 name: gb200
 matches: NVIDIA GB200
 memory_gib: 184.0
+capability: 10.0
+multi_node_nvlink: true
 bf16_tflops: 2500
 fp8_tflops: 5000
 fp4_tflops: 10000

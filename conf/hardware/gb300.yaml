@@ -2,6 +2,8 @@
 name: gb300
 matches: NVIDIA GB300
 memory_gib: 276.5
+capability: 10.3
+multi_node_nvlink: true
 bf16_tflops: 2500
 fp8_tflops: 5000
 fp4_tflops: 15000

@@ -2,6 +2,7 @@
 name: h200
 matches: NVIDIA H200
 memory_gib: 139.8
+capability: 9.0
 bf16_tflops: 989
 fp8_tflops: 1979
 memory_gb_s: 4800

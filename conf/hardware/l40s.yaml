@@ -2,6 +2,7 @@
 name: l40s
 matches: L40S
 memory_gib: 44.4
+capability: 8.9
 bf16_tflops: 362
 fp8_tflops: 733
 memory_gb_s: 864

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from engines.hardware import GIB, Hardware
-from engines.memory import memory_budget
+from engines.memory import memory_budget, memory_fraction
 from engines.model import Model
 from engines.problems import Problem
 from engines.topology import Role, Topology
@@ -109,7 +109,7 @@ def _memory_problems(key: str, model: Model, hardware: Hardware, role: Role) -> 
         f"{model.name} does not fit at tp={role.tp}. Each {hardware.name} needs {_gib(budget.needed_for(tokens))} "
         f"of memory (weights {_gib(budget.weights)}, activations {_gib(budget.activations)}, "
         f"KV for {tokens:,} tokens {_gib(budget.kv_per_token * tokens)}), and gpu_memory_utilization="
-        f"{role.gpu_memory_utilization:g} of {hardware.memory_gib:.1f} GiB allows {_gib(budget.allowed)}."
+        f"{memory_fraction(role):g} of {hardware.memory_gib:.1f} GiB allows {_gib(budget.allowed)}."
     )
     larger = (tp for tp in range(role.tp + 1, model.shape.heads + 1) if _splits(model, tp))
     fixes = [f"{key}.tp={tp}" for tp in larger if _fits(model, hardware, replace(role, tp=tp))][:1]
