@@ -65,9 +65,9 @@ class MemoryBudget:
 
 def memory_budget(model: Model, hardware: Hardware, role: Role) -> MemoryBudget:
     shape, limits = model.shape, batch_limits(model, hardware, role)
-    # Experts are sharded over the DP ranks too, with or without EP; the rest is copied to each.
-    layers = shape.dense_params * model.dense_weight_bytes + shape.expert_params / role.dp * model.weight_bytes
-    weights = (layers + shape.embedding_params * model.dtype_bytes) / (role.tp * role.pp)
+    # Multi-token prediction loads layers of its own, which a checkpoint's size includes.
+    drafting = 1 + (shape.draft_layers / shape.layers if model.speculative.method == "mtp" else 0)
+    weights = model.loaded_bytes(role.dp) * (1 if model.stored.bytes else drafting) / (role.tp * role.pp)
 
     # The peak is one MLP of a full batch, plus the sampler's three float32 copies of every sequence's logits.
     width = max(shape.intermediate, shape.experts_per_token * shape.expert_intermediate)
