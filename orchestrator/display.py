@@ -1,60 +1,27 @@
 """What the terminal shows before a launch, in place of one, and after it."""
 
 import itertools
-import os
 import shlex
-import sys
 from collections.abc import Iterable
-from functools import cache
 from typing import TYPE_CHECKING
-
-from rich.console import Console
 
 from engines.memory import memory_budget
 from engines.process import Process
 from orchestrator.job.batch import Batch, PendingRun
 from orchestrator.job.job import Job
 from orchestrator.job.plan import Plan
+from orchestrator.terminal import console, failure, say, step, verbatim
 from sweeps.settings import Load
 from sweeps.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from reports.comparison import Comparison
 
-PIPE_WIDTH = 160
-
-
-class _Console(Console):
-    """Losing the terminal, or the reader of a pipe, must not stop a run from being saved."""
-
-    def _write_buffer(self) -> None:
-        try:
-            super()._write_buffer()
-        except OSError:
-            self.on_broken_pipe()
-
-    def on_broken_pipe(self) -> None:
-        self.quiet = True
-        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
-
-
-@cache
-def console(stderr: bool = False) -> Console:
-    """Without markup, so that users' text stays text."""
-    width = None if (sys.stderr if stderr else sys.stdout).isatty() else PIPE_WIDTH
-    return _Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False)
-
-
-def say(text: str, style: str | None = None) -> None:
-    console().print(text, style=style, soft_wrap=True)
+__all__ = ["console", "failure", "say", "step"]  # for the commands, beside what is defined here
 
 
 def heading(text: str) -> None:
     say(f"\n{text}", "bold")
-
-
-def failure(text: str) -> None:
-    console(stderr=True).print(text, style="red", soft_wrap=True)
 
 
 def notes(texts: Iterable[str]) -> None:
@@ -126,7 +93,7 @@ def plan(job: Job, planned: Plan) -> None:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows)]
     say(f"\n{lines[0]}", "bold")
-    _verbatim("\n".join([*lines[1:], *map(_command, planned.processes), ""]))
+    verbatim("\n".join([*lines[1:], *map(_command, planned.processes), ""]))
     real = "gets its nodes and GPUs from Slurm, and picks" if job.allocation else "picks"
     weights = "" if job.simulated else " It loads a hub model from its downloaded folder."
     say(f"A real run {real} free ports.{weights}")
@@ -141,17 +108,12 @@ def _command(process: Process) -> str:
 def script(batch: Batch, text: str) -> None:
     held = batch.runs[0].job.allocation and batch.runs[0].job.allocation.job_id
     heading("This would run in this shell's allocation:" if held else "The sbatch script:")
-    _verbatim(text)
+    verbatim(text)
 
 
 def _ranges(ports: tuple[int, ...]) -> str:
     runs = ([port for _, port in run] for _, run in itertools.groupby(enumerate(ports), lambda pair: pair[1] - pair[0]))
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ",".join(map(str, run)) for run in runs) or "-"
-
-
-def _verbatim(text: str) -> None:
-    """Past rich, which takes a millisecond a line."""
-    print(text, file=console().file, flush=True)
 
 
 def results(comparison: "Comparison", folder: RunFolder) -> None:

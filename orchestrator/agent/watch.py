@@ -24,13 +24,17 @@ class Signals:
         self.stop: int | None = None
         self.time_notice = False
         """Slurm's warning that the time limit is near."""
-        for number in (*STOP_SIGNALS, signal.SIGURG):
+        self.resumed_at: list[float] = []
+        """When the agent went on after a suspension, as by `scontrol suspend`, on the monotonic clock."""
+        for number in (*STOP_SIGNALS, signal.SIGURG, signal.SIGCONT):
             signal.signal(number, self._on_signal)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])  # they were blocked for submitit's controller
 
     def _on_signal(self, number: int, frame: object) -> None:
         if number == signal.SIGURG:
             self.time_notice = True
+        elif number == signal.SIGCONT:
+            self.resumed_at.append(time.monotonic())
         else:
             self.stop = self.stop or number
 

@@ -41,6 +41,10 @@ class Progress:
     done: int = 0
     total: int | None = None
     errors: int = 0
+    live: dict[str, float] = field(default_factory=dict)
+    """The client's last few seconds: ttft_ms, tpot_ms, output_tok_s and in_flight. Replace it; never change it."""
+    queues: dict[str, dict[str, float]] = field(default_factory=dict)
+    """By worker: running, waiting and kv_usage. Likewise."""
 
 
 def jobs_folder(root: RunFolder) -> Path:
@@ -74,7 +78,9 @@ class Channel:
 
     def progress(self) -> Progress | None:
         fields = self.read("progress")
-        return Progress(**fields) if fields else None
+        with contextlib.suppress(TypeError):  # missing, or not of this version
+            return Progress(**fields)
+        return None
 
     def request_stop(self) -> None:
         with contextlib.suppress(OSError):

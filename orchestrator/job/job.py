@@ -15,6 +15,8 @@ from orchestrator.job.profiling import with_profilers
 from sweeps.store.run_folder import RunFolder
 from sweeps.traffic.material import Material
 
+STARTUP_S, COMPILE_S, SLOW_DISK_BYTES_S = 1800, 1200, 250e6
+
 
 @dataclass(frozen=True)
 class Allocation:
@@ -58,6 +60,12 @@ class Job:
     @property
     def simulated(self) -> bool:
         return self.engine.simulated if self.engine else bool(self.endpoint and self.endpoint.simulated)
+
+    @property
+    def startup_timeout_s(self) -> float:
+        """As given; else time to compile kernels, and to read the weights from a busy shared disk."""
+        loading_s = self.config.model.weight_bytes / SLOW_DISK_BYTES_S if self.engine and not self.simulated else 0
+        return self.config.launcher.startup_timeout_s or max(STARTUP_S, 60 * math.ceil((COMPILE_S + loading_s) / 60))
 
     @property
     def gpus(self) -> int | None:

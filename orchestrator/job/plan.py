@@ -23,6 +23,10 @@ def placeholder_bindings(nodes: Iterable[str]) -> dict[str, NodeBinding]:
     }
 
 
+def worker_name(process: Process) -> str:
+    return process.name.removesuffix(f".{process.node_rank}")
+
+
 @dataclass(frozen=True)
 class Plan:
     processes: tuple[Process, ...]
@@ -31,12 +35,20 @@ class Plan:
 
     @property
     def router(self) -> Process:
-        return next(process for process in self.processes if process.role == "router")
+        return self.routers[0]
+
+    @property
+    def routers(self) -> list[Process]:
+        return [process for process in self.processes if process.role == "router"]
 
     @property
     def workers(self) -> list[Process]:
         """Of one that spans nodes, the process that serves HTTP."""
         return [p for p in self.processes if p.role not in ("router", "service") and not p.node_rank]
+
+    def shares(self, worker: Process) -> list[Process]:
+        """Those of its processes that serve HTTP. With ranks on several nodes, each may count only its own."""
+        return [process for process in self.processes if process.url and worker_name(process) == worker.name]
 
     def to_json(self, pids: dict[str, int]) -> dict[str, Any]:
         return {"processes": [vars(process) | {"pid": pids.get(process.name)} for process in self.processes]}

@@ -8,7 +8,7 @@ from engines.adapter import Engine
 from engines.problems import Problem, suggest
 from engines.process import Process
 from orchestrator.config.schema import Config
-from orchestrator.job.plan import Plan
+from orchestrator.job.plan import Plan, worker_name
 from sweeps.telemetry.settings import Profile
 
 NSYS = (
@@ -22,10 +22,6 @@ def is_chosen(process: Process, profile: Profile) -> bool:
     """Every share of a worker that spans nodes is."""
     named = {process.role, worker_name(process)}.intersection(profile.workers)
     return bool(named) and process.role not in ("router", "service")
-
-
-def worker_name(process: Process) -> str:
-    return process.name.removesuffix(f".{process.node_rank}")
 
 
 def trace_folder(run: Path, process: Process) -> Path:

@@ -1,0 +1,123 @@
+"""The terminal itself: lines that stay, and below them one live region for whatever is under way."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from typing import TYPE_CHECKING
+
+from rich.console import Console, Group, RenderableType
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from rich.live import Live
+
+PIPE_WIDTH = 160
+QUIET_S = 1.0
+"""A step that is over sooner is not shown."""
+REFRESHES_PER_S = 4
+_SPINNER = "|/-\\"
+
+
+class _Console(Console):
+    """Losing the terminal, or the reader of a pipe, must not stop a run from being saved."""
+
+    def _write_buffer(self) -> None:
+        try:
+            super()._write_buffer()
+        except OSError:
+            self.on_broken_pipe()
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+@cache
+def console(stderr: bool = False) -> Console:
+    """Without markup, so that users' text stays text."""
+    width = None if os.isatty(2 if stderr else 1) else PIPE_WIDTH
+    return _Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False)
+
+
+def say(text: str, style: str | None = None) -> None:
+    console().print(text, style=style, soft_wrap=True)
+
+
+def failure(text: str) -> None:
+    """The live region would draw over lines that reach its screen by another stream."""
+    shares_screen = bool(_shown) and console().is_terminal and console(stderr=True).is_terminal
+    console(stderr=not shares_screen).print(text, style="red", soft_wrap=True)
+
+
+def verbatim(text: str) -> None:
+    """Past rich, which takes a millisecond a line."""
+    print(text, file=sys.stdout, flush=True)
+
+
+def clock(seconds: float) -> str:
+    minutes, seconds = divmod(int(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
+
+
+@dataclass
+class Step:
+    text: str
+    """May be changed while it runs."""
+    began: float = field(default_factory=time.monotonic)
+
+    def __call__(self) -> list[RenderableType]:
+        age_s = time.monotonic() - self.began
+        turn = _SPINNER[int(age_s * REFRESHES_PER_S) % len(_SPINNER)]
+        line = Text(f"{turn} {self.text} [{clock(age_s)}]", "dim", no_wrap=True, overflow="ellipsis")
+        return [line] if age_s > QUIET_S else []
+
+
+@contextlib.contextmanager
+def step(text: str) -> Iterator[Step]:
+    """Says what pdrun is busy with, if that lasts: on a terminal while it does, and in a pipe once."""
+    current = Step(text)
+    timer = threading.Timer(QUIET_S, lambda: _shown[-1:] == [current] and say(f"{current.text}...", "dim"))
+    timer.daemon = True
+    with showing(current):
+        if not console().is_interactive:
+            timer.start()
+        try:
+            yield current
+        finally:
+            timer.cancel()
+
+
+_shown: list[Callable[[], list[RenderableType]]] = []
+
+
+@contextlib.contextmanager
+def showing(parts: Callable[[], list[RenderableType]]) -> Iterator[None]:
+    """Keeps them at the foot of a terminal. A thread calls parts, so a clock ticks while the caller is blocked."""
+    with contextlib.ExitStack() as undo:
+        _shown.append(parts)
+        undo.callback(_shown.remove, parts)
+        if len(_shown) == 1 and console().is_interactive:
+            undo.enter_context(_live())
+        yield
+
+
+def _live() -> "Live":
+    from rich.live import Live
+
+    def region() -> Group:
+        drawn = [(isinstance(parts, Step), parts()) for parts in list(_shown)]
+        steps = [part for is_step, parts in drawn if is_step for part in parts]
+        return Group(*(part for is_step, parts in drawn if not is_step for part in parts), *steps[-1:])
+
+    return Live(
+        console=console(),
+        get_renderable=region,
+        refresh_per_second=REFRESHES_PER_S,
+        transient=True,
+        redirect_stderr=console(stderr=True).is_terminal,
+    )
