@@ -8,6 +8,8 @@ from sweeps.settings import Figures, Level, Slo
 
 MISSED, INVALID, UNTRIED = "missed", "invalid", "untried"
 WIDE_GAP = 1.25
+BURST = 5
+"""Chance alone hardly puts so many requests together at a load where most are alone."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Capacity:
     """The row of that next level."""
     slo: Slo
     gpus: int | None = None
+    served_req_s: float = 0.0
+    """The most that it served while it met the SLO, the few requests that missed included. Sizing goes by this."""
 
     @property
     def level(self) -> Level | None:
@@ -52,7 +56,9 @@ class Capacity:
         if self.highest is None:
             subject = "one user misses" if level == Level(1) else f"the lowest load tried, {level}, misses"
             if level.open_loop and (self.above["rate"] or 1) * (self.above["e2e_ms_mean"] or 1e9) / 1000 <= ALONE:
-                subject = f"{level}, with under {ALONE} requests in flight, misses"
+                peak = self.above["peak_concurrency"]
+                bursts = f"whose bursts still put {peak} requests in flight at once"
+                subject = f"{level}, {bursts if peak >= BURST else f'with under {ALONE} requests in flight'}, misses"
             return f"Even {subject} the SLO: {_shortfall(self.above, self.slo)}."
         sentence = f"The SLO holds up to {self.highest} and is missed at {level}"
         adjacent = not level.open_loop and level.amount == self.highest.amount + 1
@@ -71,7 +77,14 @@ def capacity(rows: Sequence[Figures], slo: Slo, gpus: int | None = None) -> Capa
     best = max(meeting, key=lambda row: row["goodput_req_s"], default=None)
     goodput, evidence = best["goodput_req_s"] if best else 0.0, [row for row in rows if is_evidence(row, slo)]
     low, high = min(goodput, _bound(evidence, slo, "low")), max(goodput, _bound(evidence, slo, "high"))
-    return Capacity(goodput, low, high, best, level_of(meeting[-1]) if meeting else None, limit, above, slo, gpus)
+    highest, served = level_of(meeting[-1]) if meeting else None, max(map(served_req_s, meeting), default=0.0)
+    return Capacity(goodput, low, high, best, highest, limit, above, slo, gpus, served)
+
+
+def served_req_s(row: Figures) -> float:
+    """An open loop's own req_s is lowered by the wait for its last replies, which steady traffic never has."""
+    share = row.get("served_share")
+    return float(row["rate"] * share if row["rate"] and share else row["req_s"] or 0)
 
 
 def is_tie(one: Capacity, other: Capacity) -> bool:
@@ -85,8 +98,8 @@ def is_tie(one: Capacity, other: Capacity) -> bool:
 def _bound(rows: list[Figures], slo: Slo, side: str) -> float:
     """The capacity if every figure lay at that end of its interval.
 
-    The low end counts only loads that meet the SLO at the high end of their SLO scale, and is 0 if none does. Either
-    end is carried on to where the SLO is crossed on the way to the next load.
+    The low end counts only loads that meet the SLO at the high end of their SLO scale. Either end is carried on to
+    where the SLO is crossed on the way to the next load. If none surely meets it, the load falls as latency has to.
     """
 
     def end(row: Figures, name: str) -> float:
@@ -100,7 +113,8 @@ def _bound(rows: list[Figures], slo: Slo, side: str) -> float:
 
     meeting = [row for row in rows if row["valid"] and headroom(row) >= 1]
     if not meeting:
-        return 0.0
+        met = [row for row in rows if row["valid"] and meets_slo(row, slo)]
+        return max((end(row, "req_s") * slo.attainment * headroom(row) for row in met), default=0.0)
     last, found = meeting[-1], [end(row, "goodput_req_s") for row in meeting]
     if last is not rows[-1] and headroom(beyond := rows[rows.index(last) + 1]) < 1:
         # Throughput is close to a straight line in 1 / latency, both for a queue and for a growing batch.

@@ -1,0 +1,196 @@
+"""The ratio of two runs' capacities, with all that makes it unsure: their requests, their launches and their loads."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from sweeps.search.capacity import served_req_s
+from sweeps.search.levels import is_evidence, level_of
+from sweeps.settings import Figures
+from sweeps.stats.error_bands import ratio_error
+from sweeps.stats.intervals import Values
+from sweeps.stats.metrics import slo_scales
+from sweeps.stats.ratio import Ratio
+from sweeps.stats.resampling import Draws, spread
+from sweeps.store.results import Run
+
+# Of the logarithm of a launch's speed. On GPUs, 95% of InferenceX's reruns within two days lie within twice this.
+# On a CPU, whatever else the machine does counts too.
+LAUNCH_NOISE, CPU_LAUNCH_NOISE = 0.01, 0.2
+GAP_NOISE = 0.2
+"""Of the logarithm of the gap between the two loads that the limit lies between."""
+BEYOND = 0.5
+"""Outside the loads that were tried, the limit is taken to move with this power of the latency to spare."""
+MOST_HEADROOM = 16.0
+KNOB_ERROR = 0.3
+"""Two predictions of one layout share all their error, but for this share of the effect itself. It is a judgement."""
+_COLUMNS = ["point", "warmup", "duration_s", "ttft_ms", "tpot_ms", "output_tokens", "error"]
+
+
+class Curve:
+    """A run's throughput and its latency to spare, at each load that is evidence."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.capacity = run, run.capacity()
+        self.rows = [row for row in run.level_rows() if is_evidence(row, run.slo) and row["requests"]]
+
+    @cached_property
+    def _requests(self) -> dict[int, pd.DataFrame]:
+        table = self.run.requests(_COLUMNS)
+        return dict(list(table[~table.warmup].groupby("point")))
+
+    def repeats(self, row: Figures) -> list[pd.DataFrame]:
+        return [self._requests[point] for point in row["points"] if point in self._requests]
+
+    @property
+    def launch_noise(self) -> float:
+        if self.run.info["source"] == "predicted":
+            return 0.0
+        return CPU_LAUNCH_NOISE if self.run.info.get("hardware") == "cpu" else LAUNCH_NOISE
+
+    @cached_property
+    def _samples(self) -> list[tuple[list[Values], list[Values]]]:
+        """By load, each request's SLO scale and its time."""
+        levels = map(self.repeats, self.rows)
+        slo = self.run.slo
+        return [([slo_scales(t, slo) for t in own], [t.duration_s.to_numpy() for t in own]) for own in levels]
+
+    @cached_property
+    def _seen(self) -> tuple[Values, Values]:
+        scales = [
+            np.quantile(np.concatenate(own), self.run.slo.attainment, method="inverted_cdf") for own, _ in self._samples
+        ]
+        return np.array([served_req_s(row) for row in self.rows]), _headroom(np.array(scales))
+
+    def limit(self, speed: float = 1.0) -> float:
+        """The logarithm of the requests/s at which it would just meet the SLO, if it ran that much faster."""
+        rates, headroom = self._seen
+        return float(_crossing(rates[:, None] * speed, headroom[:, None] * speed)[0])
+
+    def limits(self, draws: Draws) -> Values:
+        rates, scales = [], []
+        for row, rate, (own, times) in zip(self.rows, self._seen[0], self._samples, strict=True):
+            scales.append(draws.quantile(own, self.run.slo.attainment))
+            rates.append(rate * pace(row, times, draws))
+        return _crossing(np.array(rates), _headroom(np.array(scales)))
+
+    @property
+    def sensitivity(self) -> float:
+        """The percent of capacity that one percent of speed gives. It is over 1, since the SLO stays where it is."""
+        step = 1.1
+        return (self.limit(step) - self.limit(1 / step)) / 2 / math.log(step)
+
+    @cached_property
+    def bracket(self) -> list[Figures]:
+        """The highest load that met the SLO, and the next."""
+        place = [level_of(row) for row in self.rows].index(self.capacity.highest)  # type: ignore[arg-type]
+        return self.rows[place : place + 2]
+
+    @property
+    def gap(self) -> float:
+        """The logarithm of the factor by which the limit may lie above the highest load that met the SLO."""
+        if len(self.bracket) == 1:
+            return math.log(max(1, self._seen[1][-1]))
+        met, missed = map(served_req_s, self.bracket)
+        return math.log(max(1, missed / met))
+
+    @property
+    def ttft_binds(self) -> bool:
+        row, slo = self.bracket[-1], self.run.slo
+        return bool((row["ttft_ms_p90"] or 0) / slo.ttft_ms > (row["tpot_ms_p90"] or 0) / slo.tpot_ms)
+
+
+def pace(row: Figures, times: list[Values], draws: Draws) -> Values:
+    """Each draw's requests/s over those seen. An open loop's are given; a closed one's follow Little's law."""
+    relative = np.concatenate(times).mean() / draws.mean(times)
+    return np.ones_like(relative) if level_of(row).open_loop else relative
+
+
+def _headroom(scales: Values) -> Values:
+    return np.asarray(np.clip(1 / np.maximum(scales, 1e-9), 1e-3, MOST_HEADROOM))
+
+
+def _crossing(rates: Values, headroom: Values) -> Values:
+    """Rows are loads, and columns draws. It adds up the stretches that meet the SLO, so one odd point costs little."""
+    rates = np.maximum.accumulate(rates)
+    most, least = np.maximum(headroom[:-1], headroom[1:]), np.minimum(headroom[:-1], headroom[1:])
+    # Throughput is close to a straight line in 1 / latency, both for a queue and for a growing batch.
+    meeting = np.clip((most - 1) / np.maximum(most - least, 1e-9), 0, 1)
+    inside = rates[0] + (meeting * np.diff(rates, axis=0)).sum(axis=0)
+    outside = np.minimum(headroom.max(axis=0), 1) * np.maximum(headroom[-1], 1)
+    return np.asarray(np.log(np.maximum(inside, 1e-9)) + BEYOND * np.log(outside))
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """One run over another. The three noises are standard deviations of the ratio's logarithm."""
+
+    value: float
+    """Of the goodputs that were seen."""
+    estimate: float
+    """Of the loads at which each would just meet the SLO."""
+    requests: float
+    launches: float
+    gaps: float
+    error: float
+    """The cost model's, for predictions."""
+
+    def ratio(self, among: int = 2) -> Ratio:
+        noise = math.hypot(self.requests, self.launches, self.gaps)
+        return Ratio.of(self.value, noise, self.error, among, estimate=self.estimate)
+
+    def after(self, repeats: int) -> Ratio:
+        """What to expect of a search of these two alone, with that many times the requests."""
+        return replace(self, value=self.estimate, requests=self.requests / repeats**0.5, gaps=0, error=0).ratio()
+
+
+def pair(one: Curve, other: Curve, per_gpu: bool = True) -> Pairing | None:
+    """None unless both met the SLO. Per GPU only if both have a count of them."""
+    if not (one.capacity.row and other.capacity.row):
+        return None
+    curves, gpus = (one, other), [curve.capacity.gpus for curve in (one, other)]
+    sizes = gpus[1] / gpus[0] if per_gpu and gpus[0] and gpus[1] else 1
+    tops = [curve.bracket[0] for curve in curves]
+    by_requests = spread(
+        lambda draws: one.limits(draws) - other.limits(draws),
+        requests=min(row["requests"] // len(row["points"]) for row in tops),
+        repeats=min(len(row["points"]) for row in tops),
+        most_repeats=max(len(row["points"]) for curve in curves for row in curve.rows),
+    )
+    estimate = math.exp(one.limit() - other.limit()) * sizes
+    return Pairing(
+        value=one.capacity.goodput_req_s / other.capacity.goodput_req_s * sizes,
+        estimate=estimate,
+        requests=float(by_requests[0]),
+        launches=math.hypot(*(curve.launch_noise * curve.sensitivity for curve in curves)),
+        gaps=GAP_NOISE * math.hypot(one.gap, other.gap) * _unlikeness(one, other),
+        error=_model_error(one, other, estimate),
+    )
+
+
+def capacity_ratio(one: Run, other: Run, among: int = 2) -> Ratio | None:
+    found = pair(Curve(one), Curve(other))
+    return found.ratio(among) if found else None
+
+
+def _unlikeness(one: Curve, other: Curve) -> float:
+    """From 0 to 1. Runs that did the same at the loads on either side of the limit do the same between them."""
+    if list(map(level_of, one.bracket)) != list(map(level_of, other.bracket)):
+        return 1.0
+    scales = np.array([[row.get("slo_scale") or 1e3 for row in curve.bracket] for curve in (one, other)])
+    return min(1.0, float(np.abs(np.log(scales[0] / scales[1])).sum()))
+
+
+def _model_error(one: Curve, other: Curve, ratio: float) -> float:
+    infos = one.run.info, other.run.info
+    if infos[0]["source"] != "predicted":
+        return 0.0
+    unlike = any(infos[0].get(key) != infos[1].get(key) for key in ("model", "engine", "hardware"))
+    if not unlike and infos[0]["topology"] == infos[1]["topology"]:
+        return math.expm1(KNOB_ERROR * abs(math.log(ratio)))
+    first, second = (bool(info["config"]["topology"]["prefill"]["workers"]) for info in infos)
+    own_errors = [curve.bracket[0].get("tpot_error") or 0 for curve in (one, other) if unlike]
+    return ratio_error(first, second, ttft_binds=one.ttft_binds or other.ttft_binds, own_errors=own_errors)
