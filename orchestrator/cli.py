@@ -18,6 +18,7 @@ COMMANDS = {
     "doctor": "orchestrator.commands.doctor.command:doctor",
     "predict": "orchestrator.commands.predict:predict",
     "plan": "orchestrator.commands.plan:plan",
+    "import": "orchestrator.commands.import_recipes:import_recipes",
     "calibrate": "orchestrator.commands.calibrate:calibrate",
 }
 """Each takes its arguments and the Interrupts, and returns the exit status."""

@@ -10,6 +10,8 @@ from engines.settings import UNSET, setting
 MAX_TOKENS = 20_000_000
 MAX_USERS = 60_000
 MAX_REQUESTS = 100_000_000
+MAX_SECONDS = 10**7
+MAX_POINTS = 2000
 CLIP_STDEVS = 4
 SEARCH_USERS = 4096
 SEARCH_REACH = 256
@@ -49,7 +51,7 @@ class Workload:
     turns: int = setting(1, at_least=1, at_most=10_000)
     turn_isl: int | None = setting(None, at_least=1, at_most=MAX_TOKENS)
     """New tokens in each turn after the first. Default: isl - isl_cached."""
-    think_s: float = setting(0.0, at_least=0)
+    think_s: float = setting(0.0, at_least=0, at_most=MAX_SECONDS)
     """The mean pause before each turn after the first."""
 
     prompts: str | None = None
@@ -147,7 +149,7 @@ class Load:
     speed: list[float] = setting([], at_least=1e-4, at_most=1e9)
     """Replays workload.trace at each of these multiples of its own pace."""
     arrival: str = setting("poisson", one_of=("poisson", "constant", "bursty"))
-    burstiness: float = setting(3.0, above=0, at_most=100)
+    burstiness: float = setting(3.0, at_least=0.001, at_most=100)
     """For bursty arrivals: the gaps' standard deviation over their mean. Poisson has 1."""
     max_concurrency: int | None = setting(None, at_least=1, at_most=MAX_USERS)
 
@@ -165,24 +167,28 @@ class Load:
     """Points at each load."""
 
     requests: int | None = setting(None, at_least=1, at_most=MAX_REQUESTS)
-    duration_s: float | None = setting(None, above=0)
+    duration_s: float | None = setting(None, above=0, at_most=MAX_SECONDS)
     """Either one sets every point's size, in place of the next three."""
     requests_per_user: int = setting(UNSET, at_least=1, at_most=MAX_REQUESTS)
-    seconds_per_rate: float = setting(UNSET, above=0)
+    seconds_per_rate: float = setting(UNSET, above=0, at_most=MAX_SECONDS)
     min_requests: int = setting(UNSET, at_least=0, at_most=MAX_REQUESTS)
 
-    warmup_per_user: int = setting(1, at_least=0)
-    ramp_s: float | None = setting(None, at_least=0)
+    warmup_per_user: int = setting(1, at_least=0, at_most=1000)
+    ramp_s: float | None = setting(None, at_least=0, at_most=MAX_SECONDS)
     """Users start evenly over this time. Default: as long as the server took to get through the warm-up's prompts."""
-    timeout_s: float = setting(UNSET, above=0)
+    timeout_s: float = setting(UNSET, above=0, at_most=MAX_SECONDS)
     """For a point's warm-up, and again for its measured requests, beyond any time that its schedule takes."""
-    idle_timeout_s: float = setting(600.0, above=0)
+    idle_timeout_s: float = setting(600.0, above=0, at_most=MAX_SECONDS)
     """A request that goes this long without a token fails."""
-    request_timeout_s: float | None = setting(None, above=0)
+    request_timeout_s: float | None = setting(None, above=0, at_most=MAX_SECONDS)
     clients: int | None = setting(None, at_least=1, at_most=256)
     """Client processes. Default: one per 512 streams, up to half of the cores."""
     probe: bool = True
     """Check with a greedy known-answer request that the output is not garbage."""
+    save_replies: bool = False
+    """Write the text of each measured reply to replies.jsonl."""
+    outage_s: float = setting(300.0, at_least=0, at_most=MAX_SECONDS)
+    """How long to wait for a server that has gone away, before the run fails and can be resumed."""
 
     @property
     def levels(self) -> list[Level]:
@@ -251,6 +257,13 @@ class Load:
             yield Problem(
                 "load.rate", f"a point would have over {MAX_REQUESTS:,} requests.", "lower it, or load.duration_s."
             )
+        largest = max([0, *self.concurrency]) * self.requests_per_user
+        if largest > MAX_REQUESTS and not (open_loop or self.requests or self.duration_s):
+            cause = f"a point would have {largest:,} requests, and the limit is {MAX_REQUESTS:,}."
+            yield Problem("load.requests_per_user", cause, "lower it, or load.concurrency.")
+        if self.max_points > MAX_POINTS:
+            cause = f"the sweep would have {self.max_points:,} points, and the limit is {MAX_POINTS:,}."
+            yield Problem("load.repeats" if self.repeats > 1 else "load", cause, "give fewer loads or repeats.")
         if self.ramp_s and self.ramp_s >= (self.duration_s or self.timeout_s):
             cause = (
                 f"a ramp of {self.ramp_s:g} s cannot end within the point's {self.duration_s or self.timeout_s:g} s."
@@ -277,7 +290,12 @@ class Slo:
     tpot_ms: float = setting(50.0, above=0)
     attainment: float = setting(0.9, at_least=0, at_most=1)
     """The share of requests that must meet both."""
+    joint: bool = True
+    """False: each limit is met by that share on its own, as in "p90 TTFT and p90 TPOT"."""
 
     @property
     def summary(self) -> str:
+        if not self.joint:
+            percentile = f"p{self.attainment * 100:g}"
+            return f"{percentile} TTFT ≤ {self.ttft_ms:g} ms and {percentile} TPOT ≤ {self.tpot_ms:g} ms"
         return f"{self.attainment * 100:g}% of requests with TTFT ≤ {self.ttft_ms:g} ms and TPOT ≤ {self.tpot_ms:g} ms"

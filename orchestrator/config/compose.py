@@ -30,28 +30,16 @@ from omegaconf.errors import OmegaConfBaseException
 
 import conf
 from engines.hardware import Hardware
-from engines.problems import BadInput, Problem, refuse_if_any
-from orchestrator.config.explain import KEYS, explain, unknown_key
+from engines.problems import BadInput, Problem
+from orchestrator.config.explain import explain, unknown_key
+from orchestrator.config.overrides import hydra_overrides
 from orchestrator.config.schema import Config
 from orchestrator.config.sources import NamedTopologies, UserFiles
 
 OUR_FOLDER = Path(conf.__file__).parent
 HELP = Path(__file__).with_name("help.txt")
 GROUPS = ("topology", "model", "engine", "hardware", "launcher", "workload", "load", "slo", "experiment")
-_FREE_MAP = re.compile(
-    r"(topology\.\w+\.(args|env)|engine\.router_args"
-    r"|hardware\.calibration\.constants|launcher\.sbatch|model\.checkpoints|workload\.(extra_body|headers|header_env))(\..+)?"
-)
-_PLAIN_TEXT = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z/][a-z0-9/:._-]*", re.I | re.A)
-_PASSED_AS_TEXT = re.compile(r"(topology\.\w+\.env|workload\.headers)\..+")
-_KEEPS_ITS_SPELLING = re.compile(rf"""null|0|[1-9][0-9]*|['"[{{].*|(?ai:{_PLAIN_TEXT.pattern})""")
-_QUOTES = ("'", '"')
-_TEXT_KEYS = (
-    *("out", "endpoint", "model.path", "model.name", "engine.python", "workload.trace", "workload.prompts"),
-    *(f"launcher.{key}" for key in ("partition", "constraint", "job_name", "container")),
-)
-_SWEEP_LISTS = ("load.concurrency", "load.rate", "load.speed", "profile.workers")
-_TEXT_LISTS = tuple(f"launcher.{key}" for key in ("setup", "mounts", "container_args", "container_env"))
+MAX_RUNS = 1000
 
 
 class Composer:
@@ -152,30 +140,7 @@ class Composer:
         return cast(DictConfig, OmegaConf.merge(OmegaConf.structured(Config), composed))
 
     def _overrides(self) -> list[str]:
-        overrides = [self._as_hydra_needs(override) for override in self.args.overrides]
-        refuse_if_any(problem for override in overrides for problem in _key_problems(override))
-        return overrides
-
-    def _as_hydra_needs(self, override: str) -> str:
-        """Mends the spellings that Hydra would refuse although they can mean only one thing."""
-        key, equals, value = override.lstrip("+").partition("=")
-        if not equals or override.startswith("~"):
-            return override
-        is_sweep = self.args.multirun and key != "out" and "," in value
-        if _PASSED_AS_TEXT.fullmatch(key) and not is_sweep and not _KEEPS_ITS_SPELLING.fullmatch(value):
-            return f"++{key}={_quoted(value)}"  # 12.10 is not 12.1, and rc,cuda_copy is one value
-        if _FREE_MAP.fullmatch(key):
-            return f"++{key}={value if _is_hydra_value(value) else _quoted(value)}"
-        if key in _TEXT_LISTS and not value.startswith("["):
-            return f"{key}=[{value if value.startswith(_QUOTES) and _is_hydra_value(value) else _quoted(value)}]"
-        if key == "experiment":
-            return f"{key}={value}"
-        if key in _SWEEP_LISTS and not value.startswith(("[", "$")):
-            return f"{key}=[{value}]"  # the points of one sweep, also under -m
-        if key in _TEXT_KEYS and value not in ("", "null") and not value.startswith(_QUOTES) and not is_sweep:
-            value = os.path.expanduser(value)  # noqa: PTH111  (Path would also drop a URL's second slash)
-            return f"{key}={value if _PLAIN_TEXT.fullmatch(value) else _quoted(value)}"
-        return override
+        return hydra_overrides(self.args.overrides, self.args.multirun)
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -189,32 +154,6 @@ def compose_group(group: str, overrides: list[str]) -> Any:
     """One group's dataclass. The user's own conf/ counts, as it does for a run."""
     composer = Composer(overrides)
     return composer.to_object(composer.jobs()[1][0][1][group])
-
-
-def _quoted(text: str) -> str:
-    escaped = re.sub(r"(\\*)('|$)", lambda match: match[1] * 2 + ("\\'" if match[2] else ""), text)
-    return f"'{escaped}'"
-
-
-def _is_hydra_value(text: str) -> bool:
-    """A broken list or map is a slip to report, not text."""
-    try:
-        OverridesParser.create().parse_override(f"key={text}")
-    except HydraException:
-        return text.startswith(("[", "{"))
-    return True
-
-
-def _key_problems(override: str) -> Iterator[Problem]:
-    key, equals, value = override.lstrip("+~").partition("=")
-    if key in ("hydra.run.dir", "hydra.sweep.dir"):
-        yield Problem(key, "pdrun chooses the run folder itself.", f"use out={value}")
-    elif key in ("hydra/launcher", "hydra/sweeper"):
-        yield Problem(key, "pdrun launches a multirun itself.", "remove it; for a cluster, use launcher=slurm.")
-    elif not equals and not override.startswith("~"):
-        yield Problem(override, "this is not an override.", "write key=value, such as topology=2p1d.")
-    elif key not in (*KEYS, "experiment") and not key.startswith(("hydra.", "hydra/")) and not _FREE_MAP.fullmatch(key):
-        yield unknown_key(key)
 
 
 @cache

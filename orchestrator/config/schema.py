@@ -37,6 +37,11 @@ class Config:
     """The base URL of a server that already runs. Nothing is launched."""
     gpus: int | None = setting(None, at_least=1)
     """Behind the endpoint, for per-GPU figures; or the budget of `pdrun plan`."""
+    name: str | None = None
+    """The run's label in reports, in `pdrun list` and in its folder's name."""
+    note: str | None = None
+    force: bool = False
+    """A refusal that rests on an estimate, or on a rule of pdrun's own, is only a warning."""
     dry_run: bool = False
     out: str | None = None
 

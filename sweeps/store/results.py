@@ -49,6 +49,8 @@ LATER_COLUMNS = (
     *(f"{name}_{side}" for name in BOUNDED for side in ("low", "high")),
 )
 """Left out when every point was written before they existed, so that an old summary is rebuilt as it was."""
+OPTIONAL_COLUMNS = ("cache_hit_rate", "accept_length", "joules_per_token")
+"""Left out in the same way."""
 _INFO_KINDS: dict[str, Any] = {"topology": str, "status": str, "gpus": int | None, "versions": dict}
 _INFO_KINDS |= dict.fromkeys(("hosts", "warnings", "varied"), list)
 _PROCESS_KINDS = {"gpus": list, "argv": list, "env": dict}
@@ -234,7 +236,7 @@ def _points(content: Any) -> Iterator[Point]:
 
 
 def _slo(fields: dict[str, Any]) -> Slo:
-    slo = Slo(**{key: float(value) for key, value in fields.items()})
+    slo = Slo(**{key: bool(value) if key == "joint" else float(value) for key, value in fields.items()})
     if any(limit_problems(slo)):
         raise ValueError("its SLO is out of range")
     return slo
@@ -251,8 +253,10 @@ def _require(content: dict[str, Any], keys: Iterable[str], kinds: dict[str, Any]
 
 def write_summary(path: Path, runs: Iterable[Run]) -> None:
     rows = [row for run in runs for row in run.rows()]
-    old = rows and not any(column in row for row in rows for column in LATER_COLUMNS)
-    columns = SUMMARY_COLUMNS if old else (*SUMMARY_COLUMNS, *LATER_COLUMNS)
+    columns = [*SUMMARY_COLUMNS]
+    for added in (LATER_COLUMNS, OPTIONAL_COLUMNS):
+        if not rows or any(column in row for row in rows for column in added):
+            columns += added
     with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(columns)

@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 DEFAULT_PARENT = Path("runs")
 _OURS = (
     *("run.json", "plan.json", "points.json", "summary.csv", "requests.parquet", "telemetry.parquet"),
-    *("report.html", "logs", "profiles"),
+    *("report.html", "answer.txt", "verdict.json", "job.sbatch", "replies.jsonl", "figures", "logs", "profiles"),
 )
 
 

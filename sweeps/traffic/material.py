@@ -46,6 +46,18 @@ class Material:
         return rows
 
     @property
+    def trace_rate(self) -> float | None:
+        """The trace's mean requests a second at its own pace, if its requests came at different times."""
+        if not self.trace or not (span_s := float(self.trace.arrival_s[-1])):
+            return None
+        return (len(self.trace.arrival_s) - 1) / span_s * len(self.trace.input_tokens) / len(self.trace.arrival_s)
+
+    @property
+    def reuses_replies(self) -> bool:
+        """Whether a later request holds the server's reply to an earlier one."""
+        return self.workload.turns > 1
+
+    @property
     def description(self) -> str:
         workload = self.workload
         turns = f", {'up to ' if self.conversations else ''}{workload.turns} turns" if workload.turns > 1 else ""
