@@ -3,22 +3,25 @@
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeVar, cast
 
 from engines.flags import json_map, passed_env
+from engines.flags.dialect import Dialect
+from engines.flags.read_back import read_back
 from engines.hardware import Hardware
-from engines.model import Model
+from engines.model import Model, Speculative
 from engines.problems import Problem
 from engines.process import Network, Process, Worker
 from engines.proxy.routing import POLICIES
 from engines.settings import setting
-from engines.stack import Stack
+from engines.stack import Stack, Timing
 from engines.topology import Role, Topology
 
 SIMULATOR_OWNER = "pdrun-simulator"
 """The owned_by in a simulated server's /v1/models, so that its numbers are labelled wherever they are taken."""
 PORT_TAKEN_FIX = "another program took the port; run again."
+Config = TypeVar("Config")
 
 
 @dataclass
@@ -48,6 +51,14 @@ class EngineSettings:
     """Launch although prefill and decode do not match by the rules that pdrun knows."""
     flush_cache: bool = False
     """Empty the prefix caches before each point, shared prefixes included."""
+    version: str | None = None
+    backend_version: str | None = None
+    """The engine's, and that of what runs under Dynamo, for where the install cannot be seen. Default: the newest."""
+    routers: int = setting(1, at_least=1, at_most=64)
+    """The load is spread over them."""
+    router_env: dict[str, Any] = field(default_factory=dict)
+    tuning: bool = True
+    """Add the flags and variables that the engine's own guides give for speed."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +75,8 @@ class Install:
     """Those of the adapter's watched variables that workers will inherit."""
     programs: dict[str, str] = field(default_factory=dict)
     """The paths of those of the adapter's programs that lie beside the interpreter or on PATH."""
+    host_programs: tuple[str, ...] = ()
+    """Those paths in programs that the engine's image lacks and the host has."""
 
 
 @dataclass(frozen=True)
@@ -85,8 +98,13 @@ class Serving:
         return self.install.python if self.install else self.engine.python or "python3"
 
     def version(self, package: str) -> str:
-        """Empty where it is not installed, or the install cannot be seen."""
-        return self.install.versions.get(package, "") if self.install else ""
+        """That of the install; where none can be seen, the one that the settings give. Otherwise empty."""
+        if self.install:
+            return self.install.versions.get(package, "")
+        if package == self.engine.backend:
+            return self.engine.backend_version or ""
+        adapter = find_adapter(self.engine) if self.engine.version else None
+        return (self.engine.version or "") if adapter and package in adapter.needs(self.engine).packages[:1] else ""
 
     def watched_env(self, role: Role) -> dict[str, str]:
         """The role's variables, over those of the adapter's watched ones that its workers inherit."""
@@ -103,6 +121,8 @@ class Counter:
     """Turns the series' unit into bytes or seconds."""
     lazy: bool = False
     """The series appears with its first increment, so a worker that has others but not this one counts 0."""
+    repeated_by: tuple[str, ...] = ()
+    """Labels of ranks that each count the same events. The largest of those series is taken, and not their sum."""
 
 
 def timer(name: str, histogram: str, **labels: str) -> dict[str, Counter]:
@@ -181,6 +201,26 @@ class Engine(ABC):
     @abstractmethod
     def needs(cls, settings: EngineSettings) -> Needs: ...
 
+    @classmethod
+    def dialect(cls, settings: EngineSettings) -> Dialect:
+        """How its flags are spelt, and which of them say what pdrun's keys say."""
+        return Dialect()
+
+    @property
+    def served_name(self) -> str:
+        return self.dialect(self.serving.engine).served_name(self.serving.model, self.serving.topology)
+
+    def timing(self, role: Role) -> Timing:
+        return self.dialect(self.serving.engine).timing(role)
+
+    def speculation(self, role: Role) -> Speculative:
+        """model.speculative, with what the role's flags say. Its method is None where the role does not speculate."""
+        return self.dialect(self.serving.engine).speculation_of(self.serving.model, role)
+
+    def graph_batch(self, role: str) -> int | None:
+        """The largest decode batch of a DP rank that CUDA graphs cover. None if that is unknown, or there are none."""
+        return None
+
     @property
     def simulated(self) -> bool:
         return self.needs(self.serving.engine).simulated
@@ -198,7 +238,7 @@ class Engine(ABC):
 
     @abstractmethod
     def processes(self, workers: Sequence[Worker], network: Network) -> list[Process]:
-        """Every process of the deployment. Clients talk to the one whose role is router."""
+        """Every process of the deployment. Clients talk to those whose role is router."""
 
     def is_ready(self, process: Process, health_reply: str) -> bool:
         """Asked once its health path answers 200. A router is not ready until it counts every worker."""
@@ -225,9 +265,19 @@ class Engine(ABC):
 
     def unused_settings(self, *used: str) -> Iterator[Problem]:
         """Refuses those settings of other engines that were given and are not among used."""
-        for name in {"router_args", "backend", "discovery", "nats", "mps"}.difference(used):
-            if getattr(self.serving.engine, name):
-                yield Problem(f"engine.{name}", f"{self.serving.engine.name} has no use for it here.", "remove it.")
+        settings, unset = self.serving.engine, EngineSettings()
+        for name in ("router_args", "backend", "discovery", "nats", "mps", "backend_version", "routers", "router_env"):
+            if name.removesuffix("_version") not in used and getattr(settings, name) != getattr(unset, name):
+                yield Problem(f"engine.{name}", f"{settings.name} has no use for it here.", "remove it.")
+
+
+def with_flags_read(config: Config) -> Config:
+    """A dataclass that has an engine, a model and a topology, with their keys filled in from the roles' args."""
+    parts: Any = config
+    if (adapter := find_adapter(parts.engine)) is None:
+        return config
+    engine, model, topology = read_back(adapter.dialect(parts.engine), parts.engine, parts.model, parts.topology)
+    return cast(Config, replace(parts, engine=engine, model=model, topology=topology))
 
 
 def find_adapter(settings: EngineSettings) -> type[Engine] | None:

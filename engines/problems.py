@@ -11,6 +11,8 @@ class Problem:
     """The config key, or the file and line."""
     cause: str
     fix: str
+    forceable: bool = False
+    """It rests on an estimate or on a rule of pdrun's own, so force=true makes it a warning."""
 
     def __str__(self) -> str:
         return f"{self.key}: {self.cause}\n  Fix: {self.fix}"

@@ -74,6 +74,10 @@ class Process:
     """A command to run once it has ended."""
     files: dict[str, str] = field(default_factory=dict)
     """Name to text. Its node writes them before it starts; see file_path. They are recorded, so hold no secret."""
+    mpi: bool = False
+    """Set on every share of a worker whose argv runs once for each of its GPUs, as the ranks of one MPI job."""
+    added: dict[str, str] = field(default_factory=dict)
+    """Why it has each --flag and VARIABLE that the user did not ask for and that is not wiring."""
 
     def with_files_in(self, scratch: str) -> "Process":
         """With each file_path replaced by the real one."""
@@ -98,6 +102,8 @@ class NodeBinding:
     interface: str = "lo"
     named_address: str | None = None
     """What the node's own name resolves to, which some engines advertise whatever they are told."""
+    caches: tuple[str, ...] = ("/tmp/pdrun-cache-UID",)
+    """Folders of compile caches, which outlive the deployment."""
 
 
 @dataclass(frozen=True)
@@ -135,6 +141,10 @@ class Network:
         first = self.bindings[node].first_port + self.taken[node]
         self.taken[node] += count
         return tuple(range(first, first + count))
+
+    def router_node(self, index: int) -> str:
+        """Where several routers are spread, they go round the nodes."""
+        return list(self.bindings)[index % len(self.bindings)]
 
     def take_front_port(self) -> int:
         return self.front.port or self.take(self.lead, 1)[0]

@@ -21,6 +21,20 @@ class Stack:
     """Whose constants in sim/cost_fitted.json time its steps. Default: those of the engine's name, or else vLLM's."""
 
 
+@dataclass(frozen=True)
+class Timing:
+    """What a role's flags change about when its tokens arrive."""
+
+    recv_interval: int = 1
+    """Decode steps between two looks for new requests."""
+    stream_interval: int = 1
+    """Tokens in a streamed chunk."""
+    balance_steps: int = 0
+    """Steps for which DP ranks hold prompts back, until each rank has one."""
+    modelled: frozenset[str] = frozenset()
+    """Those of the role's args, as typed, that a prediction takes into account."""
+
+
 STACKS = {
     "vllm": Stack(cost_family="vllm"),
     "trtllm": Stack(first_token="relayed", cost_family="trtllm"),

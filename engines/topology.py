@@ -40,6 +40,10 @@ class Role:
     args: dict[str, Any] = field(default_factory=dict)
     """The engine's own flags."""
     env: dict[str, Any] = field(default_factory=dict)
+    max_len: int | None = setting(None, at_least=2)
+    """Its own context length. Default: model.max_len."""
+    static_memory_fraction: float | None = setting(None, above=0, at_most=1)
+    """The share of a GPU for weights and KV alone, as SGLang counts. It takes the place of gpu_memory_utilization."""
 
     @property
     def gpus_per_worker(self) -> int:

@@ -32,7 +32,7 @@ def passed_env(env: Mapping[str, Any]) -> dict[str, str]:
 
 def json_map(value: Any) -> dict[str, Any]:
     """A map, given as one or as JSON text. Empty for anything else."""
-    with contextlib.suppress(TypeError, ValueError):
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
         value = json.loads(value)
     return value if isinstance(value, dict) else {}
 
