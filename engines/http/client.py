@@ -2,24 +2,15 @@
 
 import asyncio
 import time
-from dataclasses import dataclass
 from typing import cast
 from urllib.parse import urlsplit
 
 import httptools
 
-from engines.http.server import JSON, Response
+from engines.http.messages import JSON, HttpError, Response
+from engines.http.messages import Buffer as Buffer
 
 MAX_IDLE_S = 60  # workers are told to keep connections for longer, so a pooled one is never stale
-
-
-@dataclass
-class Buffer:
-    """A whole reply."""
-
-    status: int = 0
-    content_type: str = JSON
-    body: bytes = b""
 
 
 class Pool:
@@ -39,6 +30,8 @@ class Pool:
         except BaseException:
             connection.transport.abort()
             raise
+        finally:
+            connection.forget()
         self._idle.append(connection)
 
     async def _connection(self) -> "_Connection":
@@ -70,12 +63,18 @@ class _Connection(asyncio.Protocol):
         self.transport.write(request)
         return self._done
 
+    def forget(self) -> None:
+        """A failure refers back to this connection, and the cycle would keep the request's body in memory."""
+        self._done = None
+        del self._sink
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._done and not self._done.done():
             self._done.set_exception(ConnectionError("the connection closed before the reply was complete"))
+        del self._parser  # it refers back to us
 
     def data_received(self, data: bytes) -> None:
         if not self._done or self._done.done():  # cancelled, or never asked for
@@ -86,8 +85,12 @@ class _Connection(asyncio.Protocol):
             self._held += data
             if self._pieces or self._complete:
                 self._pass_on()
-        except (httptools.HttpParserError, RuntimeError):  # uvloop's, for a client that has just gone
+        # The last is uvloop's, for a client that has just gone.
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade, RuntimeError):
             self.transport.abort()
+            return
+        except HttpError as error:  # from a sink that reads the reply
+            self._done.set_exception(error)
             return
         if self._complete:
             self._done.set_result(None)
@@ -106,7 +109,7 @@ class _Connection(asyncio.Protocol):
         sink = self._sink
         if isinstance(sink, Buffer):
             sink.status, sink.content_type = self._parser.get_status_code(), self._content_type
-            sink.body += b"".join(self._pieces)
+            sink.write(b"".join(self._pieces))
         elif sink.keep_alive:
             sink.relay(self._held)
         else:  # this client needs the body unframed

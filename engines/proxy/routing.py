@@ -6,6 +6,8 @@ from contextlib import contextmanager
 POLICIES = ("least_loaded", "round_robin")
 PIN_HEADER = "x-pdrun-workers"
 """Names the workers that a request must go through, separated by commas."""
+RANKS_HEADER = "x-pdrun-ranks"
+"""The DP rank within each of those workers: prefill's and decode's, or an aggregated worker's."""
 
 
 class Balancer:

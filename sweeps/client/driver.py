@@ -62,7 +62,7 @@ class Driver:
         self._order = itertools.count()
         self._in_flight: dict[Exchange, _Turn] = {}
         self._ended: deque[tuple[Exchange, _Turn]] = deque()
-        self._next_round_ns = self._slot_freed_ns = self._stalled_ns = self._start_ns = self._stop_ns = 0
+        self._next_round_ns = self._slot_freed_ns = self._start_ns = self._stop_ns = 0
 
     def get_ready(self) -> None:
         """Request bytes and connections, before the clock starts."""
@@ -99,7 +99,7 @@ class Driver:
 
         recording, elapsed_ns = self._recording, max(1, time.time_ns() - start_ns)
         recording.cpu_share = (time.process_time() - cpu_s) * S / elapsed_ns
-        recording.stalled_share = self._stalled_ns / elapsed_ns
+        recording.stalled_share = sum(end_s - start_s for start_s, end_s in recording.pauses) * S / elapsed_ns
         return recording
 
     def _read_until(self, wake_ns: int, awake_ns: int) -> int:
@@ -118,7 +118,7 @@ class Driver:
                     time.sleep(min(wait_ns, 0.2 * MS) / S)
             now = clock()
             if (pause_ns := before - awake_ns + max(0, now - before - wait_ns)) > STALL_NS:
-                self._stalled_ns += pause_ns
+                self._recording.add_pause(now - pause_ns, now)
             awake_ns = now
             if pollers.count_in_rounds and now >= self._next_round_ns - MS // 2:
                 ready += pollers.in_rounds.poll(0)

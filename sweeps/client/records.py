@@ -87,6 +87,8 @@ class Recording:
     cpu_share: float = 0.0
     stalled_share: float = 0.0
     """Of the time, in pauses long enough to miss a chunk."""
+    pauses: list[tuple[float, float]] = field(default_factory=list)
+    """When each of those began and ended, on the clock of start_s."""
     kernel_stamps: bool = True
     _distinct_errors: dict[str, str] = field(default_factory=dict)
 
@@ -121,6 +123,9 @@ class Recording:
             )
         )
 
+    def add_pause(self, start_ns: int, end_ns: int) -> None:
+        self.pauses.append(((start_ns - self.origin_ns) / 1e9, (end_ns - self.origin_ns) / 1e9))
+
     def merge(self, other: "Recording") -> None:
         self.numbers += other.numbers
         self.errors += other.errors
@@ -130,6 +135,7 @@ class Recording:
         self.cut_short |= other.cut_short
         self.cpu_share = max(self.cpu_share, other.cpu_share)
         self.stalled_share = max(self.stalled_share, other.stalled_share)
+        self.pauses += other.pauses
         self.kernel_stamps &= other.kernel_stamps
 
     def take_rows(self) -> NDArray[np.float64]:

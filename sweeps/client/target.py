@@ -29,6 +29,8 @@ class Target:
     extra_body: dict[str, Any] = field(default_factory=dict)
     min_tokens: bool = False
     """It accepts ignore_eos and then drops it, so each request also names its least length."""
+    more_urls: tuple[str, ...] = ()
+    """Of further routers in front of the same workers. The load is spread over them all."""
 
     def request(self, path: str, body: dict[str, Any]) -> bytes:
         content = orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)

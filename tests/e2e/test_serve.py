@@ -57,8 +57,8 @@ def test_chat_streams_and_models_are_listed(served):
         ("a", {"model": "other"}, 404),
         ([10**7], {}, 400),
         ([1] * 40000, {}, 400),
-        (["a", "b"], {}, 400),
-        ("a", {"n": 2}, 400),
+        (["a", [10**7]], {}, 400),
+        ("a", {"n": 2000}, 400),
     ],
 )
 def test_errors_reach_the_client(served, prompt, more, status):

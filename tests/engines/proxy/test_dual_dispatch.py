@@ -1,6 +1,5 @@
 """The built-in proxy and the simulated workers under SGLang's protocol, in the test's own process."""
 
-import asyncio
 import contextlib
 import functools
 import json
@@ -9,7 +8,7 @@ import threading
 import httpx
 import pytest
 
-from engines.http.server import listen
+from engines.proxy.dual_dispatch import Bootstrap
 from engines.proxy.server import DualDispatchProxy
 from engines.sim.sglang_server import SglangWorker
 from tests.rigs.clients import client, complete, metric, prompt_tokens
@@ -18,29 +17,6 @@ from tests.rigs.planning import job_for
 from tests.rigs.scripted_server import closed_port, scripted_server, sse
 
 TOKEN = sse({"text": "a"})
-
-
-@pytest.fixture
-def serve():
-    """Serves routes from another thread, and gives their port."""
-    loop, servers = asyncio.new_event_loop(), []
-    thread = threading.Thread(target=loop.run_forever)
-    thread.start()
-
-    def start(routes):
-        servers.append(asyncio.run_coroutine_threadsafe(listen(routes, "127.0.0.1", 0), loop).result())
-        return servers[-1].sockets[0].getsockname()[1]
-
-    async def stop():
-        for server in servers:
-            server.close()
-        for task in asyncio.all_tasks() - {asyncio.current_task()}:
-            task.cancel()
-
-    yield start
-    asyncio.run_coroutine_threadsafe(stop(), loop).result()
-    loop.call_soon_threadsafe(loop.stop)
-    thread.join()
 
 
 def url(port):
@@ -112,11 +88,28 @@ def test_decodes_error_and_a_cut_stream_are_not_made_successes(serve):
             complete(front, "a")
 
 
-def test_several_samples_are_refused_since_the_workers_would_hang(serve):
-    with scripted(serve, None, None) as (front, prefill, decode):
-        assert "n=1" in complete(front, "a", n=2).text
+def test_several_samples_go_one_by_one_since_the_workers_would_hang(serve):
+    def reply(body):
+        return 200, {"choices": [{"text": "a"}]}
+
+    with scripted(serve, reply, reply) as (front, _, decode):
+        assert [choice["index"] for choice in complete(front, "a", n=2).json()["choices"]] == [0, 1]
         assert client.post(f"{front}/generate", json={"text": "a", "sampling_params": {"n": 2}}).status_code == 400
-    assert prefill.requests == decode.requests == []
+    assert [body["n"] for _, body in decode.requests] == [1, 1]
+
+
+def test_prefills_dp_ranks_take_turns_unless_a_request_names_its_own():
+    workers = [Bootstrap("a", 1), Bootstrap("b", 1)]
+    rooms = [json.loads(worker.paired_bodies({}, [])[0])["bootstrap_room"] for _ in range(8) for worker in workers]
+    assert {room % 8 for room in rooms[::2]} == {room % 8 for room in rooms[1::2]} == set(range(8))
+    prefill, decode = map(json.loads, workers[0].paired_bodies({}, [5, 2]))
+    assert (prefill["bootstrap_room"] % 24, prefill["routed_dp_rank"], decode["routed_dp_rank"]) == (5, 5, 2)
+
+
+def test_a_prompts_logprobs_come_from_prefill(serve):
+    with scripted(serve, lambda body: (200, "prefill's"), lambda body: (200, "decode's")) as (front, _, _):
+        assert complete(front, "a", 1, echo=True, logprobs=1).json() == "prefill's"
+        assert complete(front, "a", 1, logprobs=1).json() == "decode's"
 
 
 @functools.cache
