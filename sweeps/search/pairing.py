@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from sweeps.search.capacity import served_req_s
 from sweeps.search.levels import is_evidence, level_of
@@ -22,6 +23,7 @@ from sweeps.store.results import Run
 LAUNCH_NOISE, CPU_LAUNCH_NOISE = 0.01, 0.2
 GAP_NOISE = 0.2
 """Of the logarithm of the gap between the two loads that the limit lies between."""
+OPENING_NOISE = 0.7
 BEYOND = 0.5
 """Outside the loads that were tried, the limit is taken to move with this power of the latency to spare."""
 MOST_HEADROOM = 16.0
@@ -52,30 +54,25 @@ class Curve:
         return CPU_LAUNCH_NOISE if self.run.info.get("hardware") == "cpu" else LAUNCH_NOISE
 
     @cached_property
-    def _samples(self) -> list[tuple[list[Values], list[Values]]]:
-        """By load, each request's SLO scale and its time."""
-        levels = map(self.repeats, self.rows)
-        slo = self.run.slo
-        return [([slo_scales(t, slo) for t in own], [t.duration_s.to_numpy() for t in own]) for own in levels]
+    def _scales(self) -> list[list[Values]]:
+        """By load and repeat, each request's SLO scale."""
+        return [[slo_scales(table, self.run.slo) for table in self.repeats(row)] for row in self.rows]
 
     @cached_property
-    def _seen(self) -> tuple[Values, Values]:
-        scales = [
-            np.quantile(np.concatenate(own), self.run.slo.attainment, method="inverted_cdf") for own, _ in self._samples
-        ]
-        return np.array([served_req_s(row) for row in self.rows]), _headroom(np.array(scales))
+    def _rates(self) -> Values:
+        return np.array([[served_req_s(row)] for row in self.rows])
+
+    @cached_property
+    def _headroom(self) -> Values:
+        share = self.run.slo.attainment
+        return _headroom([[np.quantile(np.concatenate(own), share, method="inverted_cdf")] for own in self._scales])
 
     def limit(self, speed: float = 1.0) -> float:
         """The logarithm of the requests/s at which it would just meet the SLO, if it ran that much faster."""
-        rates, headroom = self._seen
-        return float(_crossing(rates[:, None] * speed, headroom[:, None] * speed)[0])
+        return float(_crossing(self._rates * speed, self._headroom * speed)[0])
 
     def limits(self, draws: Draws) -> Values:
-        rates, scales = [], []
-        for row, rate, (own, times) in zip(self.rows, self._seen[0], self._samples, strict=True):
-            scales.append(draws.quantile(own, self.run.slo.attainment))
-            rates.append(rate * pace(row, times, draws))
-        return _crossing(np.array(rates), _headroom(np.array(scales)))
+        return _crossing(self._rates, _headroom([draws.quantile(own, self.run.slo.attainment) for own in self._scales]))
 
     @property
     def sensitivity(self) -> float:
@@ -86,16 +83,22 @@ class Curve:
     @cached_property
     def bracket(self) -> list[Figures]:
         """The highest load that met the SLO, and the next."""
-        place = [level_of(row) for row in self.rows].index(self.capacity.highest)  # type: ignore[arg-type]
+        place = next(place for place, row in enumerate(self.rows) if level_of(row) == self.capacity.highest)
         return self.rows[place : place + 2]
 
     @property
     def gap(self) -> float:
         """The logarithm of the factor by which the limit may lie above the highest load that met the SLO."""
         if len(self.bracket) == 1:
-            return math.log(max(1, self._seen[1][-1]))
+            return math.log(max(1, self._headroom[-1, 0]))
         met, missed = map(served_req_s, self.bracket)
         return math.log(max(1, missed / met))
+
+    @property
+    def opening(self) -> float:
+        """A request's share of its point's time, in an open loop. The batch fills for that long, which flatters it."""
+        row = self.bracket[0]
+        return float(row["e2e_ms_mean"] / 1000 / row["duration_s"] * len(row["points"])) if row["rate"] else 0.0
 
     @property
     def ttft_binds(self) -> bool:
@@ -103,13 +106,7 @@ class Curve:
         return bool((row["ttft_ms_p90"] or 0) / slo.ttft_ms > (row["tpot_ms_p90"] or 0) / slo.tpot_ms)
 
 
-def pace(row: Figures, times: list[Values], draws: Draws) -> Values:
-    """Each draw's requests/s over those seen. An open loop's are given; a closed one's follow Little's law."""
-    relative = np.concatenate(times).mean() / draws.mean(times)
-    return np.ones_like(relative) if level_of(row).open_loop else relative
-
-
-def _headroom(scales: Values) -> Values:
+def _headroom(scales: ArrayLike) -> Values:
     return np.asarray(np.clip(1 / np.maximum(scales, 1e-9), 1e-3, MOST_HEADROOM))
 
 
@@ -142,9 +139,9 @@ class Pairing:
         noise = math.hypot(self.requests, self.launches, self.gaps)
         return Ratio.of(self.value, noise, self.error, among, estimate=self.estimate)
 
-    def after(self, repeats: int) -> Ratio:
-        """What to expect of a search of these two alone, with that many times the requests."""
-        return replace(self, value=self.estimate, requests=self.requests / repeats**0.5, gaps=0, error=0).ratio()
+    def after(self, longer: int) -> Ratio:
+        """What to expect of a search of these two alone, with points that many times as long."""
+        return replace(self, value=self.estimate, requests=self.requests / longer**0.5, gaps=0, error=0).ratio()
 
 
 def pair(one: Curve, other: Curve, per_gpu: bool = True) -> Pairing | None:
@@ -164,7 +161,7 @@ def pair(one: Curve, other: Curve, per_gpu: bool = True) -> Pairing | None:
     return Pairing(
         value=one.capacity.goodput_req_s / other.capacity.goodput_req_s * sizes,
         estimate=estimate,
-        requests=float(by_requests[0]),
+        requests=math.hypot(by_requests[0], OPENING_NOISE * (one.opening - other.opening)),
         launches=math.hypot(*(curve.launch_noise * curve.sensitivity for curve in curves)),
         gaps=GAP_NOISE * math.hypot(one.gap, other.gap) * _unlikeness(one, other),
         error=_model_error(one, other, estimate),
