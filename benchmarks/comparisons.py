@@ -28,7 +28,7 @@ RATIOS, FIRST_SEED, PAIRS, GROUPS, GROUP = (1, 1.1, 1.25), 7000, 40, 8, 16
 
 
 def searches(index: int) -> tuple:
-    """The SLO, the two true capacities, and by seed: the first deployment, the second at each ratio, and more equals."""
+    """The SLO, the true capacities, and by seed: the first deployment, the second at each ratio, and more equals."""
     common, *topologies = CASES[index]
     deployments = {name: Deployment(f"{common} topology={name}") for name in topologies}
     first, second = map(deployments.get, topologies)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from engines.problems import Problem, refuse_if_any
 from engines.settings import limit_problems, setting
-from orchestrator.commands.options import Parser, parse_options, share, split_arguments
+from orchestrator.commands.options import Parser, parse_options, share, split_arguments, switch
 from reports.regression import DEFAULT_TOLERANCE
 from sweeps.settings import Slo
 from sweeps.sizing import Sizing
@@ -19,13 +19,15 @@ holds any of those. With one run folder and nothing else, rebuilds its report. O
 folder, and leaves the runs' own as they are.
 
 slo=NAME                               score under this preset; default: the first run's SLO
-slo.ttft_ms= slo.tpot_ms= slo.attainment=
-sizing.rate= sizing.gpu_hour_price=    also give the GPUs for so many requests/s, and the cost of a million tokens
-baseline=PATH [tolerance=0.05]         exit with status 4 if the runs are worse than that one
+slo.ttft_ms= slo.tpot_ms= slo.attainment= slo.joint=
+sizing.rate= or sizing.multiple=       also give the GPUs for so many requests/s, or times the trace's rate
+sizing.gpu_hour_price=                 also give the cost of a million tokens
+baseline=PATH [tolerance=0.05]         exit with status 4 if the runs are worse than that one, and write
+                                       gate.json and junit.xml
 gpus=N                                 the GPUs of the server that another tool measured
 out=DIR                                the comparison's folder"""
 OPTIONS: dict[str, Parser] = {
-    **{"slo": str, "slo.ttft_ms": float, "slo.tpot_ms": float, "slo.attainment": share},
+    **{"slo": str, "slo.ttft_ms": float, "slo.tpot_ms": float, "slo.attainment": share, "slo.joint": switch},
     **{f"sizing.{spec.name}": float for spec in fields(Sizing)},
     **{"baseline": lambda text: Path(text).expanduser(), "tolerance": share, "gpus": int, "out": os.path.expanduser},
 }

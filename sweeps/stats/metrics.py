@@ -98,12 +98,12 @@ def score(measured: pd.DataFrame, figures: Figures, gpus: int | None, slo: Slo) 
     """The figures that depend on the SLO."""
     succeeded = measured.error.isna()
     scales = slo_scales(measured, slo)
-    good = pd.Series(scales <= 1, measured.index)
+    good = pd.Series(limit_scales(measured, slo).max(axis=0) <= 1, measured.index)
     goodput = _ratio(good.sum(), _duration_s(measured))
     scores = {
         "goodput_req_s": goodput,
         "goodput_req_s_per_gpu": _ratio(goodput, gpus),
-        "slo_attainment": _ratio(good.sum(), len(measured)),
+        "slo_attainment": attainment(measured, slo),
         "slo_scale": _scale(scales, slo),
         # One stall cannot move it.
         "slo_scale_typical": sorted(
@@ -117,11 +117,23 @@ def score(measured: pd.DataFrame, figures: Figures, gpus: int | None, slo: Slo) 
     return scores
 
 
+def limit_scales(measured: pd.DataFrame, slo: Slo) -> NDArray[np.float64]:
+    """For TTFT and for TPOT, the factor on its limit that each request just meets. A one-token reply has no TPOT."""
+    ttft_ms, tpot_ms = measured.ttft_ms.to_numpy(float), np.nan_to_num(measured.tpot_ms.to_numpy(float))
+    served = measured.error.isna().to_numpy() & ~np.isnan(ttft_ms)
+    return np.where(served, [ttft_ms / slo.ttft_ms, tpot_ms / slo.tpot_ms], np.inf)
+
+
 def slo_scales(measured: pd.DataFrame, slo: Slo) -> NDArray[np.float64]:
-    """For each request, the factor on both limits at which it just meets them. A one-token reply has no TPOT."""
-    ttft_ms = measured.ttft_ms.to_numpy(float)
-    scales = np.fmax(ttft_ms / slo.ttft_ms, measured.tpot_ms.to_numpy(float) / slo.tpot_ms)
-    return np.where(measured.error.isna().to_numpy() & ~np.isnan(ttft_ms), scales, np.inf)
+    """Each request's larger factor; or, where each limit counts on its own, that of the limit which is the tighter."""
+    scales = limit_scales(measured, slo)
+    return np.asarray(scales.max(axis=0) if slo.joint else max(scales, key=lambda own: _at_attainment(own, slo)))
+
+
+def attainment(measured: pd.DataFrame, slo: Slo) -> float | None:
+    """The share that met both limits; or, where each counts on its own, the lower of the two shares."""
+    within = limit_scales(measured, slo) <= 1
+    return _ratio(within.all(axis=0).sum() if slo.joint else within.sum(axis=1).min(), len(measured))
 
 
 def slo_scale(measured: pd.DataFrame, slo: Slo) -> float | None:
@@ -146,10 +158,13 @@ def peak_concurrency(requests: pd.DataFrame) -> int:
     return int((np.arange(1, len(sent) + 1) - np.searchsorted(ended, sent + 1e-9, side="right")).max(initial=0))
 
 
-def _scale(scales: NDArray[np.float64], slo: Slo) -> float | None:
+def _at_attainment(scales: NDArray[np.float64], slo: Slo) -> float:
     rank = max(0, math.ceil(slo.attainment * len(scales) - 1e-9) - 1)
-    scale = float(np.partition(scales, rank)[rank]) if len(scales) else math.inf
-    return scale if math.isfinite(scale) else None
+    return float(np.partition(scales, rank)[rank]) if len(scales) else math.inf
+
+
+def _scale(scales: NDArray[np.float64], slo: Slo) -> float | None:
+    return scale if math.isfinite(scale := _at_attainment(scales, slo)) else None
 
 
 def _statistics(values: pd.Series) -> list[float] | None:

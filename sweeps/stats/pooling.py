@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from sweeps.settings import Figures, Slo
-from sweeps.stats.metrics import LATENCIES, latency_figures, slo_scale
+from sweeps.stats.metrics import LATENCIES, attainment, latency_figures, slo_scale
 from sweeps.stats.point_intervals import Sample, bounds
 
 POOLED_COLUMNS = ["start_s", "duration_s", *LATENCIES, "first_gap_ms", "send_delay_ms", "output_tokens", "error"]
@@ -29,9 +29,8 @@ def pool(repeats: Sequence[Sample], gpus: int | None, slo: Slo) -> Figures:
             weights = [row["duration_s" if name in _PER_SECOND else "requests"] or 1e-9 for row in having]
             pooled[name] = float(np.average(values, weights=weights))
     requests = pd.concat([measured[POOLED_COLUMNS] for _, measured in repeats], ignore_index=True)
-    good = sum(round((row["slo_attainment"] or 0) * row["requests"]) for row in rows)
     pooled |= latency_figures(requests) | {
-        "slo_attainment": good / len(requests) if len(requests) else None,
+        "slo_attainment": attainment(requests, slo),
         "slo_scale": slo_scale(requests, slo),
         "peak_concurrency": max(row["peak_concurrency"] for row in rows),
         "valid": all(row["valid"] for row in rows),
