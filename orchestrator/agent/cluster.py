@@ -5,13 +5,14 @@ import queue
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import cast
 
 from engines.process import host_port
 from orchestrator.agent.remote import NodeLost, RemoteNode
 from orchestrator.agent.rpc import Link
-from orchestrator.agent.watch import CHECK_S, Signals, Watch
+from orchestrator.agent.watch import CHECK_S, THREADS, Signals, Watch
 from orchestrator.job.batch import Batch
 from orchestrator.job.channel import JOINING
 from orchestrator.launchers import launcher_for
@@ -77,6 +78,14 @@ class Cluster:
                 node.close()
 
     def dismiss(self) -> None:
+        """Waits for the nodes to remove their images: Slurm ends them all when the lead reports a failure."""
+
+        def leave(node: Node) -> None:
+            with contextlib.suppress(Failed):
+                node.leave()
+
+        with ThreadPoolExecutor(THREADS) as threads:
+            list(threads.map(leave, self.nodes))
         for node in self._remote:
             node.dismiss()
 
@@ -95,7 +104,7 @@ class Cluster:
                 connection.close()
 
         listener.settimeout(CHECK_S)
-        deadline = time.monotonic() + min(JOIN_S, batch.launcher.startup_timeout_s)
+        deadline = time.monotonic() + min(JOIN_S, batch.runs[0].job.startup_timeout_s)
         while len(joined) < batch.nodes - 1:
             with contextlib.suppress(TimeoutError):
                 threading.Thread(target=greet, args=(listener.accept()[0],), daemon=True).start()

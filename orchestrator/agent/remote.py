@@ -104,7 +104,7 @@ def follow(link: Link, node: Node, signals: Signals) -> bool:
         print(f"The lead agent is gone: {error}")
         return False
     finally:
-        node.close()
+        node.leave()
 
 
 def _outcome(node: Node, method: str, arguments: tuple[Any, ...]) -> Any:

@@ -12,6 +12,7 @@ from orchestrator.masking import holds_secret
 SLURM_ONLY = (
     *("partition", "account", "qos", "constraint", "reservation", "exclusive", "job_name", "nodes", "gpu_request"),
     *("gpu_type", "cpus_per_gpu", "mem", "sbatch", "setup", "use_allocation", "parallel_jobs", "interface"),
+    *("python", "mpi"),
 )
 # sbatch options that the run depends on, and what to use in their place.
 _MANAGED = {
@@ -46,6 +47,10 @@ class LauncherSettings:
     interface: str | None = None
     """Whose address the nodes use for each other. Default: the one that the route to another node leaves by."""
 
+    python: str | None = None
+    """pdrun's interpreter on the compute nodes. Default: the one that runs the command."""
+    mpi: str = "pmix"
+    """srun's --mpi, for workers that are one MPI task per GPU."""
     partition: str | None = None
     account: str | None = None
     qos: str | None = None
@@ -105,9 +110,11 @@ class LauncherSettings:
     def _slurm_problems(self) -> Iterator[Problem]:
         if self.visible_devices is not None:
             yield Problem("launcher.visible_devices", "Slurm chooses the GPUs.", "remove it.")
-        if self.mem and not re.fullmatch(r"0|[0-9]+[MGT]B?", self.mem, re.I):
+        if self.mem and not re.fullmatch(r"0|none|[0-9]+[MGT]B?", self.mem, re.I):
             cause = f"'{self.mem}' is not a whole number with a unit."
-            yield Problem("launcher.mem", cause, "write it like 256G, or 0 for all of a node's memory.")
+            yield Problem(
+                "launcher.mem", cause, "write it like 256G; 0 is all of a node's, and none asks for no amount."
+            )
         for name in self.sbatch_options:
             if name in _MANAGED:
                 yield Problem(f"launcher.sbatch.{name}", "pdrun sets it itself.", f"use {_MANAGED[name]}.")

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,25 @@ from engines.adapter import Install, Needs
 from engines.problems import BadInput, Problem
 
 TIMEOUT_S = 300
+PULL_TIMEOUT_S = 1800  # an image's first use may download it
 _PROBE = """
-import importlib.metadata as metadata, importlib.util
+import importlib.metadata as metadata, importlib.util, os, shutil
 def version(name):
     try:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
         return "unknown" if importlib.util.find_spec(name) else None
-answer = {"versions": {name: known for name in question if (known := version(name))}, "platform": sys.platform}
+python = question["python"] or sys.executable
+beside = os.path.dirname(python)
+search = os.pathsep.join([beside, os.environ.get("PATH", os.defpath)])
+answer = {
+    "python": python,
+    "command": question["command"] and shutil.which(question["command"], path=beside if question["python"] else search),
+    "versions": {name: known for name in question["packages"] if (known := version(name))},
+    "platform": sys.platform,
+    "env": {name: os.environ[name] for name in question["watched_env"] if name in os.environ},
+    "programs": {name: path for name in question["programs"] if (path := shutil.which(name, path=search))},
+}
 """
 _MARK = "pdrun-answer "  # an engine may log before it, and on its way out
 _AROUND = f"""import sys; sys.path[:] = filter(None, sys.path)
@@ -32,7 +44,7 @@ class Unanswered(Exception):
     """The code did not run to its end, as when an engine cannot be imported on a login node with no GPU driver."""
 
 
-def evaluate(python: Sequence[str], code: str, question: Any) -> Any:
+def evaluate(python: Sequence[str], code: str, question: Any, timeout_s: float = TIMEOUT_S) -> Any:
     """Runs code that reads `question` and sets `answer`."""
     env, order = os.environ | {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}, json.dumps([code, question])
     try:
@@ -43,7 +55,7 @@ def evaluate(python: Sequence[str], code: str, question: Any) -> Any:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=TIMEOUT_S,
+            timeout=timeout_s,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise Unanswered(type(error).__name__) from None
@@ -64,6 +76,17 @@ def find_install(needs: Needs, python: str | None) -> Install:
     return _probe(needs, Path(neighbour)) if neighbour else own
 
 
+def find_in_image(python: Sequence[str], needs: Needs) -> Install:
+    """python is the command that starts the image's. Programs that the image lacks are taken from the host."""
+    install = Install(**evaluate(python, _PROBE, _question(needs, None), PULL_TIMEOUT_S))
+    on_host = {name: path for name in needs.programs if name not in install.programs and (path := shutil.which(name))}
+    return replace(install, programs=install.programs | on_host, host_programs=tuple(on_host.values()))
+
+
+def _question(needs: Needs, python: str | None) -> dict[str, Any]:
+    return asdict(needs) | {"python": python, "programs": [*needs.programs, "mpirun"]}
+
+
 def _interpreter(python: str) -> Path:
     path = Path(python).expanduser()
     found = shutil.which(path / "bin" / "python" if path.is_dir() else path)
@@ -75,12 +98,7 @@ def _interpreter(python: str) -> Path:
 
 def _probe(needs: Needs, python: Path) -> Install:
     try:
-        found = evaluate([str(python)], _PROBE, needs.packages)
+        return Install(**evaluate([str(python)], _PROBE, _question(needs, str(python))))
     except Unanswered:
         cause = f"{python} does not run as a Python interpreter."
         raise BadInput(Problem("engine.python", cause, "give the interpreter of the engine's environment.")) from None
-    command = python.with_name(needs.command) if needs.command else None
-    found["env"] = {name: os.environ[name] for name in needs.watched_env if name in os.environ}
-    search = os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)])
-    found["programs"] = {name: path for name in needs.programs if (path := shutil.which(name, path=search))}
-    return Install(str(python), str(command) if command and os.access(command, os.X_OK) else None, **found)

@@ -32,20 +32,31 @@ for role, argv in question["commands"]:
 """
 
 
-def complaints(parser: str, python: str, commands: Sequence[tuple[str, Sequence[str]]]) -> list[str | None]:
+def complaints(
+    parser: str, python: str | Sequence[str], commands: Sequence[tuple[str, Sequence[str]]]
+) -> list[str | None]:
     """For each role and command line, None if the parser accepts it."""
-    return list(evaluate([python], _HARNESS, {"parser": parser, "commands": commands}))
+    return list(
+        evaluate([python] if isinstance(python, str) else python, _HARNESS, {"parser": parser, "commands": commands})
+    )
 
 
-def parser_problems(parser: str, install: Install, processes: Sequence[Process]) -> Iterator[Problem]:
-    """One process of each kind is enough. Importing an engine takes long, so what it has accepted is remembered."""
+def parser_problems(
+    parser: str, install: Install, processes: Sequence[Process], python: Sequence[str] = (), weights: Sequence[str] = ()
+) -> Iterator[Problem]:
+    """One process of each kind is enough. Importing an engine takes long, so what it has accepted is remembered.
+
+    python starts the install's interpreter, if that is in a container.
+    """
     kinds = {(p.role, min(p.node_rank, 1)): p for p in processes if not p.on_host and p.role != "service"}
     commands = [(process.role, process.argv) for process in kinds.values()]
-    digest = hashlib.sha256(json.dumps([parser, install.python, install.versions, commands]).encode()).hexdigest()
+    # A hub id becomes a folder once it is downloaded, which is no reason to ask again.
+    words = [word for _, argv in commands for word in argv if word not in weights]
+    digest = hashlib.sha256(json.dumps([parser, install.python, install.versions, words]).encode()).hexdigest()
     accepted = cache_folder() / "accepted" / digest
     if not commands or os.path.exists(accepted):  # noqa: PTH110  (Path.exists raises where it may not look)
         return
-    found = complaints(parser, install.python, commands)
+    found = complaints(parser, python or install.python, commands)
     for process, complaint in zip(kinds.values(), found, strict=True):
         if complaint:
             key = "engine.router_args" if process.role == "router" else f"topology.{process.role}.args"

@@ -3,46 +3,25 @@
 Variables go in by name, never by value, since some of them are secrets.
 """
 
-import csv
-import io
+import hashlib
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from engines.problems import Problem
-from engines.process import NodeBinding, Process
+from engines.process import Process
 from orchestrator.config.launcher import LauncherSettings
+from orchestrator.config.schema import Config
+from orchestrator.job.mounts import Mount, in_order
+from orchestrator.node.environment import CACHES
 
 # Docker passes nothing in unasked. These are what pdrun's nodes add, and the usual secrets.
-_DOCKER_INHERITS = ("HF_TOKEN", "no_proxy", "NO_PROXY", "PYTHONUNBUFFERED")
-
-
-@dataclass(frozen=True)
-class Mount:
-    source: str
-    target: str
-    read_only: bool = False
-
-    @classmethod
-    def parse(cls, text: str) -> "Mount | None":
-        if not (match := re.fullmatch(r"([^:]+)(?::(/[^:]*))?(?::(ro|rw))?", text)):
-            return None
-        source = str(Path(match[1]).expanduser().absolute())
-        return cls(source, match[2] or source, match[3] == "ro")
-
-    def __str__(self) -> str:
-        return f"{self.source}:{self.target}{':ro' * self.read_only}"
-
-    @property
-    def as_csv(self) -> str:
-        """The --mount of Docker and of Apptainer."""
-        line = io.StringIO()
-        fields = ["type=bind", f"source={self.source}", f"destination={self.target}", *["readonly"] * self.read_only]
-        csv.writer(line, lineterminator="").writerow(fields)
-        return line.getvalue()
+_DOCKER_INHERITS = ("HF_TOKEN", "no_proxy", "NO_PROXY", "PYTHONUNBUFFERED", *CACHES)
+_ONE_TASK = ("srun", "--overlap", "--mpi=none", "--cpu-bind=none", "--export=ALL", "--unbuffered")
 
 
 def runtime_of(launcher: LauncherSettings) -> str:
@@ -61,6 +40,14 @@ def with_absolute_paths(launcher: LauncherSettings) -> LauncherSettings:
         image = str(Path(image).absolute())
     mounts = [str(m) if (m := Mount.parse(text)) and ":" not in m.source else text for text in launcher.mounts]
     return replace(launcher, container=image, mounts=mounts)
+
+
+def with_host_paths(config: Config) -> Config:
+    """A model.path that exists only in the container becomes the folder that is mounted there."""
+    launcher, path = with_absolute_paths(config.launcher), config.model.path or ""
+    mounts = in_order(filter(None, map(Mount.parse, launcher.mounts)))
+    behind = next((found for mount in reversed(mounts) if (found := mount.on_host(path))), config.model.path)
+    return replace(config, launcher=launcher, model=replace(config.model, path=behind))
 
 
 def _is_file(image: str) -> bool:
@@ -105,62 +92,79 @@ def missing_for_container(launcher: LauncherSettings, here: bool) -> Iterator[Pr
             yield Problem("launcher.mounts", f"{mount.source} does not exist.", "create it, or remove that mount.")
 
 
-def needed_mounts(weights: str, written: Sequence[Path], binding: NodeBinding) -> list[Mount]:
-    mounts = [Mount(str(path), str(path)) for path in (binding.scratch, *written)]
-    if weights.startswith("/"):
-        folder = Path(weights)
-        folder = folder.parent.parent if folder.parent.name == "snapshots" else folder  # its files link to ../../blobs
-        mounts.append(Mount(str(folder), str(folder), read_only=True))
-    return mounts
+@dataclass(frozen=True)
+class Container:
+    launcher: LauncherSettings
+    mounts: Sequence[Mount] = ()
+    """Beside the user's own."""
+    inherits: Sequence[str] = ()
+    """Variables of the environment that the engine reads."""
+    owner: str = "JOB"
+    """The job, for whose deployments pyxis keeps the image unpacked."""
+
+    @property
+    def image_id(self) -> str:
+        return hashlib.sha256(os.fsencode(self.launcher.container or "")).hexdigest()[:8]
+
+    @property
+    def name(self) -> str:
+        return f"pdrun-{self.owner}-{self.image_id}"
+
+    def unpacking(self, node: str) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
+        """The commands that unpack the image on a node and that remove it there; None if the runtime needs neither."""
+        if not self.launcher.container or runtime_of(self.launcher) != "pyxis":
+            return None
+        unpack = replace(self, mounts=()).around(Process("unpack", "service", node, ("true",), "", ())).argv
+        # pyxis removes a named container itself only where the site sets container_scope=job, under another name.
+        return unpack, ("enroot", "remove", "--force", f"pyxis_{self.name}")
+
+    def around(
+        self, process: Process, srun: Sequence[str] = (), label: str | None = None, reads_input: bool = False
+    ) -> Process:
+        """srun is the step that starts its tasks, if it has one. label tells it from those of other deployments."""
+        launcher, image = self.launcher, self.launcher.container
+        runtime = runtime_of(launcher) if image else None
+        if process.on_host or not (image or srun):
+            return process
+        mounts = in_order([*self.mounts, *filter(None, map(Mount.parse, launcher.mounts))])
+        binds = [f"--mount={mount.as_csv}" for mount in mounts]
+        names = list(dict.fromkeys([*self.inherits, *launcher.container_env]))
+        if image and runtime == "docker":
+            name = f"{label or f'pdrun-{secrets.token_hex(4)}'}-{process.name}"
+            options = [*binds, *["--interactive"] * reads_input, *launcher.container_args]
+            argv = (*_docker(process, name, names), *options, f"--entrypoint={process.argv[0]}", image)
+            # The container is the daemon's child, and would outlive a client that is killed.
+            return replace(process, argv=(*argv, *process.argv[1:]), cleanup=("docker", "rm", "--force", name))
+        wrapper = list(srun)
+        if image and runtime == "apptainer":  # without --no-eval, $(...) in an argument would be run
+            gpus = ["--nv"] if process.gpus else []
+            wrapper += ["apptainer", "exec", "--no-eval", *gpus, *binds, *launcher.container_args, image]
+        elif image:
+            wrapper = wrapper or [*_ONE_TASK, "--nodes=1", "--ntasks=1", f"--nodelist={process.node}"]
+            wrapper += [*self._pyxis(mounts, names), *launcher.container_args]
+        # The image's own variables would win over inherited ones, and srun sets CUDA_VISIBLE_DEVICES anew.
+        assigned = ("env", *(f"{name}={value}" for name, value in process.env.items()))
+        return replace(process, argv=(*wrapper, *assigned, *process.argv))
+
+    def _pyxis(self, mounts: list[Mount], inherits: list[str]) -> list[str]:
+        # Without no_exec, a step would join a running worker's namespaces, and get its mounts.
+        options = {
+            "image": self.launcher.container,
+            "name": f"{self.name}:no_exec",
+            "mounts": ",".join(map(str, mounts)),
+            "env": ",".join(inherits),
+        }
+        return [
+            *(f"--container-{name}={value}" for name, value in options.items() if value),
+            "--no-container-entrypoint",
+        ]
 
 
-def contained(
-    process: Process, launcher: LauncherSettings, binding: NodeBinding, mounts: list[Mount], inherits: Sequence[str]
-) -> Process:
-    """inherits names variables of the environment that the engine reads."""
-    image, runtime = launcher.container, runtime_of(launcher)
-    if not image or process.on_host:
-        return process
-    mounts = list(
-        {mount.target: mount for mount in [*mounts, *filter(None, map(Mount.parse, launcher.mounts))]}.values()
-    )
-    names = list(dict.fromkeys([*inherits, *launcher.container_env]))
-    if runtime == "docker":
-        name = f"{Path(binding.scratch).name}-{process.name}"
-        wrapper = _docker(process, name, mounts, [*_DOCKER_INHERITS, *names])
-        argv = (*wrapper, *launcher.container_args, f"--entrypoint={process.argv[0]}", image, *process.argv[1:])
-        # The container is the daemon's child, and would outlive a client that is killed.
-        return replace(process, argv=argv, cleanup=("docker", "rm", "--force", name))
-    wrapper = _apptainer(process, mounts) if runtime == "apptainer" else _pyxis(process, image, mounts, names)
-    # In both, the image's own variables would win over inherited ones, and srun sets CUDA_VISIBLE_DEVICES anew.
-    assigned = ("env", *(f"{name}={value}" for name, value in process.env.items()))
-    return replace(
-        process,
-        argv=(*wrapper, *launcher.container_args, *[image] * (runtime == "apptainer"), *assigned, *process.argv),
-    )
-
-
-def _docker(process: Process, name: str, mounts: list[Mount], inherits: list[str]) -> list[str]:
+def _docker(process: Process, name: str, inherits: list[str]) -> list[str]:
     # CUDA IPC between two workers needs each to see the other's GPUs and process.
     gpus = ["--gpus=all"] if process.gpus else []
     return [
         *("docker", "run", "--rm", f"--name={name}", "--network=host", "--ipc=host", "--pid=host", *gpus),
         *("--ulimit=memlock=-1", "--ulimit=nofile=1048576"),
-        *(f"--mount={mount.as_csv}" for mount in mounts),
-        *(f"--env={variable}" for variable in dict.fromkeys([*process.env, *inherits])),
-    ]
-
-
-def _apptainer(process: Process, mounts: list[Mount]) -> list[str]:
-    gpus = ["--nv"] if process.gpus else []
-    # Without --no-eval, $(...) in an argument would be run.
-    return ["apptainer", "exec", "--no-eval", *gpus, *(f"--mount={mount.as_csv}" for mount in mounts)]
-
-
-def _pyxis(process: Process, image: str, mounts: list[Mount], inherits: list[str]) -> list[str]:
-    listed = ",".join(map(str, mounts))
-    return [
-        *("srun", "--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={process.node}", "--cpu-bind=none"),
-        *("--export=ALL", "--unbuffered", f"--container-image={image}", f"--container-mounts={listed}"),
-        *("--no-container-entrypoint", *([f"--container-env={','.join(inherits)}"] if inherits else [])),
+        *(f"--env={variable}" for variable in dict.fromkeys([*process.env, *_DOCKER_INHERITS, *inherits])),
     ]

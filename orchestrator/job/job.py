@@ -1,16 +1,22 @@
 """A run that has passed preflight: plain data, ready to be pickled for the node agent."""
 
+import itertools
 import math
+import sys
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 from engines.adapter import Engine, Needs
+from engines.memory import memory_fraction
 from engines.process import LOOPBACK, Device, Front, NodeBinding, Process, Worker
 from orchestrator.config.schema import Config
 from orchestrator.facts.endpoint import Endpoint
-from orchestrator.job.containers import contained, needed_mounts
+from orchestrator.job.containers import Container
+from orchestrator.job.mounts import Mount, model_mounts
+from orchestrator.job.mpi import as_one_step, srun_step, under_mpirun
 from orchestrator.job.placement import Placement, place
-from orchestrator.job.plan import PLACEHOLDER_HOST, Plan, make_plan, placeholder_bindings
+from orchestrator.job.plan import PLACEHOLDER_HOST, Plan, make_plan, placeholder_bindings, worker_name
 from orchestrator.job.profiling import with_profilers
 from sweeps.store.run_folder import RunFolder
 from sweeps.traffic.material import Material
@@ -48,6 +54,9 @@ class Job:
     """The GPUs that a local run may choose from, if its first choice is busy."""
     allocation: Allocation | None = None
     """What it needs of Slurm."""
+    model_mounts: tuple[Mount, ...] = ()
+    owner: str = "JOB"
+    """The Slurm step that carries it out, once there is one."""
 
     @property
     def serve(self) -> bool:
@@ -64,7 +73,7 @@ class Job:
     @property
     def startup_timeout_s(self) -> float:
         """As given; else time to compile kernels, and to read the weights from a busy shared disk."""
-        loading_s = self.config.model.weight_bytes / SLOW_DISK_BYTES_S if self.engine and not self.simulated else 0
+        loading_s = self.config.model.loaded_bytes(1) / SLOW_DISK_BYTES_S if self.engine and not self.simulated else 0
         return self.config.launcher.startup_timeout_s or max(STARTUP_S, 60 * math.ceil((COMPILE_S + loading_s) / 60))
 
     @property
@@ -84,7 +93,7 @@ class Job:
         nodes: list[dict[int, float]] = [{} for _ in self.devices]
         for worker in self.workers:
             for slot in self.layout.slots[worker.name]:
-                nodes[slot.node] |= dict.fromkeys(slot.positions, worker.settings.gpu_memory_utilization)
+                nodes[slot.node] |= dict.fromkeys(slot.positions, memory_fraction(worker.settings))
         return [[node[position] for position in sorted(node)] for node in nodes]
 
     def plan(
@@ -101,7 +110,15 @@ class Job:
         if folder is None:
             return plan
         plan = with_profilers(plan, self.engine, self.config.profile, folder.path)
-        return replace(plan, processes=tuple(self._housed(p, bindings[p.node], folder) for p in plan.processes))
+        workers = itertools.groupby(plan.processes, worker_name)
+        housed = (process for _, shares in workers for process in self._housed(list(shares), bindings, folder))
+        return replace(plan, processes=tuple(housed))
+
+    @property
+    def container(self) -> Container:
+        key = self.engine.api_key_env if self.engine else None
+        inherits = (*filter(None, [key]), *self.needs.watched_env)
+        return Container(self.config.launcher, self.model_mounts, inherits, self.owner)
 
     @cached_property
     def _placeholder_plan(self) -> Plan:
@@ -114,20 +131,45 @@ class Job:
         assert self.engine
         return make_plan(self.engine, self.workers, bindings, Front(front_host, self.config.launcher.port))
 
-    def _housed(self, process: Process, binding: NodeBinding, folder: RunFolder) -> Process:
-        """With its own log folder and its container, where it has them."""
+    def _housed(self, shares: list[Process], bindings: dict[str, NodeBinding], folder: RunFolder) -> list[Process]:
+        """A worker's processes with their MPI launcher and their container, where they have them."""
         assert self.engine
-        engine, config = self.engine, self.config
-        if engine.log_folder_env and not process.on_host:
+        launcher, srun = self.config.launcher, tuple[str, ...]()
+        shares = [self._settled(share, folder) for share in shares]
+        if shares[0].mpi:
+            ranks = self.config.topology.roles[shares[0].role].gpus_per_worker
+            if self.allocation:
+                srun = srun_step([share.node for share in shares], ranks // len(shares), launcher.mpi)
+                shares = as_one_step(shares, bool(launcher.container))
+            else:
+                shares = [under_mpirun(shares[0], ranks)]
+        written = [str(folder.path)] if self.engine.log_folder_env or self.config.profile.workers else []
+
+        def contained(share: Process) -> Process:
+            binding = bindings[share.node]
+            own = (Mount(path, path) for path in (binding.scratch, *binding.caches, *written))
+            container = replace(self.container, mounts=(*own, *self.model_mounts))
+            return container.around(share, srun, Path(binding.scratch).name)
+
+        return list(map(contained, shares))
+
+    def _settled(self, process: Process, folder: RunFolder) -> Process:
+        """With its own log folder, and with the programs that its node has."""
+        assert self.engine
+        install, python = self.engine.serving.install, self.config.launcher.python
+        if install and process.argv[0] in install.host_programs:
+            process = replace(process, on_host=True)
+        if python and process.on_host and process.argv[0] == sys.executable:
+            process = replace(process, argv=(python, *process.argv[1:]))
+        if self.engine.log_folder_env and not process.on_host:
             own_logs = str(folder.log_file(process.name).with_suffix(""))
-            process = replace(process, env={engine.log_folder_env: own_logs} | process.env)
-        if not config.launcher.container:
-            return process
-        written = [folder.path] if engine.log_folder_env or config.profile.workers else []
-        inherits = [*filter(None, [engine.api_key_env]), *self.needs.watched_env]
-        mounts = needed_mounts(engine.serving.weights, written, binding)
-        return contained(process, config.launcher, binding, mounts, inherits)
+            process = replace(process, env={self.engine.log_folder_env: own_logs} | process.env)
+        return process
 
     def loading_from(self, weights: str) -> "Job":
         assert self.engine
-        return replace(self, engine=type(self.engine)(replace(self.engine.serving, weights=weights)))
+        folders = (weights, self.config.model.speculative.draft or "") if self.config.launcher.container else ()
+        mounts = tuple(mount for folder in folders if folder.startswith("/") for mount in model_mounts(folder))
+        return replace(
+            self, engine=type(self.engine)(replace(self.engine.serving, weights=weights)), model_mounts=mounts
+        )

@@ -37,6 +37,7 @@ def with_profilers(plan: Plan, engine: Engine, profile: Profile, run: Path) -> P
             return engine.profiled(process, "torch", str(folder)) or process
         process = engine.profiled(process, "nsys", str(folder)) or process
         output = str(folder / process.name.replace(".", "-")).replace("%", "%%")  # nsys expands %p and the like
+        output += "-%p" if process.mpi else ""
         return replace(process, argv=(*NSYS, f"--output={output}", *process.argv))
 
     return replace(plan, processes=tuple(ready(p) if is_chosen(p, profile) else p for p in plan.processes))

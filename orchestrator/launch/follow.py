@@ -30,9 +30,12 @@ SWEEP_FOLLOW_S = 0.25  # the client may be sharing this core
 def with_weights(job: Job) -> Job:
     """Downloads them once, so that every role is given the same folder, and compute nodes need no network."""
     model, files = job.config.model, job.needs.model_files
-    if files == "none" or job.config.dry_run or hub.needs_no_files(model):
+    if files == "none" or hub.needs_no_files(model):
         return job
-    return job.loading_from(hub.fetch(replace(model, dummy_weights=True) if files == "tokenizer" else model))
+    if job.config.dry_run:
+        return job.loading_from(model.path or "")
+    with display.step(f"Fetching {model.path}"):
+        return job.loading_from(hub.fetch(replace(model, dummy_weights=True) if files == "tokenizer" else model))
 
 
 def batches_of(root: RunFolder, runs: list[PendingRun], source: RunSource | None = None) -> list[Batch]:

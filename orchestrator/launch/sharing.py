@@ -43,4 +43,6 @@ def split_into_jobs(runs: Sequence[PendingRun]) -> list[list[PendingRun]]:
 
 def _served_by(job: Job, other: Job) -> Job:
     config = replace(job.config, model=other.config.model)
-    return replace(job, config=config, engine=other.engine, allocation=other.allocation)
+    return replace(
+        job, config=config, engine=other.engine, allocation=other.allocation, model_mounts=other.model_mounts
+    )

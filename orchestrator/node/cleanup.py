@@ -11,6 +11,11 @@ from orchestrator.node.shared_memory import Leftovers
 CLEANUP_TIMEOUT_S = 10
 
 
+def run_quietly(command: Sequence[str], timeout_s: float) -> None:
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout_s)
+
+
 class Remains:
     """The supervisor and the agent each have one, since either may be killed."""
 
@@ -24,7 +29,6 @@ class Remains:
 
     def remove(self) -> None:
         for command in filter(None, self._commands):
-            with contextlib.suppress(OSError, subprocess.SubprocessError):
-                subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=CLEANUP_TIMEOUT_S)
+            run_quietly(command, CLEANUP_TIMEOUT_S)
         self._leftovers.remove()
         shutil.rmtree(self._scratch, ignore_errors=True)

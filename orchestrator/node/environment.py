@@ -22,14 +22,11 @@ NO_PROXY = ("no_proxy", "NO_PROXY")
 
 
 def inherited(
-    own: Mapping[str, str], binding: NodeBinding, peers: Sequence[NodeBinding], remote: bool, api_key_env: str | None
+    own: Mapping[str, str], binding: NodeBinding, peers: Sequence[NodeBinding], api_key_env: str | None
 ) -> dict[str, str]:
     """peers holds every node of the deployment."""
-    defaults = {}
-    if remote:
-        cache = _cache_folder() or Path(binding.scratch)
-        defaults = {name: str(cache / name.lower()) for name in CACHES}
-        # It would follow XDG_CACHE_HOME, away from the user's token and downloads.
+    defaults = {name: str(Path(binding.caches[0], name.lower())) for name in CACHES if binding.caches}
+    if defaults:  # it would follow XDG_CACHE_HOME, away from the user's token and downloads
         defaults["HF_HOME"] = str(Path(own.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface"))
     if len(peers) > 1:  # Gloo would otherwise go by the host's name
         defaults |= dict.fromkeys(INTERFACES, binding.interface)
@@ -46,15 +43,22 @@ def inherited(
     return env
 
 
-def _cache_folder() -> Path | None:
-    """Kept between runs, so that a node compiles once. Not if another user got there first: it holds code."""
+def cache_folders(name: str, scratch: str) -> tuple[str, ...]:
+    """Ours, which is kept between runs so that a node compiles once; then those that the user's variables name."""
     folder = LOCAL_DISK / f"pdrun-cache-{os.getuid()}"
+    ours = folder / name if make_private(folder) else Path(scratch, "cache")
+    ours.mkdir(exist_ok=True)
+    theirs = (os.environ.get(variable, "") for variable in CACHES)
+    return (str(ours), *(path for path in theirs if path.startswith("/") and os.access(path, os.W_OK)))
+
+
+def make_private(folder: Path) -> bool:
+    """False if another user got there first. It will hold code."""
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, exist_ok=True)
         found = folder.lstat()
-        if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid():
-            return folder
-    return None
+        return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid()
+    return False
 
 
 def raise_limits() -> None:

@@ -3,8 +3,9 @@
 import contextlib
 import itertools
 import os
+import shutil
 import socket
-import tempfile
+import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,9 +18,12 @@ from orchestrator.facts.gpus import detect_gpus, find_gpu, indices_of
 from orchestrator.masking import mask_file
 from orchestrator.node import environment, gpu_claims, logs, ports
 from orchestrator.node.addresses import Address, named_address
+from orchestrator.node.cleanup import run_quietly
+from orchestrator.node.errors import Failed
 from orchestrator.node.supervisor import Report, Supervisor
 
 REACH_TIMEOUT_S = 5
+IMAGE_REMOVAL_S = 80
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class NodeFacts:
 @dataclass(frozen=True)
 class Claim:
     devices: list[Device]
-    gpu_name: str | None = None
+    gpu_names: Sequence[str] = ()
     passed_over: Sequence[str] = ()
 
 
@@ -46,6 +50,8 @@ class Node:
         self._held = contextlib.ExitStack()
         self._supervisor: Supervisor | None = None
         self._logs: list[Path] = []
+        self._unpacking: dict[str, subprocess.Popen[bytes]] = {}
+        self._images = contextlib.ExitStack()
 
     def listen(self) -> int:
         """For the others to prove that they reach this node, until close()."""
@@ -64,22 +70,34 @@ class Node:
         gpus = detect_gpus(even_if_hidden=True)
         pool = [gpu.index for gpu in gpus] if pool is None else pool
         devices, passed_over = gpu_claims.claim(pool, fractions, gpus, self._held)
-        first = find_gpu(devices[0], gpus)
+        names = [gpu.name for device in devices if (gpu := find_gpu(device, gpus))]
         if as_indices:
             devices = indices_of(devices, gpus)
-        return Claim(devices, first.name if first else None, passed_over)
+        return Claim(devices, names, passed_over)
 
-    def reserve(self, port_count: int, avoid: int | None) -> NodeBinding:
-        address = self.facts.address
+    def unpack(self, image: str, command: Sequence[str], removal: Sequence[str], log: Path) -> int | None:
+        """Begins to, unless this node has. Returns the exit status, or None while it is under way."""
+        if image not in self._unpacking:
+            self._images.callback(run_quietly, removal, IMAGE_REMOVAL_S)
+            with log.open("ab") as output:
+                child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+            self._images.callback(child.terminate)
+            self._unpacking[image] = child
+        return self._unpacking[image].poll()
+
+    def reserve(self, port_count: int, avoid: int | None, name: str, cache: str | None = None) -> NodeBinding:
+        """The scratch folder has the same name on every node, so that one step can mount it on several."""
+        address, scratch = self.facts.address, environment.LOCAL_DISK / name
         first = self._held.enter_context(ports.reserve(address.host, port_count, ports.ephemeral_range(), avoid))
-        scratch = tempfile.TemporaryDirectory(prefix="pdrun-", dir=environment.LOCAL_DISK, ignore_cleanup_errors=True)
-        return NodeBinding(address.host, first, self._held.enter_context(scratch), address.interface, named_address())
+        if not environment.make_private(scratch):
+            raise Failed(f"{scratch} cannot be made on {self.facts.name}.\n  Fix: free some space there.")
+        self._held.callback(shutil.rmtree, scratch, ignore_errors=True)
+        caches = environment.cache_folders(cache, str(scratch)) if cache else ()
+        return NodeBinding(address.host, first, str(scratch), address.interface, named_address(), caches=caches)
 
-    def open(
-        self, binding: NodeBinding, peers: list[NodeBinding], remote: bool, api_key_env: str | None, stall_s: float
-    ) -> int:
+    def open(self, binding: NodeBinding, peers: list[NodeBinding], api_key_env: str | None, stall_s: float) -> int:
         """peers holds every node of the deployment. Returns the supervisor's pid."""
-        env = environment.inherited(os.environ, binding, peers, remote, api_key_env)
+        env = environment.inherited(os.environ, binding, peers, api_key_env)
         self._supervisor = Supervisor(binding.scratch, env, stall_s)
         return self._supervisor.pid
 
@@ -133,6 +151,11 @@ class Node:
             for file in logs.log_files(self._logs.pop()):
                 mask_file(file)
         self._held.close()
+
+    def leave(self) -> None:
+        """At the end of the job, gives up what its deployments shared."""
+        self.close()
+        self._images.close()
 
 
 def _set_aside(log: Path) -> None:

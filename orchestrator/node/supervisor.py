@@ -6,6 +6,7 @@ is killed in turn, its orphans fall to the agent.
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -130,6 +131,8 @@ def _spawn(process: Process, log: Path) -> "subprocess.Popen[bytes] | None":
         with log.open("ab") as output:
             return subprocess.Popen(
                 process.argv,
+                # A PATH that is meant for the inside of a container must not hide its runtime.
+                executable=shutil.which(program, path=process.env.get("PATH", path)) or shutil.which(program),
                 env={**os.environ, "PATH": path, "PYTHONUNBUFFERED": "1", **process.env},
                 stdin=subprocess.DEVNULL,
                 stdout=output,

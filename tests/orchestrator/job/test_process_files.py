@@ -1,4 +1,5 @@
 import contextlib
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,8 +28,8 @@ def job_with_files(line=""):
 
 def test_each_process_reads_its_own_files_and_they_go_with_the_deployment(tmp_path):
     with contextlib.closing(Node("localhost", loopback(None))) as node:
-        binding = node.reserve(16, None)
-        node.open(binding, [binding], False, None, 60)
+        binding = node.reserve(16, None, f"pdrun-{os.getpid()}")
+        node.open(binding, [binding], None, 60)
         for worker in job_with_files().plan({"localhost": binding}).workers:
             node.start(worker, tmp_path / f"{worker.role}.log")
         wait_until(lambda: len(node.report().exits) == 2)
@@ -39,7 +40,7 @@ def test_each_process_reads_its_own_files_and_they_go_with_the_deployment(tmp_pa
 
 def test_a_dry_run_shows_the_files_in_a_folder_that_the_container_mounts(monkeypatch):
     shown, job = [], job_with_files("launcher.container=image")
-    monkeypatch.setattr(display, "_verbatim", shown.append)
+    monkeypatch.setattr(display, "verbatim", shown.append)
     plan = job.plan(folder=RunFolder(Path("/run")))
     display.plan(job, plan)
     assert "# decode-0's file sub/role.yaml\nrole: decode" in shown[0]

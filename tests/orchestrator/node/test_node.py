@@ -35,8 +35,9 @@ def test_an_engine_that_cannot_read_uuids_gets_indices(machine):
 def test_compile_caches_are_on_the_node_unless_the_user_chose(tmp_path, monkeypatch):
     monkeypatch.setattr(environment, "LOCAL_DISK", tmp_path)
     own = {"TRITON_CACHE_DIR": "/mine", "XDG_CACHE_HOME": "/home/ann/cache"}
-    peers = [NodeBinding("10.0.0.1", 1, interface="ib0"), NodeBinding("10.0.0.2", 1)]
-    env = environment.inherited(own, peers[0], peers, True, None)
+    caches = environment.cache_folders("host", "/nowhere")
+    peers = [NodeBinding("10.0.0.1", 1, interface="ib0", caches=caches), NodeBinding("10.0.0.2", 1)]
+    env = environment.inherited(own, peers[0], peers, None)
     assert all(env[name] == own.get(name) or Path(env[name]).is_relative_to(tmp_path) for name in environment.CACHES)
     assert (env["TRITON_CACHE_DIR"], env["HF_HOME"]) == ("/mine", "/home/ann/cache/huggingface")
     assert (env["GLOO_SOCKET_IFNAME"], env["NO_PROXY"].split(",")[-2:]) == ("ib0", ["10.0.0.1", "10.0.0.2"])

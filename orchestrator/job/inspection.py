@@ -1,0 +1,117 @@
+"""Looks into the engine's own environment, which may be an image, before any weights load.
+
+It is done before launch where this machine can run that environment, and otherwise on the job's first node.
+"""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+
+from engines.adapter import Install, Needs
+from engines.problems import Problem
+from engines.process import Process
+from orchestrator.config.schema import Config
+from orchestrator.facts.install import Unanswered, find_in_image, find_install
+from orchestrator.facts.parser import parser_problems
+from orchestrator.job.containers import Container, runtime_of, with_absolute_paths
+from orchestrator.job.job import Job
+from orchestrator.terminal import step
+
+
+def find_engine(config: Config, needs: Needs) -> Install | None:
+    """None where it cannot be seen from here."""
+    launcher = config.launcher
+    if config.dry_run or not needs.packages or not _runs_here(config):
+        return None
+    if not launcher.container:
+        with step("Looking at the engine's environment"):
+            return find_install(needs, config.engine.python)
+    try:
+        with step(f"Looking into {launcher.container}"):
+            return _find_in_image(_python(config, Container(with_absolute_paths(launcher))), needs)
+    except Unanswered:  # command_problems says so, or the job's first node tries again
+        return None
+
+
+def command_problems(job: Job) -> Iterator[Problem]:
+    """What the engine's parser refuses. What could not be checked joins the job's warnings."""
+    assert job.engine
+    launcher, install = job.config.launcher, job.engine.serving.install
+    if launcher.on_slurm and not install:
+        return
+    if launcher.container and job.needs.packages and not install:
+        job.warnings.append(_unseen(job, "its Python did not answer"))
+    ranked = install and any(process.mpi for process in job.plan().processes)
+    if install and ranked and not launcher.on_slurm and "mpirun" not in install.programs:
+        cause = "its workers are MPI tasks, and there is no mpirun beside its Python or on PATH."
+        yield Problem("engine", cause, "install Open MPI there, or run in the engine's image: launcher.container.")
+    try:
+        yield from _parser_problems(job, "")
+    except Unanswered as error:
+        if not launcher.on_slurm:  # a login node often has no GPU driver, and the job's first node asks again
+            job.warnings.append(_unparsed(error))
+
+
+def inspected_on_node(job: Job, node: str) -> tuple[Job, list[Problem]]:
+    """Does on this node of a job what the login node could not. Raises BadInput if engine.python does not run."""
+    assert job.engine
+    config, warnings = job.config, [*job.warnings]
+    if job.needs.packages and not job.engine.serving.install:
+        try:
+            if config.launcher.container:
+                install = _find_in_image(_python(config, job.container, node), job.needs)
+            else:
+                install = find_install(job.needs, config.engine.python)
+        except Unanswered as error:
+            return replace(job, warnings=[*warnings, _unseen(job, str(error))]), []
+        engine = type(job.engine)(replace(job.engine.serving, install=install))
+        job = replace(job, engine=engine)
+        checks_roles = config.topology.disaggregated and not config.engine.ignore_role_rules
+        found = [*engine.problems(), *(engine.role_problems() if checks_roles else ())]
+        if refusals := [problem for problem in found if not (problem.forceable and config.force)]:
+            return job, refusals
+        warnings += engine.warnings()
+    try:
+        return replace(job, warnings=warnings), list(_parser_problems(job, node))
+    except Unanswered as error:
+        return replace(job, warnings=[*warnings, _unparsed(error)]), []
+
+
+_find_in_image = cache(find_in_image)  # a multirun's runs share their image
+
+
+def _runs_here(config: Config) -> bool:
+    launcher = config.launcher
+    if launcher.python:  # the nodes may have another kind of processor
+        return False
+    if launcher.container:
+        return runtime_of(launcher) != "pyxis" and bool(shutil.which(runtime_of(launcher)))
+    return bool(config.engine.python or not launcher.setup)  # what the set-up lines load is not loaded here
+
+
+def _python(config: Config, container: Container, node: str = "", python: str | None = None) -> tuple[str, ...]:
+    """The command that starts the engine's interpreter."""
+    argv, gpus = (python or config.engine.python or "python3",), () if config.hardware.is_cpu else (0,)
+    return container.around(Process("inspection", "service", node, argv, "", (), gpus), reads_input=True).argv
+
+
+def _parser_problems(job: Job, node: str) -> Sequence[Problem]:
+    assert job.engine
+    engine, config, install = job.engine, job.config, job.engine.serving.install
+    if not (install and engine.parser and config.engine.check_arguments):
+        return []
+    python = _python(config, job.container, node, install.python)
+    with step("Having the engine's own parser read the commands"):
+        weights = (engine.serving.weights, config.model.path or "")
+        return list(parser_problems(engine.parser, install, job.plan().processes, python, weights))
+
+
+def _unseen(job: Job, why: str) -> str:
+    version = job.config.engine.version
+    basis = f"The plan is for engine.version={version}" if version else "Set engine.version if it is not the newest"
+    return f"The engine in {job.config.launcher.container} could not be checked: {why}. {basis}."
+
+
+def _unparsed(error: Unanswered) -> str:
+    return f"The engine's parser does not run here, so the commands are unchecked: {error}"
