@@ -6,6 +6,7 @@ from engines.settings import setting
 
 GIB = 2**30
 USUAL_GPUS_PER_NODE = 8
+MAX_GPUS = 16384
 RATES = ("bf16_tflops", "memory_gb_s", "link_gb_s", "network_gb_s")
 """Those that the cost model cannot do without."""
 

@@ -1,7 +1,7 @@
 """What a worker needs of each GPU, and what that leaves for the KV cache."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engines.hardware import GIB, Hardware
 from engines.model import Model
@@ -29,15 +29,15 @@ def batch_limits(model: Model, hardware: Hardware, role: Role) -> BatchLimits:
         seqs, tokens = 1024, 8192
     else:
         seqs, tokens = 256, 2048
-    if not role.chunked_prefill:
-        tokens = max(tokens, model.context_len)
+    if role.chunked_prefill is False:
+        tokens = max(tokens, role.max_len or model.context_len)
     tokens = role.max_num_batched_tokens or max(tokens, role.max_num_seqs or 0)
     return BatchLimits(role.max_num_seqs or min(seqs, tokens), tokens)
 
 
 def memory_fraction(role: Role) -> float:
     """The role's, or else vLLM's default."""
-    return role.gpu_memory_utilization or USUAL_MEMORY_FRACTION
+    return role.static_memory_fraction or role.gpu_memory_utilization or USUAL_MEMORY_FRACTION
 
 
 def block_size(hardware: Hardware, role: Role) -> int:
@@ -73,14 +73,23 @@ def memory_budget(model: Model, hardware: Hardware, role: Role) -> MemoryBudget:
     width = max(shape.intermediate, shape.experts_per_token * shape.expert_intermediate)
     mlp = limits.tokens * (3 * shape.hidden + 3 * width / role.tp) * model.dtype_bytes
     logits = 3 * limits.seqs * shape.vocab * 4
+    activations = mlp + logits + RUNTIME_BYTES
 
-    kv_tokens = role.kv_tokens
+    memory, static, kv_tokens = (hardware.memory_gib or 0) * GIB, role.static_memory_fraction, role.kv_tokens
     if kv_tokens is None and hardware.is_cpu:  # workers share the machine's memory, so none may take "the rest"
         kv_tokens = max(CPU_KV_TOKENS, 2 * model.context_len)
     return MemoryBudget(
-        allowed=(hardware.memory_gib or 0) * GIB * memory_fraction(role),
+        allowed=memory * static + activations if static else memory * memory_fraction(role),
         weights=weights,
-        activations=mlp + logits + RUNTIME_BYTES,
+        activations=activations,
         kv_per_token=model.kv_bytes_per_token(role.tp) * math.ceil(shape.layers / role.pp) / shape.layers,
         fixed_kv_tokens=kv_tokens,
     )
+
+
+def with_engine_kv_dtype(model: Model, hardware: Hardware) -> Model:
+    """vLLM and SGLang keep some sparse-attention caches in FP8 unless told otherwise."""
+    on_blackwell = int(hardware.capability or 0) == 10
+    if model.shape.family == "deepseek_v4" or (model.shape.family == "glm_moe_dsa" and on_blackwell):
+        return replace(model, stored=replace(model.stored, kv_dtype=model.stored.kv_dtype or "fp8"))
+    return model

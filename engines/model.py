@@ -27,6 +27,8 @@ STATE_BYTES = 4  # a recurrent state is kept in float32
 class Stored:
     """What a checkpoint says of itself, besides its shape and main format. Preflight finds it out."""
 
+    path: str | None = None
+    """The checkpoint that this and the shape were settled for."""
     attention: str | None = setting(None, one_of=tuple(WEIGHT_BYTES))
     mlp: str | None = setting(None, one_of=tuple(WEIGHT_BYTES))
     """The formats of attention, and of dense MLPs and shared experts."""

@@ -32,7 +32,7 @@ class Shape:
     attention_params: int = _size(2**40)
     """Of one layer, where they do not follow from the heads."""
     encoder_params: int = _size(2**40)
-    """Of the vision and audio towers, which take memory but no part in a step on text."""
+    """Of vision and audio towers and embeddings for each layer, which take memory but next to no time on text."""
     draft_layers: int = _size(MAX_LAYERS)
     """For multi-token prediction. They are not among the layers."""
 
@@ -89,6 +89,12 @@ class Shape:
     def full_layers(self) -> int:
         """Those that keep the KV of the whole context."""
         return max(1, self.layers - self.window_layers - self.linear_layers - self.layers_without_attention)
+
+    @property
+    def tp_sizes(self) -> list[int]:
+        """Those that divide its heads. A KV head may be copied to several ranks."""
+        divisors = (tp for tp in range(1, self.heads + 1) if self.heads % tp == 0)
+        return [tp for tp in divisors if self.kv_heads % tp == 0 or tp % self.kv_heads == 0]
 
     @property
     def params(self) -> int:

@@ -2,6 +2,9 @@ name: deepseek_r1
 checkpoints:
   fp8: deepseek-ai/DeepSeek-R1
   nvfp4: nvidia/DeepSeek-R1-NVFP4
+stored_as:
+  fp8: {block: 128}
+  nvfp4: {attention: bf16, mlp: nvfp4}
 shape:
   family: deepseek_v3
   layers: 61
@@ -12,6 +15,7 @@ shape:
   intermediate: 18432
   vocab: 129280
   context: 163840
+  draft_layers: 1
   experts: 256
   experts_per_token: 8
   shared_experts: 1

@@ -3,6 +3,9 @@ checkpoints:
   fp8: zai-org/GLM-5-FP8
   bf16: zai-org/GLM-5
   nvfp4: nvidia/GLM-5-NVFP4
+stored_as:
+  fp8: {block: 128}
+  nvfp4: {mlp: nvfp4, kv_dtype: fp8}
 shape:
   family: glm_moe_dsa
   layers: 78
@@ -13,6 +16,8 @@ shape:
   intermediate: 12288
   vocab: 154880
   context: 202752
+  value_dim: 256
+  draft_layers: 1
   experts: 256
   experts_per_token: 8
   shared_experts: 1
@@ -21,5 +26,4 @@ shape:
   kv_lora_rank: 512
   q_lora_rank: 2048
   rope_dim: 64
-  value_dim: 256
   sparse_tokens: 2048

@@ -2,6 +2,9 @@ name: kimi_k25
 checkpoints:
   int4: moonshotai/Kimi-K2.5
   nvfp4: nvidia/Kimi-K2.5-NVFP4
+stored_as:
+  int4: {remote_code: true}
+  nvfp4: {mlp: nvfp4, kv_dtype: fp8, remote_code: true}
 shape:
   family: kimi_k25
   layers: 61
@@ -12,6 +15,7 @@ shape:
   intermediate: 18432
   vocab: 163840
   context: 262144
+  encoder_params: 411070464
   experts: 384
   experts_per_token: 8
   shared_experts: 1

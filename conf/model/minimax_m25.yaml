@@ -2,6 +2,9 @@ name: minimax_m25
 checkpoints:
   fp8: MiniMaxAI/MiniMax-M2.5
   nvfp4: nvidia/MiniMax-M2.5-NVFP4
+stored_as:
+  fp8: {block: 128}
+  nvfp4: {kv_dtype: fp8}
 shape:
   family: minimax_m2
   layers: 62
@@ -12,6 +15,7 @@ shape:
   intermediate: 1536
   vocab: 200064
   context: 196608
+  draft_layers: 1
   experts: 256
   experts_per_token: 8
   expert_intermediate: 1536

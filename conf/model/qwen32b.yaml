@@ -3,6 +3,8 @@ checkpoints:
   bf16: Qwen/Qwen3-32B
   fp8: Qwen/Qwen3-32B-FP8
   nvfp4: nvidia/Qwen3-32B-NVFP4
+stored_as:
+  fp8: {block: 128}
 shape:
   family: qwen3
   layers: 64

@@ -3,6 +3,9 @@ checkpoints:
   bf16: Qwen/Qwen3.5-397B-A17B
   fp8: Qwen/Qwen3.5-397B-A17B-FP8
   nvfp4: nvidia/Qwen3.5-397B-A17B-NVFP4
+stored_as:
+  fp8: {block: 128}
+  nvfp4: {kv_dtype: fp8}
 shape:
   family: qwen3_5_moe
   layers: 60
@@ -13,6 +16,9 @@ shape:
   intermediate: 1024
   vocab: 248320
   context: 262144
+  gated_attention: true
+  encoder_params: 411070464
+  draft_layers: 1
   experts: 512
   experts_per_token: 10
   shared_experts: 1

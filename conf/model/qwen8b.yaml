@@ -2,6 +2,8 @@ name: qwen8b
 checkpoints:
   bf16: Qwen/Qwen3-8B
   fp8: Qwen/Qwen3-8B-FP8
+stored_as:
+  fp8: {block: 128}
 shape:
   family: qwen3
   layers: 36

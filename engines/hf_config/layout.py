@@ -13,8 +13,8 @@ FAMILIES = frozenset(
     """
     cohere cohere2 deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 gemma gemma2 gemma3 gemma4 glm glm4 glm4_moe
     glm4_moe_lite glm_moe_dsa gpt2 gpt_neox gpt_oss granite granitemoe kimi_k2 kimi_k25 kimi_k3 kimi_linear llama llama4
-    mimo mimo_v2_flash minimax_m2 minimax_m3 minimax_m3_vl ministral ministral3 mistral mistral3 mixtral nemotron
-    nemotron-nas nemotron_h olmo olmo2 olmo3 olmoe opt phi phi3 phimoe qwen2 qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_5
+    mimo mimo_v2_flash minimax_m2 minimax_m3 minimax_m3_vl ministral3 mistral mixtral
+    nemotron-nas nemotron_h olmo olmo2 olmo3 olmoe opt phi phi3 phimoe qwen2 qwen2_moe qwen3 qwen3_5
     qwen3_5_moe qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe seed_oss smollm3 starcoder2 step3p7
     """.split()  # noqa: SIM905
 )
@@ -37,6 +37,8 @@ def read_shape(config: dict[str, Any]) -> Shape:
         layers_without_attention=layers.attention[NONE],
         layers_without_mlp=layers.without_mlp,
     )
+    by_layer = values.number("hidden_size_per_layer_input") * values.number("vocab_size_per_layer_input")
+    shape.encoder_params += shape.layers * by_layer
     _read_attention(shape, values, layers)
     _read_latent_attention(shape, values)
     _read_recurrence(shape, values, layers)
@@ -75,8 +77,10 @@ def _read_attention(shape: Shape, values: Values, layers: Layers) -> None:
     kv_heads = values.number(*names, "multi_query_group_num") or ungrouped
     head_dim = values.number("qk_nope_head_dim", "head_dim", "kv_channels", "attention_head_dim")
     head_dim = head_dim or shape.hidden // max(1, shape.heads)
-    shape.kv_heads = values.number("num_global_key_value_heads") or kv_heads
-    shape.head_dim = values.number("global_head_dim") or head_dim
+    unusual = values.section("per_layer_config").sections().values()  # Gemma's full layers, as transformers saves them
+    full = next(iter(unusual), Values(None))
+    shape.kv_heads = values.number("num_global_key_value_heads") or full.number("num_key_value_heads") or kv_heads
+    shape.head_dim = values.number("global_head_dim") or full.number("head_dim") or head_dim
     shape.value_dim = values.number("v_head_dim") if values.number("v_head_dim") != shape.head_dim else 0
     shape.sparse_tokens = values.number("index_topk")
     shape.sparse_tokens += values.number("sparse_topk_blocks") * values.number("sparse_block_size")

@@ -54,6 +54,9 @@ def resolve_auto(composer: Composer, overrides: list[str], config: DictConfig, g
             unknown = "Slurm names no GPU that pdrun knows" if on_slurm else "No GPU was found"
             notes.append(f"{unknown}, so this plan is for hardware={ASSUMED_GPU}.")
 
+    keys = (override.lstrip("+").partition("=")[0] for override in overrides)
+    typed = {key.removeprefix("model.shape.") for key in keys if key.startswith("model.shape.")}
+    config.model.typed_shape = sorted({*config.model.typed_shape, *typed})
     composer.fill(config, "workload", "short" if on_cpu else "standard")
     _resolve_load_shape(composer, config, overrides)
     composer.fill(config, "load", "minimal" if on_cpu else "quick" if simulated else "full")

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 
+from engines.adapter import with_flags_read
 from engines.problems import Problem, refuse_if_any
 from engines.process import API_KEY_ENV, LOOPBACK, is_own_program
 from orchestrator.config.schema import Config
@@ -18,6 +19,7 @@ from orchestrator.job.job import Job
 from orchestrator.job.plan import Plan
 from orchestrator.launchers import launcher_for
 from orchestrator.node.ports import is_free
+from orchestrator.preflight.doubts import judge
 from orchestrator.preflight.fit import unknown_memory
 from orchestrator.preflight.local_gpus import as_found, busy_problems, describes, local_pool
 from orchestrator.preflight.resolve import Facts, adapter_of, read_inputs, resolve
@@ -27,6 +29,7 @@ SPARE_FILES = 64
 
 def preflight(config: Config, gpus: list[Gpu], serve: bool, found: list[Problem]) -> Job:
     """found holds problems that the caller already knows of, to be reported with the rest."""
+    config = with_flags_read(config)
     facts = read_inputs(config, serve, found)
     with facts.collecting():
         if not config.endpoint:
@@ -40,7 +43,9 @@ def preflight(config: Config, gpus: list[Gpu], serve: bool, found: list[Problem]
             sized = replace(config, model=facts.model or config.model)
             facts.placement, facts.allocation = launcher_for(config.launcher).size(sized)
     job = resolve(replace(config, launcher=with_absolute_paths(config.launcher)), facts)
-    refuse_if_any(check_machine(job, gpus))
+    refusals, warnings = judge(check_machine(job, gpus), config.force)
+    refuse_if_any(refusals)
+    job.warnings.extend(warnings)
     return job
 
 

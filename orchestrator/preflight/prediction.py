@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from omegaconf import DictConfig
 
+from engines.adapter import with_flags_read
 from engines.problems import BadInput, Problem, refuse_if_any
 from orchestrator.config.compose import Composer
 from orchestrator.config.launcher import LauncherSettings
@@ -32,9 +33,10 @@ def predicted_job(config: Config, found: list[Problem]) -> Job:
     if config.endpoint is not None:
         fix = "remove it, and describe the server with model, hardware, engine and topology."
         raise BadInput(*found, Problem("endpoint", "a server that already runs is measured, not predicted.", fix))
+    config = with_flags_read(config)
     hardware, topology = config.hardware, config.topology
     launcher = replace(config.launcher, use_allocation=False) if config.launcher.on_slurm else LauncherSettings()
-    facts = read_inputs(replace(config, launcher=launcher), serve=False, found=found)
+    facts = read_inputs(replace(config, launcher=launcher), serve=False, found=found, predicted=True)
     facts.problems += unknown_memory(hardware)
     with facts.collecting():
         if facts.model:  # a cluster that the user names says how large its nodes are

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from engines.adapter import with_flags_read
 from engines.problems import BadInput, refuse_if_any
 from orchestrator import display, exit_status
 from orchestrator.commands.common import read_command_line
@@ -29,7 +30,9 @@ def doctor(argv: list[str], interrupts: Interrupts) -> int:
     name = request.config.doctor.name
     bad_name = () if name is None else name_problems("doctor.name", name, "measured")
     refuse_if_any([*config_problems(request.config), *bad_name])
-    config = replace(request.config, dry_run=False, launcher=replace(request.config.launcher, gpu_wait_s=0))
+    config = replace(
+        with_flags_read(request.config), dry_run=False, launcher=replace(request.config.launcher, gpu_wait_s=0)
+    )
 
     shown: list[Finding] = []
     for title, findings in _sections(line.composer, config, line.gpus, request.notes):

@@ -16,6 +16,7 @@ from orchestrator.config.schema import Config
 from orchestrator.facts import hub
 from orchestrator.facts.checkpoint import resolve_model
 from orchestrator.facts.install import find_install
+from orchestrator.preflight.resolve import mounted_folders
 
 
 def needs_of(settings: EngineSettings) -> Needs | None:
@@ -55,7 +56,7 @@ def engine_findings(composer: Composer, config: Config) -> Iterator[Finding]:
 
 def model_findings(config: Config) -> Iterator[Finding]:
     """No weights are downloaded. Raises BadInput if they could not be."""
-    needs, model = needs_of(config.engine), resolve_model(config.model, None)
+    needs, model = needs_of(config.engine), resolve_model(config.model, None, mounted_folders(config))
     path, files = model.path or "", needs.model_files if needs else "weights"
     if files == "none" or hub.needs_no_files(model):
         yield Finding(OK, f"{model.name} is built from its shape, and needs no files.")
@@ -66,7 +67,7 @@ def model_findings(config: Config) -> Iterator[Finding]:
     elif not model.dummy_weights and _is_cached(model):
         yield Finding(OK, f"{path} is in the hub's cache, with all its weights.")
     else:
-        hub.check_access(path)
+        hub.check_access(model)
         yield Finding(OK, f"{path} can be downloaded from the hub.")
         if not model.dummy_weights:
             yield _room_for(model)
@@ -76,7 +77,7 @@ def _is_cached(model: Model) -> bool:
     from huggingface_hub import try_to_load_from_cache
 
     with contextlib.suppress(BadInput, ValueError):  # the second for a name that is no hub id
-        config_file = try_to_load_from_cache(model.path or "", "config.json")
+        config_file = try_to_load_from_cache(model.path or "", "config.json", revision=model.revision)
         return isinstance(config_file, str) and bool(hub.fetch(replace(model, path=str(Path(config_file).parent))))
     return False
 
@@ -84,10 +85,8 @@ def _is_cached(model: Model) -> bool:
 def _room_for(model: Model) -> Finding:
     from huggingface_hub import constants
 
-    shape, cache = model.shape, Path(constants.HF_HUB_CACHE).absolute()
-    stored = replace(model, quantization=model.checkpoint_format, dtype="auto")
-    layer_params = shape.dense_params + shape.expert_params
-    size = layer_params * stored.weight_bytes + shape.embedding_params * stored.dtype_bytes
+    cache = Path(constants.HF_HUB_CACHE).absolute()
+    size = replace(model, quantization=model.checkpoint_format, dtype="auto").loaded_bytes()
     free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
     text = f"Its weights are about {size / GIB:,.1f} GiB to download, and {cache} has {free / GIB:,.1f} GiB free."
     if size > free:

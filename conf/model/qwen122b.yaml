@@ -1,0 +1,27 @@
+name: qwen122b
+checkpoints:
+  bf16: Qwen/Qwen3.5-122B-A10B
+  nvfp4: nvidia/Qwen3.5-122B-A10B-NVFP4
+stored_as:
+  nvfp4: {kv_dtype: fp8}
+shape:
+  family: qwen3_5_moe
+  layers: 48
+  hidden: 3072
+  heads: 32
+  kv_heads: 2
+  head_dim: 256
+  intermediate: 1024
+  vocab: 248320
+  context: 262144
+  gated_attention: true
+  encoder_params: 411070464
+  draft_layers: 1
+  experts: 256
+  experts_per_token: 8
+  shared_experts: 1
+  expert_intermediate: 1024
+  linear_layers: 36
+  linear_key_heads: 16
+  linear_value_heads: 64
+  linear_head_dim: 128
