@@ -68,12 +68,12 @@ def client(evidence: Evidence) -> Finding:
 
 
 def was_suspended(evidence: Evidence) -> bool:
-    return any(end - start >= SUSPENDED_S for start, end in getattr(evidence.recording, "pauses", []))
+    return any(end - start >= SUSPENDED_S for start, end in evidence.recording.pauses)
 
 
 def _advice(evidence: Evidence) -> str:
     if was_suspended(evidence):
-        longest_s = max(end - start for start, end in getattr(evidence.recording, "pauses", []))
+        longest_s = max(end - start for start, end in evidence.recording.pauses)
         return f"It stood still for {longest_s:,.0f} s, as in a suspended job or a sleeping machine: measure again."
     if evidence.recording.cpu_share > BUSY_CPU_SHARE:
         return "It could not keep up: raise load.clients."
@@ -81,7 +81,7 @@ def _advice(evidence: Evidence) -> str:
 
 
 def _shifts(evidence: Evidence) -> Iterator[Shift]:
-    requests, pauses = evidence.measured, getattr(evidence.recording, "pauses", [])
+    requests, pauses = evidence.measured, evidence.recording.pauses
     suspensions = _merged([(start, end) for start, end in pauses if end - start >= SUSPENDED_S])
     lost = float(np.diff(suspensions).sum()) / evidence.duration_s
     if evidence.phase.arrivals_s is None:  # a user who waits for the client sends nothing
@@ -104,7 +104,7 @@ def _undisturbed(evidence: Evidence, requests: pd.DataFrame, suspensions: Times)
     blurred = (requests.first_gap_ms == 0).to_numpy() | (not evidence.recording.kernel_stamps)
     fastest_s = np.min((first - start)[~blurred]) if not blurred.all() else 0.0
     blur = np.minimum(
-        _since_pause(first, _merged(getattr(evidence.recording, "pauses", []))),
+        _since_pause(first, _merged(evidence.recording.pauses)),
         np.maximum(0, first - start - fastest_s),
     )
     first = first - blurred * blur

@@ -1,0 +1,1 @@
+"""Whether a deployment's answers are right: scores from lm-evaluation-harness, and saved replies."""
