@@ -18,6 +18,8 @@ COUNTERS = {
     "failed_transfers": Counter("vllm:nixl_num_failed_transfers_total"),
     "preemptions": Counter("vllm:num_preemptions_total"),
     "tokens_generated": Counter("vllm:generation_tokens_total"),
+    "draft_steps": Counter("vllm:spec_decode_num_drafts_total"),
+    "tokens_accepted": Counter("vllm:spec_decode_num_accepted_tokens_total"),
     **timer("admission", "vllm:request_queue_time_seconds"),  # on a decode worker it holds the transfer
     **timer("prefill", "vllm:request_prefill_time_seconds"),
     **timer("first_token", "vllm:time_to_first_token_seconds"),

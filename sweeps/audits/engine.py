@@ -10,6 +10,7 @@ MAX_IDLE_KV_SHARE = 0.02
 MAX_CHANCE_OF_IDLING = 1e-3
 MIN_HANDED_SHARE = 0.9
 MIN_LINK_GB_S = 1.0
+MIN_SHARE_OF_LINK = 1 / 8  # RDMA is a ninth of NVLink or less, and TCP about as much of RDMA
 MIN_TRANSFER_BYTES = 16 * 2**20  # a smaller one measures latency, not bandwidth
 
 _FAILURES = ("failed_transfers", "failed_handshakes")
@@ -52,7 +53,11 @@ def _sent(evidence: Evidence) -> _Proof:
     count, size = (evidence.total("prefill", name) for name in ("transfers", "bytes_transferred"))
     if count is None or size is None:
         return None
-    return size > 0 and _covers(evidence, count), f"Prefill sent {size / 2**20:,.1f} MiB in {count:,.0f} transfers"
+    seen = f"Prefill sent {size / 2**20:,.1f} MiB in {count:,.0f} transfers"
+    # Each TP and PP rank counts its own part of a request.
+    if (requests := evidence.total("prefill", "requests_sent")) not in (None, count):
+        count, seen = requests or 0, f"{seen}, for {requests:,.0f} requests"
+    return size > 0 and _covers(evidence, count), seen
 
 
 def _handed_over(evidence: Evidence) -> _Proof:
@@ -76,11 +81,13 @@ def _recomputed(evidence: Evidence, computed: float) -> bool:
 
 
 def cache_hits(evidence: Evidence) -> Finding:
-    role = "agg" if "agg" in evidence.counters else "prefill"
+    role = evidence.reader
     subject, workload, shared = evidence.subject, evidence.workload, evidence.measured.shared_tokens
     hits, requests = evidence.total(role, "tokens_cached"), len(evidence.measured)
     if hits is None or not evidence.successes:
         return UNKNOWN, "The workers do not count prefix cache hits, so this cannot be checked."
+    if evidence.subject.attached and not _covers(evidence, evidence.total(role, "requests") or 0):
+        return UNKNOWN, f"These {role} workers served only some of the requests."
     seen = f"{hits / requests:,.0f} tokens a prompt came from the prefix cache"
     if shared.isna().any():
         return UNKNOWN, f"{seen}; how much these prompts share is not known."
@@ -89,18 +96,20 @@ def cache_hits(evidence: Evidence) -> Finding:
     # Hits are rounded down to whole blocks, so rounding never adds to them.
     if hits > requests * (asked + evidence.template_tokens + CHANCE_MATCH_TOKENS) + evidence.recomputed_tokens(role):
         return FAILED, f"{seen} The workers have seen these prompts before; set another workload.seed."
-    # Each worker misses each prefix once. What turns and traces share is hit or not as routing has it.
-    repeats = evidence.successes - len(evidence.counters[role]) * workload.prefix_groups
+    # Each cache misses each prefix once. What turns and traces share is hit or not as routing has it.
+    repeats = evidence.successes - max(subject.prefix_caches, len(evidence.counters[role])) * workload.prefix_groups
     prefix = min(asked, workload.isl_cached) - subject.block_size - evidence.template_tokens
     if hits < max(0, repeats) * max(0, prefix) / 2:
         return FAILED, f"{seen} The prefixes are being evicted; give the {role} workers more KV memory."
+    if 0 < min(asked, workload.isl_cached) < subject.block_size:
+        return PASSED, f"{seen} That is less than a block of {subject.block_size:,} tokens, so it cannot be cached."
     return PASSED, seen
 
 
 def idle_worker(evidence: Evidence) -> Finding:
     shares = []
     for role, workers in evidence.counters.items():
-        if len(workers) == 1:
+        if len(workers) == 1 or role == "router":
             continue
         if (total := evidence.total(role, "requests")) is None:
             return UNKNOWN, "The workers' request counters are missing."
@@ -117,17 +126,39 @@ def transfer_link(evidence: Evidence) -> Finding:
     size, seconds, count = (evidence.total(role, name) for name in ("bytes_transferred", "transfer_s", "transfers"))
     if not (size and seconds and count):
         return None
-    # Transfers that overlap share the link, so the point's whole time bounds the time that it was busy.
-    gb_s = size / min(seconds, evidence.duration_s * len(evidence.counters[role])) / 1e9
-    seen = f"{count:,.0f} transfers of {size / count / 2**20:,.1f} MiB ran at {gb_s:.2f} GB/s."
-    if gb_s < MIN_LINK_GB_S and size / count >= MIN_TRANSFER_BYTES and not evidence.subject.on_cpu:
-        return WARNING, f"{seen} That is the pace of TCP; check UCX_TLS, UCX_NET_DEVICES and the RDMA devices."
-    return PASSED, seen
+    link = evidence.subject.link
+    # Each rank times its own part. Transfers that overlap share a link, so the point's time bounds its busy time.
+    links = min(link.gpus.values()) if link else len(evidence.counters[role])
+    busy_s = min(seconds, evidence.duration_s * links)
+    gb_s = size / busy_s / 1e9
+    seen = f"{count:,.0f} transfers of {size / count / 2**20:,.1f} MiB ran at {gb_s:.2f} GB/s"
+    if size / count < MIN_TRANSFER_BYTES or evidence.subject.on_cpu:
+        return PASSED, f"{seen}."
+    if link:
+        expected = link.gb_s * min(link.tp.values()) / link.tp[role]  # the ranks of the wider role share links
+        seen += f", where the link {link.where} gives a rank {expected:,.3g} GB/s"
+        moving_s = min(busy_s, seconds - count * _polling_s(evidence, role))
+        if size < MIN_SHARE_OF_LINK * expected * 1e9 * moving_s and gb_s >= MIN_LINK_GB_S:
+            fix = "check UCX_TLS and UCX_NET_DEVICES, and that the GPUs reach each other over NVLink or RDMA."
+            return WARNING, f"{seen}. KV seems to take a slower path, which counts against disaggregation: {fix}"
+    if gb_s < MIN_LINK_GB_S:
+        return WARNING, f"{seen}. That is the pace of TCP; check UCX_TLS, UCX_NET_DEVICES and the RDMA devices."
+    return PASSED, f"{seen}."
+
+
+def _polling_s(evidence: Evidence, role: str) -> float:
+    """A worker that has other work sees the end of a transfer only when its step ends."""
+    if evidence.figures["peak_concurrency"] < 2:
+        return 0.0
+    if role == "decode":
+        return float(evidence.figures["itl_ms_mean"] or 0) / 1000
+    return (evidence.total(role, "prefill_s") or 0) / (evidence.total(role, "prefill_count") or 1)
 
 
 def kv_freed(evidence: Evidence) -> Finding:
     if not evidence.kv_at_start:
-        return (UNKNOWN, "The workers' KV gauges are missing.") if evidence.counters else None
+        cause = "are missing, or others' requests were running" if evidence.subject.attached else "are missing"
+        return (UNKNOWN, f"The workers' KV gauges {cause}.") if evidence.counters else None
     worker, share = max(evidence.kv_at_start.items(), key=lambda item: item[1])
     if share > MAX_IDLE_KV_SHARE:
         fix = "Requests that were cancelled may have kept their blocks; measure this point in a run of its own."

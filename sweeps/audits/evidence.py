@@ -1,14 +1,17 @@
 """What the audits go by, and what they find."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-import pandas as pd
+if TYPE_CHECKING:  # an agent that only serves needs Link, and not pandas
+    import pandas as pd
 
-from sweeps.client.phase import Phase
-from sweeps.client.records import Recording
-from sweeps.client.target import Target
-from sweeps.settings import Workload
-from sweeps.stats.metrics import Figures
+    from sweeps.client.phase import Phase
+    from sweeps.client.records import Recording
+    from sweeps.client.target import Target
+    from sweeps.settings import Figures, Workload
 
 PASSED, FAILED, WARNING, UNKNOWN = "passed", "failed", "warning", "unknown"
 """Only FAILED makes a point invalid. WARNING marks a true measurement of a deployment that may not be as meant."""
@@ -29,6 +32,19 @@ class Audit:
 
 
 @dataclass(frozen=True)
+class Link:
+    """What the placement gives KV to travel over."""
+
+    gb_s: float
+    """From one GPU to another. The harmonic mean over the pairs of workers."""
+    where: str
+    """In words, such as 'within a node'."""
+    tp: dict[str, int]
+    gpus: dict[str, int]
+    """Both by role; the second counts all of its workers."""
+
+
+@dataclass(frozen=True)
 class Subject:
     """The server, and what the figures and audits need to know of it."""
 
@@ -45,6 +61,19 @@ class Subject:
     prefix_caching: bool = True
     router_cores: int = 1
     """How many its router can keep busy."""
+    prefix_caches: int = 0
+    """How many the workers that read prompts have, at one for each DP rank. Default: one for each worker."""
+    link: Link | None = None
+    graph_batches: dict[str, int] = field(default_factory=dict)
+    """By role, the largest batch of a worker, over all its DP ranks, that CUDA graphs cover."""
+    attached: bool = False
+    """It was running before the sweep, so others may be using it."""
+    forced_acceptance: str | None = None
+    """The setting that makes it accept drafted tokens unchecked."""
+    prompt_tokens: int = 0
+    """The long probe's length; 0 for none."""
+    prefill_url: str | None = None
+    """Where the first token of a reply is computed without a KV transfer."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +99,15 @@ class Evidence:
     @property
     def duration_s(self) -> float:
         return float(self.figures["duration_s"] or 0)
+
+    @property
+    def reader(self) -> str:
+        """The role that computes the prompts."""
+        return "agg" if "agg" in self.counters else "prefill"
+
+    @property
+    def generator(self) -> str:
+        return "agg" if "agg" in self.counters else "decode"
 
     def total(self, role: str, counter: str) -> float | None:
         values = [worker.get(counter) for worker in self.counters.get(role, {}).values()]

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from engines.proxy.routing import PIN_HEADER
 from sweeps.audits.evidence import FAILED, PASSED, UNKNOWN, Finding, Subject
+from sweeps.audits.long_probe import LongProbe
 from sweeps.client.stream import Reply
 from sweeps.client.target import Dialect, Target
 
@@ -19,21 +20,30 @@ _ONE_CHARACTER = re.compile(r"(\S)\1{5,}")
 
 class Probe:
     def __init__(self, subject: Subject, dialect: Dialect, call: Callable[[Target, bytes], Reply]) -> None:
-        self._subject, self._dialect, self._call = subject, dialect, call
+        self._subject, self._call = subject, call
+        self._dialect = dialect if subject.real_model is None else replace(dialect, api="completions")
+        self._long = LongProbe(subject, self._dialect, call)
         self._serial = itertools.count(1)
-        self._routes = itertools.cycle(subject.routes)
+        self._routes, self._long_routes = itertools.cycle(subject.routes), itertools.cycle(subject.routes)
         self._must_know = bool(subject.real_model)
 
     def run(self) -> Finding:
-        """The worst finding over the routes."""
-        return worst(*(self._ask(next(self._routes)) for _ in self._subject.routes[:MAX_ROUTES]))
+        """The worst finding over the routes. A model that can count then gets the long probe, through one of them."""
+        if setting := self._subject.forced_acceptance:
+            return UNKNOWN, f"{setting} makes the workers accept drafted tokens unchecked, so their text means nothing."
+        short = worst(*(self._ask(next(self._routes)) for _ in self._subject.routes[:MAX_ROUTES]))
+        if short and short[0] == PASSED and (long := self._long.run(self._through(next(self._long_routes)))):
+            return long[0], f"{long[1]} {short[1]}"
+        return short
+
+    def _through(self, route: dict[str, str]) -> Target:
+        target = self._subject.target
+        return replace(target, headers=target.headers | route, extra_body=target.extra_body | {"temperature": 0})
 
     def _ask(self, route: dict[str, str]) -> tuple[str, str]:
-        target = replace(self._subject.target, headers=self._subject.target.headers | route)
-        target = replace(target, extra_body=target.extra_body | {"temperature": 0})
+        target, dialect = self._through(route), self._dialect
         # The number in front keeps it out of the prefix cache, so that its KV really is computed and moved.
         prompt = f"List {next(self._serial)}: {COUNTING}"
-        dialect = self._dialect if self._subject.real_model is None else replace(self._dialect, api="completions")
         if dialect.api == "chat":
             prompt = f"{prompt} Reply with the next number only."
         reply = self._call(target, dialect.request(target, prompt, OUTPUT_TOKENS))

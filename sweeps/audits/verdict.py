@@ -1,18 +1,18 @@
 """Every audit of a point, and what they come to."""
 
-from sweeps.audits import client, engine, requests
+from sweeps.audits import client, engine, requests, traffic
 from sweeps.audits.evidence import FAILED, PASSED, Audit, Evidence, Finding
 from sweeps.stats.metrics import Figures
 
-CHECKS = (
-    *(requests.errors, requests.lengths, requests.load),
-    *(engine.kv_transfer, engine.cache_hits, engine.idle_worker, engine.transfer_link, engine.kv_freed),
-    *(engine.shared_device, client.client, requests.router, requests.simulator),
-)
+OF_REQUESTS = (requests.errors, requests.lengths, requests.load)
+OF_COUNTERS = (engine.kv_transfer, engine.cache_hits, engine.idle_worker, engine.transfer_link, engine.kv_freed)
+OF_SETUP = (traffic.traffic, engine.shared_device, client.client, requests.router, requests.simulator)
 
 
 def audit(evidence: Evidence, **made_already: Finding) -> list[Audit]:
-    findings = {check.__name__: check(evidence) for check in CHECKS} | made_already
+    findings = {check.__name__: check(evidence) for check in (*OF_REQUESTS, *OF_COUNTERS, *OF_SETUP)} | made_already
+    for name in (check.__name__ for check in OF_COUNTERS):
+        findings[name] = traffic.unless_in_doubt(name, findings[name], evidence)
     return [Audit(name, *finding) for name, finding in findings.items() if finding]
 
 

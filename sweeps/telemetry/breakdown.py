@@ -6,6 +6,7 @@ No term is derived from the client's TTFT, so their sum can be checked against i
 from dataclasses import dataclass
 
 from sweeps.audits.evidence import Counters
+from sweeps.audits.traffic import restarted
 from sweeps.store.results import Point
 
 TERMS = (
@@ -39,7 +40,7 @@ def ttft_breakdown(point: Point) -> Breakdown | None:
         "prefill queue": _queue_ms(counters, first, 0),
         "prefill": mean_ms(counters, first, "prefill"),
     }
-    if ttft_ms is None or terms["prefill"] is None:
+    if ttft_ms is None or terms["prefill"] is None or restarted(counters):
         return None
     if first == "prefill":
         prefill_ms, transfer_ms = sum(filter(None, terms.values())), _transfer_ms(counters, point.figures["requests"])
