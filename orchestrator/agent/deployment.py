@@ -1,6 +1,7 @@
 """Brings a plan up, and notices when a part of it goes down."""
 
 import contextlib
+import itertools
 import os
 import re
 import secrets
@@ -13,9 +14,11 @@ from typing import Any
 import httpx
 
 from engines.process import Process
+from engines.proxy.routing import RANKS_HEADER
+from engines.topology import Topology
 from orchestrator.agent.cluster import Cluster
 from orchestrator.agent.provision import provision
-from orchestrator.agent.watch import Watch
+from orchestrator.agent.watch import THREADS, Watch
 from orchestrator.job.channel import PROBING
 from orchestrator.job.job import Job
 from orchestrator.job.plan import LOCAL_NODE, Plan
@@ -57,11 +60,18 @@ def deploy(
             cluster.close()
 
 
+def rank_routes(routes: Sequence[dict[str, str]], topology: Topology) -> list[dict[str, str]]:
+    """Each pair of DP ranks shakes hands on its first request. None if no worker has several."""
+    pairs = [",".join(map(str, ranks)) for ranks in itertools.product(*(range(r.dp) for r in topology.roles.values()))]
+    return [route | {RANKS_HEADER: ranks} for ranks in pairs for route in routes] if len(pairs) > 1 else []
+
+
 class Deployment:
     def __init__(self, job: Job, plan: Plan, nodes: dict[str, Node], folder: RunFolder, watch: Watch) -> None:
         assert job.engine
         self.plan, self.engine = plan, job.engine
         self.routes = tuple(job.engine.probe_routes(job.workers))
+        self._startup_timeout_s = job.startup_timeout_s
         self.pids: dict[str, int] = {}
         self._launcher, self._nodes, self._folder, self._watch = job.config.launcher, nodes, folder, watch
         self._processes = {process.name: process for process in plan.processes}
@@ -71,11 +81,11 @@ class Deployment:
         watch.checks.append(self._check_processes)
 
     def addressed(self, target: Target) -> Target:
-        return replace(target, url=self.plan.router.url)
+        return replace(target, url=self.plan.router.url, more_urls=tuple(r.url for r in self.plan.routers[1:]))
 
     def bring_up(self, target: Target) -> None:
         """Ready means that a real request has passed through every worker: /health runs no token."""
-        timeout_s = self._launcher.startup_timeout_s
+        timeout_s = self._startup_timeout_s
         deadline, scanned_at = time.monotonic() + timeout_s, time.monotonic()
         while unready := [process for process in self.plan.processes if self._states[process.name] != "healthy"]:
             for process in unready:
@@ -94,8 +104,14 @@ class Deployment:
         self._watch.enter(PROBING)
         reports = self._self_reports(target)
         self._compare_roles(reports)
+        by_rank = [
+            self.engine.addressed(route, reports) for route in rank_routes(self.routes, self.engine.serving.topology)
+        ]
         self.routes = tuple(self.engine.addressed(route, reports) for route in self.routes)
         self.probe(target, max(1, deadline - time.monotonic()))
+        if by_rank:
+            self._watch.enter(PROBING, f"Warming up {len(by_rank):,} routes between DP ranks")
+            self._probe(self._entry(target), by_rank, max(1, deadline - time.monotonic()), at_once=THREADS)
         for process in self.plan.processes:
             self._states[process.name] = "ready"
             if process.url:
@@ -103,17 +119,18 @@ class Deployment:
 
     def probe(self, target: Target, timeout_s: float) -> None:
         """Raises Failed, naming the worker, unless a request gets through every route."""
-        entry = self._processes[self.engine.probe_entry].url
-        self._probe(replace(target, url=entry), self.routes, timeout_s)
-        if entry != target.url:
-            self._probe(target, [{}], timeout_s)
+        entry = self._entry(target)
+        self._probe(entry, self.routes, timeout_s)
+        for url in (url for url in (target.url, *target.more_urls) if url != entry.url):
+            self._probe(replace(target, url=url), [{}], timeout_s)
 
     def share_with(self, folder: RunFolder) -> None:
         """For a later run that is measured on this deployment."""
         write_json(folder.plan_file, self.plan.to_json(self.pids))
         first = self._folder.info()
         folder.update(
-            **{key: first[key] for key in ("hosts", "hardware", "memlock_bytes")},
+            **{key: first[key] for key in ("hosts", "hardware", "memlock_bytes", "versions")},
+            warnings=list(dict.fromkeys([*folder.info()["warnings"], *first["warnings"]])),
             deployment_of=os.path.relpath(self._folder.path, folder.path),
         )
 
@@ -193,27 +210,31 @@ class Deployment:
                         "  Fix: set it for both roles; or launch anyway with engine.ignore_role_rules=true."
                     )
 
-    def _probe(self, target: Target, routes: Sequence[dict[str, str]], timeout_s: float) -> None:
-        """One at a time: a router that cannot be told a route takes them in turn."""
-        post = partial(self.client.post, f"{target.url}/v1/completions", timeout=timeout_s)
-        for route in routes:
-            # A prompt that decode has cached may skip the transfer.
-            body = {
-                "model": target.model,
-                "prompt": f"{secrets.token_hex(4)} Are you ready?",
-                "max_tokens": 2,
-                "temperature": 0,
-            }
-            try:
-                response = self._watch.call(partial(post, json=body, headers=target.headers | route))
-                if response.status_code == 200 and not _ENDED_BADLY.search(response.text):
-                    continue
-                outcome = f"HTTP {response.status_code}: {response.text[:300]}"
-            except httpx.TimeoutException:
-                outcome = f"no answer within {timeout_s:.0f} s"
-            except httpx.HTTPError as error:
-                outcome = str(error)
-            raise self._blame(route, outcome)
+    def _entry(self, target: Target) -> Target:
+        return replace(target, url=self._processes[self.engine.probe_entry].url)
+
+    def _probe(self, target: Target, routes: Sequence[dict[str, str]], timeout_s: float, at_once: int = 1) -> None:
+        """One at a time, a router that cannot be told a route takes them in turn."""
+        for start in range(0, len(routes), at_once):
+            batch = routes[start : start + at_once]
+            for route, fault in zip(batch, self._watch.map(partial(self._try, target, timeout_s), batch), strict=True):
+                if fault is not None:
+                    raise self._blame(route, fault)
+
+    def _try(self, target: Target, timeout_s: float, route: dict[str, str]) -> str | None:
+        """What went wrong, if anything."""
+        prompt = f"{secrets.token_hex(4)} Are you ready?"  # one that decode has cached may skip the transfer
+        body = {"model": target.model, "prompt": prompt, "max_tokens": 2, "temperature": 0}
+        try:
+            url, headers = f"{target.url}/v1/completions", target.headers | route
+            response = self.client.post(url, json=body, headers=headers, timeout=timeout_s)
+        except httpx.TimeoutException:
+            return f"no answer within {timeout_s:.0f} s"
+        except httpx.HTTPError as error:
+            return str(error)
+        if response.status_code == 200 and not _ENDED_BADLY.search(response.text):
+            return None
+        return f"HTTP {response.status_code}: {response.text[:300]}"
 
     def _blame(self, route: dict[str, str], outcome: str) -> Failed:
         self._watch.sleep(LOG_GRACE_S)  # if a worker died of it, that is the better explanation

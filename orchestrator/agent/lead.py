@@ -16,7 +16,10 @@ from orchestrator.agent.cluster import Cluster
 from orchestrator.agent.deployment import LOG_GRACE_S, Deployment, deploy
 from orchestrator.agent.disk import Reserve, full_disk_message
 from orchestrator.agent.limits import TimeLimit, check_terminal
+from orchestrator.agent.relay import relaying
 from orchestrator.agent.remote import NodeLost
+from orchestrator.agent.served import Served
+from orchestrator.agent.view import launched_view, view_by_urls
 from orchestrator.agent.watch import Watch
 from orchestrator.facts.endpoint import request_headers
 from orchestrator.facts.gpus import INHERITED
@@ -126,17 +129,25 @@ class Lead:
             self._sweeps = 0
         else:
             write_json(run.folder.plan_file, job.plan().to_json({}))
-        if self._deployment:
-            target = self._deployment.addressed(target)
+        served = Served.read(job.config.telemetry.folder) if job.config.telemetry.folder else None
+        if deployment := self._deployment:
+            target, view = deployment.addressed(target), launched_view(job, deployment)
+        elif served:
+            target, view = served.addressed(target), watch.call(partial(served.view, target.headers))
+            served.describe_in(run.folder)
+        else:
+            view = watch.call(partial(view_by_urls, job.config.telemetry.urls.by_role, target.url))
         watch.progress.url = target.url
+        if deployment and job.serve:
+            with relaying(view, target.url, target.headers, deployment.client) as relay:
+                Served.announce(run.folder, target, relay)
+                watch.enter(SERVING)
+                watch.sleep(float("inf"))
         run.folder.update(status=Status.RUNNING, url=target.url)
-        if job.serve:
-            watch.enter(SERVING)
-            watch.sleep(float("inf"))
         from orchestrator.agent.measure import measure  # pandas is slow to import, and serve has no use for it
 
         self._sweeps += 1
-        measure(job, target, run.folder, watch, self._deployment, salt=self._sweeps - 1)
+        measure(job, target, run.folder, watch, deployment, view, salt=self._sweeps - 1)
 
     def _outcome(self, error: Exception, run: PendingRun) -> dict[str, Any]:
         """The first sign of trouble is often not its cause."""
@@ -219,5 +230,6 @@ def _target(job: Job) -> Target:
     headers, secrets = request_headers(config.workload, API_KEY_ENV if os.environ.get(API_KEY_ENV) else engine_key)
     if job.endpoint:
         return Target(job.endpoint.url, job.endpoint.model, None, headers, secrets, config.workload.extra_body)
-    target = Target("", config.model.path or "", config.model.shape.vocab, headers, secrets, config.workload.extra_body)
-    return replace(target, min_tokens=bool(job.engine and job.engine.needs_min_tokens))
+    assert job.engine
+    target = Target("", job.engine.served_name, config.model.shape.vocab, headers, secrets, config.workload.extra_body)
+    return replace(target, min_tokens=job.engine.needs_min_tokens)

@@ -1,10 +1,10 @@
 """The agent's sweep: feeds it what only the launcher can see, and saves each point as it ends."""
 
-import os
+import numpy as np
 
-from engines.memory import block_size
 from orchestrator.agent.deployment import LOG_GRACE_S, Deployment
-from orchestrator.agent.observer import LaunchObserver
+from orchestrator.agent.observer import WorkerObserver
+from orchestrator.agent.view import View
 from orchestrator.agent.watch import Watch
 from orchestrator.job.channel import SWEEPING
 from orchestrator.job.job import Job
@@ -21,7 +21,14 @@ RECOVERY_S = 120
 
 
 def measure(
-    job: Job, target: Target, folder: RunFolder, watch: Watch, deployment: Deployment | None, *, salt: int = 0
+    job: Job,
+    target: Target,
+    folder: RunFolder,
+    watch: Watch,
+    deployment: Deployment | None,
+    view: View | None = None,
+    *,
+    salt: int = 0,
 ) -> None:
     """Continues a folder that has points. Sweeps that share a deployment need different salts."""
     config = job.config
@@ -35,8 +42,8 @@ def measure(
     watch.progress.point = len(results.figures)
     watch.enter(SWEEPING)
     try:
-        observer = LaunchObserver(config, folder, watch, deployment, target.headers)
-        subject = _subject(job, target, deployment)
+        observer = WorkerObserver(config, folder, watch, view or View(), target.headers, deployment)
+        subject = _subject(job, target, observer)
         sweep = Sweep(subject, job.material, config.load, config.slo, observer, (salt, attempt), results.elapsed_s)
     except Unusable as error:
         watch.sleep(LOG_GRACE_S)
@@ -47,34 +54,25 @@ def measure(
         point, requests = sweep.measure(watch.progress.point, level)
         if point.figures["errors"]:
             watch.sleep(LOG_GRACE_S)  # a point that a dying worker cut short is not a finished point
-        results.add(observer.flagged(point), requests)
+        results.add(observer.completed(point, job.gpus), requests)
         # A hung worker would waste every later point.
         if deployment and point.figures["errors"]:
             deployment.probe(target, min(config.load.timeout_s, RECOVERY_S))
         del requests  # or they would stay in memory through the next point
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _subject(job: Job, target: Target, observer: WorkerObserver) -> Subject:
+    """An aggregated worker moves no KV, so it needs no long probe."""
+    aggregated = any(worker.role == "agg" for worker in observer.view.workers)
+    facts = {"real_model": False if job.simulated else None} | observer.facts()
+    return Subject(target, job.gpus, **facts, prompt_tokens=0 if aggregated else _usual_prompt_tokens(job))
 
 
-def _subject(job: Job, target: Target, deployment: Deployment | None) -> Subject:
-    config = job.config
-    if deployment is None:
-        return Subject(target, job.gpus, real_model=False if job.simulated else None)
-    reads_prompts = next(iter(config.topology.roles.values()))
-    return Subject(
-        target,
-        job.gpus,
-        devices={
-            worker.name: tuple(f"GPU {gpu} of {worker.node}" for gpu in worker.gpus) or (f"the CPU of {worker.node}",)
-            for worker in deployment.plan.workers
-        },
-        on_cpu=config.hardware.is_cpu,
-        # Only the warm-up's own proxy heeds them, and the probe must test the router that is measured.
-        routes=deployment.routes if deployment.engine.probe_entry == "router" else tuple({} for _ in deployment.routes),
-        router_cores=_cores() if deployment.engine.threaded_router else 1,
-        real_model=not job.simulated and not config.model.dummy_weights,
-        block_size=block_size(config.hardware, reads_prompts),
-        prefix_caching=reads_prompts.prefix_caching,
-    )
+def _usual_prompt_tokens(job: Job) -> int:
+    material = job.material
+    assert material
+    if material.trace:
+        return int(np.median(material.trace.input_tokens))
+    if material.conversations:  # their tokens are not counted beforehand, and the longest is a generous guess
+        return material.longest_request[0] // 2
+    return material.workload.input_length.high

@@ -66,6 +66,8 @@ class Subject:
     link: Link | None = None
     graph_batches: dict[str, int] = field(default_factory=dict)
     """By role, the largest batch of a worker, over all its DP ranks, that CUDA graphs cover."""
+    supervised: bool = False
+    """This run launched it, and ends if one of its processes does."""
     attached: bool = False
     """It was running before the sweep, so others may be using it."""
     forced_acceptance: str | None = None

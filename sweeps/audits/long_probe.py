@@ -85,8 +85,9 @@ class LongProbe:
                 )
             return PASSED if recalled else UNKNOWN, f"{seen}, and does no better without a transfer."
         later = depths[len(depths) // 2 :]
-        # A weak model forgets what is far away first, and cannot complete a phrase in a short prompt either.
-        if set(later) <= set(missed) and all(self._try(target, later)[0] == later for _ in range(2)):
+        # A weak model forgets what is far away first. If it misses the very end too, it does so in a short prompt.
+        again = [*later[:-1], self._length - 2 * PHRASE_WORDS]
+        if set(later) <= set(missed) and all(self._try(target, again)[0] == again for _ in range(2)):
             short = haystack(self._dialect.words, TOKENS_PER_PHRASE // 2, [PHRASE_WORDS])
             if self._first_wrong(target, short, short.phrases[0]) is None:
                 return FAILED, f"{seen}, and none in the later half of three prompts, as it can in a short one. {_FIX}"

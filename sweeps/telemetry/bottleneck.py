@@ -3,8 +3,11 @@
 A full stage backs requests up into the stages before it, so the rules go from the last stage to the first.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
+from engines.hardware import USUAL_GPUS_PER_NODE
+from engines.topology import PARALLELISMS
 from sweeps.audits.evidence import FAILED
 from sweeps.search.levels import meets_slo
 from sweeps.store.results import Point, Run
@@ -22,6 +25,9 @@ MIN_PROMPTS_AT_ONCE = 1.25
 MIN_FULL_SHARE = 0.5
 MIN_PREEMPTED_SHARE = 0.05
 MIN_IMBALANCE = 4
+MIN_STALL = 1.25
+"""TPOT over the usual step, from which stalls are what slows requests."""
+MIN_PREFILL_SHARE = 0.5
 USUAL_MEMORY_FRACTION = 0.9
 
 
@@ -39,8 +45,13 @@ def bottleneck(run: Run, point: Point) -> Bottleneck | None:
         return Bottleneck("profiler", "A profiler was on, which slows its workers down.", "profile.workers=[]")
     if (seen := Pressure.at(run, point)) is None:
         return _harness(run, point)
+    rules: Sequence[Callable[[Pressure], Bottleneck | None]]
     rules = (_routing, _transfer_link, _decode_batch, _decode_pool, _decode_queue, _prefill_pool, _prefill_queue)
+    if seen.misses_only_tpot:  # a wait for the first token is then within its limit, and not to blame
+        rules = (_preemptions,)
     queue = next(filter(None, (rule(seen) for rule in rules)), None)
+    if queue and meets_slo(point.figures, run.slo):
+        queue = replace(queue, evidence=f"{queue.evidence} The SLO was still met.")
     # A client that pauses now and then fails its audit, but is not the limit while requests queue at the workers.
     if queue and not seen.is_long(seen.outside_ms, MIN_WAIT_SHARE):
         return queue
@@ -133,6 +144,14 @@ def _decode_pool(seen: Pressure) -> Bottleneck | None:
     return Bottleneck("decode KV pool", evidence, _more_kv(seen, role))
 
 
+def _preemptions(seen: Pressure) -> Bottleneck | None:
+    preemptions = seen.total(seen.generator, "preemptions")
+    if preemptions < MIN_PREEMPTED_SHARE * seen.requests:
+        return None
+    evidence = f"{seen.over_limit('tpot_ms')}, and the {seen.generator} KV pool forced {preemptions:,.0f} preemptions."
+    return Bottleneck("decode KV pool", evidence, _more_kv(seen, seen.generator))
+
+
 def _decode_queue(seen: Pressure) -> Bottleneck | None:
     if seen.generator != "decode" or not _waits_to_generate(seen) or seen.generator_wait_ms < seen.prefill_wait_ms:
         return None
@@ -173,19 +192,43 @@ def _without_queues(seen: Pressure) -> Bottleneck:
     failed = figures["errors"] / seen.requests
     if failed and figures["slo_attainment"] + failed >= slo.attainment - 1e-9:
         return Bottleneck("errors", f"{failed:.1%} of the requests failed, and the others were fast enough.", None)
-    if (figures["tpot_ms_p90"] or 0) / slo.tpot_ms > figures["ttft_ms_p90"] / slo.ttft_ms:
-        batch = seen.at_once(seen.generator, seen.generation_ms)
-        evidence = (
-            f"A token took {seen.step_ms:,.1f} ms, against an SLO of {slo.tpot_ms:g}, at a mean batch of {batch:.1f}."
-        )
-        change = _more_workers if batch >= 2 else _wider
-        return Bottleneck("decode compute", evidence, change(seen, seen.generator))
+    if seen.misses["tpot_ms"] > seen.misses["ttft_ms"]:
+        return _stalled_by_prefill(seen) or _slow_steps(seen)
     if seen.ms("transfer") > seen.ms("prefill queue", "prefill"):
         return _slow_transfer(seen)
-    computing = seen.part_of_ttft(seen.ms("prefill"))
-    evidence = f"Computing a prompt took {computing}, after a wait of {seen.prefill_wait_ms:,.0f} ms."
+    computing, missed = seen.part_of_ttft(seen.ms("prefill")), seen.over_limit("ttft_ms")
+    evidence = f"{missed}. Computing a prompt took {computing}, after a wait of {seen.prefill_wait_ms:,.0f} ms."
     change = _more_workers if seen.is_long(seen.prefill_wait_ms, MIN_WAIT_SHARE) else _wider
     return Bottleneck("prefill compute", evidence, change(seen, seen.reader))
+
+
+def _stalled_by_prefill(seen: Pressure) -> Bottleneck | None:
+    """Prompts and tokens share an aggregated worker's steps, which is the very case for disaggregation."""
+    figures = seen.point.figures
+    if seen.generator != "agg" or (figures.get("peak_concurrency") or 0) < 2 or not figures["itl_ms_p50"]:
+        return None
+    step_ms, busy = figures["itl_ms_p50"] / (figures["tokens_per_chunk"] or 1), seen.at_once("agg", seen.ms("prefill"))
+    if step_ms <= seen.run.slo.tpot_ms and seen.slow_tpot_ms >= MIN_STALL * step_ms:
+        cause = f"though the usual step took {step_ms:,.1f} ms: they waited for others' prompts"
+    elif busy >= MIN_PREFILL_SHARE:
+        cause = f"and a worker computed prompts in {min(1, busy):.0%} of its time"
+    else:
+        return None
+    return Bottleneck("prefill stalls decode", f"{seen.over_limit('tpot_ms')}, {cause}.", _disaggregated(seen, busy))
+
+
+def _disaggregated(seen: Pressure, prefill_share: float) -> str:
+    """The same workers, split as their time was; a single one gets a partner."""
+    workers, settings = max(2, seen.workers("agg")), seen.settings("agg")
+    prefill = min(workers - 1, max(1, round(workers * prefill_share)))
+    sizes = "".join(f"-{key}{settings[key]}" for key in PARALLELISMS if settings[key] != 1)
+    return f"topology={prefill}p{sizes}{'_' if sizes else ''}{workers - prefill}d{sizes}"
+
+
+def _slow_steps(seen: Pressure) -> Bottleneck:
+    batch = seen.at_once(seen.generator, seen.generation_ms)
+    evidence = f"{seen.over_limit('tpot_ms')}, at a mean batch of {batch:.1f}."
+    return Bottleneck("decode compute", evidence, (_more_workers if batch >= 2 else _wider)(seen, seen.generator))
 
 
 def _waits_to_generate(seen: Pressure) -> bool:
@@ -203,7 +246,8 @@ def _more_workers(seen: Pressure, role: str) -> str:
 
 def _wider(seen: Pressure, role: str) -> str | None:
     tp, heads = 2 * seen.settings(role)["tp"], seen.config["model"]["shape"]["heads"]
-    return None if seen.on_cpu or heads % tp else f"topology.{role}.tp={tp}"
+    node = seen.config["hardware"].get("gpus_per_node") or USUAL_GPUS_PER_NODE
+    return None if seen.on_cpu or not heads or heads % tp or tp > node else f"topology.{role}.tp={tp}"
 
 
 def _smaller_kv(seen: Pressure) -> str | None:
@@ -214,6 +258,6 @@ def _more_kv(seen: Pressure, role: str) -> str:
     settings = seen.settings(role)
     if settings["kv_tokens"]:
         return f"topology.{role}.kv_tokens={2 * settings['kv_tokens']}"
-    if settings["gpu_memory_utilization"] < USUAL_MEMORY_FRACTION and not seen.on_cpu:
+    if (settings["gpu_memory_utilization"] or 1) < USUAL_MEMORY_FRACTION and not seen.on_cpu:
         return f"topology.{role}.gpu_memory_utilization={USUAL_MEMORY_FRACTION}"
     return _smaller_kv(seen) or _more_workers(seen, role)

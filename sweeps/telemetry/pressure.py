@@ -7,10 +7,12 @@ from typing import Any
 import pandas as pd
 
 from engines.problems import BadInput
+from sweeps.search.levels import meets_slo
 from sweeps.store.results import Point, Run
 from sweeps.store.telemetry_file import SCHEMA, load_telemetry
 from sweeps.telemetry.breakdown import Breakdown, mean_ms, total, ttft_breakdown
 
+LIMITED = {"ttft_ms": "TTFT", "tpot_ms": "TPOT"}
 FULL_POOL = 0.95
 MIN_UNSET_BATCH_LIMIT = 32
 """No engine's default is smaller, so a batch that levels off below this does so for another reason."""
@@ -86,6 +88,38 @@ class Pressure:
         if self.total(role, "admission_count") or pd.isna(waiting):
             return 0.0
         return float(waiting) * self.workers(role) * self.duration_s * 1000 / self.requests
+
+    @cached_property
+    def _latencies(self) -> pd.DataFrame:
+        if meets_slo(self.point.figures, self.run.slo):
+            return pd.DataFrame(columns=list(LIMITED), dtype=float)
+        return self.run.measured(self.point.figures["point"], list(LIMITED))
+
+    @cached_property
+    def misses(self) -> dict[str, float]:
+        """Where the SLO was missed, the share of the requests over each of its limits."""
+        over = {name: self._latencies[name] > getattr(self.run.slo, name) for name in LIMITED}
+        return {name: float(own.sum() / self.requests) for name, own in over.items()}
+
+    @property
+    def misses_only_tpot(self) -> bool:
+        """TTFT by itself would have met the SLO."""
+        return self.misses["tpot_ms"] > self.misses["ttft_ms"] <= 1 - self.run.slo.attainment + 1e-9
+
+    @property
+    def slow_tpot_ms(self) -> float:
+        """The median of those over the limit."""
+        return self._median_over("tpot_ms")
+
+    def _median_over(self, latency: str) -> float:
+        values = self._latencies[latency]
+        return float(values[values > getattr(self.run.slo, latency)].median())
+
+    def over_limit(self, latency: str) -> str:
+        return (
+            f"{self.misses[latency]:.0%} of the requests had a {LIMITED[latency]} over the SLO's "
+            f"{getattr(self.run.slo, latency):g} ms (typically {self._median_over(latency):,.1f})"
+        )
 
     def settings(self, role: str) -> Any:
         return self.config["topology"][role]

@@ -1,17 +1,23 @@
 """A bottleneck is planted, must be named, and must ease under the override that is suggested."""
 
 import json
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from orchestrator.job.provenance import describe_run
 from sweeps.audits.evidence import FAILED, Audit
-from sweeps.store.results import load_runs
+from sweeps.prediction.point import predict_point
+from sweeps.store.request_file import write_requests
+from sweeps.store.results import Point, Run, load_runs
+from sweeps.store.run_folder import RunFolder
+from sweeps.store.telemetry_file import save_telemetry
 from sweeps.telemetry.bottleneck import NONE, bottleneck
 from tests.conftest import require
 from tests.rigs.command import ROOT
-from tests.rigs.foreseeing import foresee
+from tests.rigs.planning import job_for
 
 LONG_PROMPTS = "workload.isl=8000 workload.osl=16"
 BATCH = "workload.isl=256 workload.osl=32 load.concurrency=16 topology.{}.max_num_seqs=2"
@@ -70,6 +76,17 @@ def alternating_trace(in_tmp_path):
     Path("alternating.jsonl").write_text("\n".join(map(json.dumps, rows)))
 
 
+def foresee(line):
+    """One point in virtual time, with as much of a run folder as the bottleneck is told from."""
+    job = job_for(f"hardware=h100 model=llama8b dry_run=true {line}")
+    config, folder = job.config, RunFolder(Path(tempfile.mkdtemp(dir=".")))
+    seen = predict_point(job.engine.serving, job.material, config.load, config.load.levels[0], config.slo, None, 0.1)
+    save_telemetry(folder, 0, seen.readings)
+    write_requests(folder.requests_file, 0, [seen.measured])
+    point = Point(seen.figures, [], seen.counters)
+    return Run(folder, describe_run(config, job, "", []), config.slo, [point]), point
+
+
 def check(name, measure):
     run, before = measure("")
     found = bottleneck(run, before)
@@ -102,6 +119,26 @@ def test_a_client_that_failed_its_audit_is_the_limit_only_without_a_queue():
 def test_a_batch_that_holds_every_user_is_not_at_its_limit():
     line = "workload.isl=2000 workload.osl=500 load.concurrency=64 slo.tpot_ms=8"
     assert bottleneck(*foresee(f"engine=sglang {SHORT} {line}")).name == "decode compute"
+
+
+def test_prompts_that_stall_an_aggregated_workers_tokens_call_for_disaggregation():
+    line = f"engine=vllm {SHORT} topology=2agg-tp2 workload.isl=8000 workload.osl=32 load.rate=5 load.requests=40"
+    line += " slo.ttft_ms=5000 slo.tpot_ms=7"
+    run, before = foresee(line)
+    found = bottleneck(run, before)
+    assert (found.name, found.override) == ("prefill stalls decode", "topology=1p-tp2_1d-tp2")
+    assert before.figures["itl_ms_p50"] < 7 and "TPOT over the SLO's 7 ms" in found.evidence
+    assert foresee(f"{line} {found.override}")[1].figures["slo_attainment"] == 1
+
+
+def test_a_queue_is_not_blamed_while_ttft_is_within_its_limit():
+    found = bottleneck(*foresee(f"engine=vllm {SHORT} {PLANTED['prefill compute']} slo.ttft_ms=60000 slo.tpot_ms=2"))
+    assert found.name == "decode compute" and "TTFT" not in found.evidence
+
+
+def test_no_tp_is_suggested_that_would_span_nodes():
+    found = bottleneck(*foresee(f"engine=vllm {SHORT} topology=agg-tp8 load.concurrency=1 slo.tpot_ms=0.5"))
+    assert (found.name, found.override) == ("decode compute", None)
 
 
 def test_a_light_load_has_none():

@@ -1,19 +1,12 @@
-import contextlib
-import threading
 import time
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
-import httpx
 import pytest
 
 from engines.problems import BadInput
 from orchestrator.agent import profiler, sampler
-from orchestrator.agent.observer import LaunchObserver
-from orchestrator.facts import nvml
-from orchestrator.job.plan import Plan
 from orchestrator.job.profiling import profile_problems, with_profilers
 from sweeps.store.results import Point, load_runs
 from sweeps.store.run_folder import RunFolder
@@ -23,47 +16,15 @@ from sweeps.telemetry.breakdown import ttft_breakdown
 from sweeps.telemetry.readings import timeline
 from sweeps.telemetry.settings import Profile, Telemetry
 from tests.rigs.command import CAPTURES, ROOT, wait_until
+from tests.rigs.observing import deployed, observing
 from tests.rigs.planning import VLLM_DRY_RUN, flag, job_for
 
 FOLDER = RunFolder(Path())
-WATCH = SimpleNamespace(call=lambda blocking: blocking())
 
 
 @pytest.fixture(scope="module")
 def job():
     return job_for(f"{VLLM_DRY_RUN} topology=1p2d load.concurrency=[1,2]")
-
-
-@contextlib.contextmanager
-def deployed(job, answer):
-    """The job's workers as one server, whose answer(path) gives a status and a text."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.rfile.read(int(self.headers.get("content-length", 0)))
-            status, text = answer(self.path)
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(text.encode())
-
-        do_POST = do_GET
-
-        def log_message(self, *args):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, httpx.Client(trust_env=False) as client:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        plan = Plan(tuple(replace(p, url=f"http://127.0.0.1:{server.server_port}") for p in job.plan().processes))
-        try:
-            yield SimpleNamespace(
-                plan=plan,
-                engine=job.engine,
-                client=client,
-                cpu_s=lambda processes: {"router": time.monotonic() / 2},
-                gpu_samples=lambda: {worker.name: nvml.sample(worker.gpus) for worker in plan.workers},
-            )
-        finally:
-            server.shutdown()
 
 
 def test_each_worker_gets_a_timeline_from_vllms_metrics_and_its_own_gpus(job, machine):
@@ -72,7 +33,7 @@ def test_each_worker_gets_a_timeline_from_vllms_metrics_and_its_own_gpus(job, ma
     page, asked = (CAPTURES / "metrics-decode-1-after-transfer.txt").read_text(), []
     config = replace(job.config, telemetry=Telemetry(0.05))
     with deployed(job, lambda path: asked.append(path) or (200, page)) as deployment:  # noqa: SIM117
-        with LaunchObserver(config, FOLDER, WATCH, deployment, {}).recording(3):
+        with observing(job, deployment, config).recording(3):
             wait_until(lambda: len(asked) >= 15)
     table = load_telemetry(FOLDER)
     documented = (ROOT / "docs/telemetry.md").read_text()
@@ -164,11 +125,13 @@ def test_a_profiler_that_fails_is_reported_and_the_point_is_kept(job, status, wo
     monkeypatch.setitem(profiler.APPEAR_S, "torch", 0)
     config = replace(job.config, telemetry=Telemetry(0), profile=Profile(["decode-1"], point=1))
     with deployed(job, lambda path: (status, "")) as deployment:
-        observer = LaunchObserver(config, FOLDER, WATCH, deployment, {})
+        observer = observing(job, deployment, config)
+        points = []
         for point in (0, 1):
             with observer.recording(point):
                 pass
-    plain, profiled = (observer.flagged(Point({"point": point}, [], {})) for point in (0, 1))
+            points.append(observer.completed(Point({"requests": 1}, [], {}), 3))
+    plain, profiled = points
     assert not plain.audits and not telemetry_file(FOLDER).exists()
     assert profiled.figures.items() >= {"valid": True, "flags": "profiler:warning"}.items()
     assert f"decode-1 has no trace: {words}" in profiled.audits[0].detail
