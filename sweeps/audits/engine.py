@@ -11,6 +11,7 @@ MAX_CHANCE_OF_IDLING = 1e-3
 MIN_HANDED_SHARE = 0.9
 MIN_LINK_GB_S = 1.0
 MIN_SHARE_OF_LINK = 1 / 8  # RDMA is a ninth of NVLink or less, and TCP about as much of RDMA
+TRANSFER_SETUP_S = 0.002  # posting its descriptors, on any link
 MIN_TRANSFER_BYTES = 16 * 2**20  # a smaller one measures latency, not bandwidth
 
 _FAILURES = ("failed_transfers", "failed_handshakes")
@@ -137,7 +138,7 @@ def transfer_link(evidence: Evidence) -> Finding:
     if link:
         expected = link.gb_s * min(link.tp.values()) / link.tp[role]  # the ranks of the wider role share links
         seen += f", where the link {link.where} gives a rank {expected:,.3g} GB/s"
-        moving_s = min(busy_s, seconds - count * _polling_s(evidence, role))
+        moving_s = min(busy_s, seconds - count * (TRANSFER_SETUP_S + _polling_s(evidence, role)))
         if size < MIN_SHARE_OF_LINK * expected * 1e9 * moving_s and gb_s >= MIN_LINK_GB_S:
             fix = "check UCX_TLS and UCX_NET_DEVICES, and that the GPUs reach each other over NVLink or RDMA."
             return WARNING, f"{seen}. KV seems to take a slower path, which counts against disaggregation: {fix}"
