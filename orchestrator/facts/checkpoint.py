@@ -1,7 +1,7 @@
 """Settles which checkpoint a model config means, and its shape, formats, size and context length."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -38,11 +38,9 @@ def is_placeholder(value: str | None) -> bool:
     return bool(re.search("<.+>", value or ""))
 
 
-def resolve_model(
-    model: Model, longest_request: int | None, mounts: Mapping[str, str] | None = None, purpose: Purpose = "run"
-) -> Model:
-    """longest_request is None when the requests will be the user's own. mounts maps a container's folders to ours."""
-    model = _described(_located(model, mounts or {}), purpose)
+def resolve_model(model: Model, longest_request: int | None, purpose: Purpose = "run") -> Model:
+    """A preset needs no network. longest_request is None when the requests will be the user's own."""
+    model = _described(_located(model), purpose)
     needed = max(model.max_len or 0, (longest_request or 0) + CONTEXT_MARGIN)
     model = _with_size_checked(_completed(model, needed))
     shape, stored = model.shape, model.stored
@@ -57,16 +55,13 @@ def resolve_model(
     )
 
 
-def _located(model: Model, mounts: Mapping[str, str]) -> Model:
+def _located(model: Model) -> Model:
     presets = model.checkpoints
     if not model.path:
         if not presets:
             raise BadInput(Problem("model.path", "the model has no path.", "give a hub id or a folder."))
         model = replace(model, path=presets.get(model.quantization or "") or next(iter(presets.values())))
     path = Path(model.path or "")
-    if target := max((target for target in mounts if path.is_relative_to(target)), key=len, default=None):
-        folder = mounts[target] / path.relative_to(target)
-        return replace(model, stored=replace(model.stored, folder=str(folder) if folder != path else None))
     if hub.is_folder(model.path or "") and not is_placeholder(model.path):
         found = str(path.expanduser().resolve())
         presets = {name: found if checkpoint == model.path else checkpoint for name, checkpoint in presets.items()}
@@ -115,9 +110,8 @@ def _without_preset(model: Model) -> Model:
     shipped = next(filter(None, map(preset_with, model.checkpoints.values())), None)
     if model.stored.path is not None:
         quantization = model.quantization if model.quantised_on_load else None
-        stored = Stored(folder=model.stored.folder)
         return replace(
-            model, name=None, checkpoints={}, checkpoint_format=None, quantization=quantization, stored=stored
+            model, name=None, checkpoints={}, checkpoint_format=None, quantization=quantization, stored=Stored()
         )
     given = _changed(model.shape, shipped.shape if shipped else model.shape if model.checkpoints else Shape())
     name = None if shipped and (model.name or "").removesuffix("_fp8") == shipped.name else model.name

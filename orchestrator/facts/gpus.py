@@ -3,17 +3,23 @@
 import csv
 import os
 import re
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from engines.hardware import GIB
 from engines.problems import BadInput, Problem
 from engines.process import Device
 
 INHERITED = "CUDA_VISIBLE_DEVICES"
 CHOSEN = "launcher.visible_devices"
+AMD_DEVICE = Path("/dev/kfd")
+AMD_UNSUPPORTED = "this machine's GPUs are AMD's, and pdrun launches on NVIDIA's only."
+AMD_FIX = "start the server yourself and measure it with endpoint=URL; or use engine=sim hardware=h100 to simulate."
 
 
 @dataclass(frozen=True)
@@ -25,9 +31,22 @@ class Gpu:
     memory_gib: float | None
     free_gib: float | None
 
+    @property
+    def device(self) -> Device:
+        """What CUDA_VISIBLE_DEVICES takes. A MIG slice has no index of its own."""
+        return self.uuid if is_slice(self.uuid) else self.index
+
+
+def is_slice(device: Device) -> bool:
+    return str(device).startswith("MIG-")
+
+
+def has_amd_gpus() -> bool:
+    return _inherited() != [] and bool(AMD_DEVICE.exists() or shutil.which("amd-smi") or shutil.which("rocm-smi"))
+
 
 def detect_gpus(even_if_hidden: bool = False) -> list[Gpu]:
-    """None if they are hidden by an empty CUDA_VISIBLE_DEVICES."""
+    """None if they are hidden by an empty CUDA_VISIBLE_DEVICES. A GPU that MIG divides is listed as its slices."""
     if _inherited() == [] and not even_if_hidden:
         return []
     query = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total,memory.free", "--format=csv,noheader,nounits"]
@@ -42,15 +61,27 @@ def detect_gpus(even_if_hidden: bool = False) -> list[Gpu]:
         reason = (result.stdout + result.stderr).strip().partition("\n")[0]
         print(f"Note: nvidia-smi failed, so no GPU can be used: {reason}", file=sys.stderr)
     rows = csv.reader(result.stdout.splitlines(), skipinitialspace=True)
-    return [
-        Gpu(int(row[0]), row[1], row[2], _gib(row[3]), _gib(row[4]))
-        for row in rows
-        if len(row) == 5 and row[0].isdigit()
-    ]
+    return [gpu for row in rows if len(row) == 5 and row[0].isdigit() for gpu in _usable(int(row[0]), *row[1:])]
 
 
-def _gib(mib: str) -> float | None:
-    return int(mib) / 1024 if mib.isdigit() else None  # unified memory reads [N/A]
+def _usable(index: int, uuid: str, name: str, total_mib: str, free_mib: str) -> list[Gpu]:
+    import psutil
+
+    from orchestrator.facts import nvml
+
+    if slices := nvml.slices(index):
+        return [Gpu(index, *each) for each in slices]
+    if "N/A" in total_mib:  # the GPU shares the host's memory
+        return [Gpu(index, uuid, name, psutil.virtual_memory().total / GIB, None)]
+    total, free = (int(mib) / 1024 if mib.isdigit() else None for mib in (total_mib, free_mib))
+    return [Gpu(index, uuid, name, total, free)]
+
+
+def first_visible(chosen: Any, detected: list[Gpu]) -> Gpu | None:
+    """The first that a run would take. A bad list is for preflight to explain."""
+    words = _split(chosen) if chosen is not None else _inherited() or []
+    named = (find_gpu(int(word) if word.isdecimal() else word, detected) for word in words)
+    return next(filter(None, named), detected[0] if detected else None)
 
 
 @dataclass(frozen=True)
@@ -77,7 +108,7 @@ def device_pool(chosen: Any, detected: list[Gpu], count: int | None, imaginary: 
     elif allowed is not None:
         pool = DevicePool(allowed, f"{INHERITED} lists {len(allowed)}")
     elif detected:
-        pool = DevicePool(tuple(gpu.index for gpu in detected), f"this machine has {len(detected)}")
+        pool = DevicePool(tuple(gpu.device for gpu in detected), f"this machine has {len(detected)}")
     if count and (pool is None or count < len(pool.devices)):
         devices = pool.devices[:count] if pool else tuple(range(count))
         return DevicePool(devices, f"the node has {count} (hardware.gpus_per_node)")
@@ -86,7 +117,7 @@ def device_pool(chosen: Any, detected: list[Gpu], count: int | None, imaginary: 
 
 def find_gpu(device: Device, detected: list[Gpu]) -> Gpu | None:
     """CUDA takes a unique prefix for a UUID."""
-    matches = [gpu for gpu in detected if gpu.index == device or gpu.uuid.lower().startswith(str(device).lower())]
+    matches = [gpu for gpu in detected if gpu.device == device or gpu.uuid.lower().startswith(str(device).lower())]
     return matches[0] if len(matches) == 1 else None
 
 
@@ -96,7 +127,7 @@ def indices_of(devices: Iterable[Device], detected: list[Gpu]) -> list[Device]:
 
 def _identity(device: Device, detected: list[Gpu]) -> Device:
     gpu = find_gpu(device, detected)
-    return gpu.index if gpu else device
+    return gpu.device if gpu else device
 
 
 def _inherited() -> list[str] | None:
@@ -117,7 +148,12 @@ def _resolve(key: str, words: list[str], detected: list[Gpu]) -> tuple[Device, .
             raise BadInput(Problem(key, cause, "`nvidia-smi -L` lists both."))
         device: Device = int(word) if word.isdigit() else word
         gpu = find_gpu(device, detected)
-        if detected and not gpu and not word.startswith("MIG-"):
+        if detected and not gpu and is_slice(word):
+            cause = f"the driver lists no MIG slice {word}, so its memory is not known."
+            raise BadInput(Problem(key, cause, "give whole GPUs, or slices that `nvidia-smi -L` lists."))
+        if not gpu and any(each.index == device for each in detected):
+            raise BadInput(Problem(key, f"GPU {word} is divided by MIG.", "give its slices' UUIDs: `nvidia-smi -L`."))
+        if detected and not gpu:
             cause = f"this machine has no GPU {word}; it has {len(detected)}."
             raise BadInput(Problem(key, cause, "`nvidia-smi -L` lists them."))
         if _identity(device, detected) in devices:

@@ -47,12 +47,13 @@ def is_folder(path: str) -> bool:
 
 def has_config(model: Model) -> bool:
     """In a folder here."""
-    return os.path.exists(_folder(model) / "config.json")  # noqa: PTH110
+    return os.path.exists(Path(model.path or "", "config.json"))  # noqa: PTH110
 
 
 def read_checkpoint(model: Model) -> Checkpoint:
     """Downloads no weights."""
-    path, folder, size = model.path or "", _folder(model), None
+    path, size = model.path or "", None
+    folder = Path(path)
     if not is_folder(path):
         with _explaining(path) as hub, terminal.step(f"Reading {path} from the hub"):
             folder = Path(hub.hf_hub_download(path, "config.json", revision=model.revision)).parent
@@ -83,10 +84,6 @@ def _size_by_types(safetensors: Any) -> int | None:
     widths = {"F32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1}
     counts = safetensors.parameters if safetensors else {}
     return sum(widths[kind] * count for kind, count in counts.items()) if counts.keys() <= widths.keys() else None
-
-
-def _folder(model: Model) -> Path:
-    return Path(model.stored.folder or model.path or "")
 
 
 def check_access(model: Model) -> None:
@@ -123,7 +120,8 @@ def write_dummy_model(model: Model, folder: Path) -> str:
 
 def fetch(model: Model) -> str:
     """Checks access, downloads what the cache lacks, and returns the folder that the engine is to load."""
-    path, folder = model.path or "", _folder(model)
+    path = model.path or ""
+    folder = Path(path)
     if not is_folder(path):
         with _explaining(path) as hub, _progress(path) as bar:
             # A gated model's listing is public, its files are not.
@@ -136,7 +134,7 @@ def fetch(model: Model) -> str:
     if not model.dummy_weights and not weights.has_weights(folder):
         fix = "download them there, or measure with random ones: model.dummy_weights=true."
         raise BadInput(Problem("model.path", f"{folder} lacks some or all of its weights.", fix))
-    return path if is_folder(path) else str(folder)
+    return str(folder)
 
 
 def pinned(model: Model, fetched: str) -> Model:

@@ -13,6 +13,8 @@ from engines.hardware import GIB
 from engines.process import Device
 
 _start = cache(pynvml.nvmlInit)
+# The second is for a driver older than the bindings, and old bindings lack it.
+_ERRORS = (pynvml.NVMLError, getattr(pynvml, "NVMLLibraryMismatchError", pynvml.NVMLError))
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,21 @@ def holders() -> list[Holder]:
     return list(found.values())
 
 
+def slices(index: int) -> list[tuple[str, str, float | None, float | None]]:
+    """Of each MIG slice of a GPU: its UUID, its name, and its total and free memory in GiB."""
+    parent = _ask(_handle, index)
+    if parent is None or (_ask(pynvml.nvmlDeviceGetMigMode, parent) or [0])[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
+        return []
+    found = []
+    for slot in range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, parent) or 0):
+        handle = _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, parent, slot)
+        if handle is not None and (uuid := _ask(pynvml.nvmlDeviceGetUUID, handle)):
+            memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+            total, free = (memory.total / GIB, memory.free / GIB) if memory else (None, None)
+            found.append((uuid, _ask(pynvml.nvmlDeviceGetName, handle) or "a MIG slice", total, free))
+    return found
+
+
 def driver_version() -> str | None:
     return _ask(pynvml.nvmlSystemGetDriverVersion)
 
@@ -61,7 +78,7 @@ def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
     try:
         _start()
         return query(*arguments)
-    except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):  # the second is for a driver older than the bindings
+    except _ERRORS:
         return None
 
 

@@ -1,6 +1,5 @@
 """What `auto` comes to on this machine, for the engine, hardware, workload and load."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +9,8 @@ from engines.adapter import EngineSettings, find_adapter
 from engines.problems import BadInput, Problem
 from orchestrator.config.compose import Composer
 from orchestrator.config.schema import Config
-from orchestrator.facts.gpus import Gpu
+from orchestrator.facts.gpus import AMD_FIX, AMD_UNSUPPORTED, Gpu, first_visible, has_amd_gpus
+from orchestrator.preflight.gpu_names import memory_in_name, preset_for, preset_for_gres
 from orchestrator.slurm.nodes import gpu_type
 
 ASSUMED_GPU = "h100"
@@ -30,29 +30,22 @@ class ResolvedConfig:
 
 def resolve_auto(composer: Composer, overrides: list[str], config: DictConfig, gpus: list[Gpu]) -> ResolvedConfig:
     """Fills the composed config in."""
-    notes, chosen = [], {}
+    notes: list[str] = []
+    chosen: dict[str, str] = {}
     on_cpu, launches = config.hardware.kind == "cpu", config.endpoint is None
     on_slurm = config.launcher.name == "slurm"
     gpus = [] if on_slurm else gpus  # a login node's say nothing of the cluster's
     if config.engine.name == "auto":
         chosen["engine"] = "vllm" if gpus or on_cpu or on_slurm else "sim"
         composer.fill(config, "engine", chosen["engine"])
+        if chosen["engine"] == "sim" and launches and has_amd_gpus():
+            raise BadInput(Problem("hardware", AMD_UNSUPPORTED, AMD_FIX))
         if chosen["engine"] == "sim":
             notes.append("No GPU was found, so the engine is the simulator.")
     simulated = launches and _is_simulated(composer.to_object(config.engine))
 
     if config.hardware.name == "auto":
-        preset = preset_for(composer, gpus[0].name) if gpus else None
-        if on_slurm and launches:
-            preset = _preset_for_gres(composer, gpu_type(composer.to_object(config.launcher)))
-        if preset or simulated or not gpus:
-            chosen["hardware"] = preset or ASSUMED_GPU
-            composer.fill(config, "hardware", chosen["hardware"])
-        else:  # a real engine needs only the memory size, which preflight reads from the GPUs
-            config.hardware.name = gpus[0].name
-        if not (gpus or preset or simulated):
-            unknown = "Slurm names no GPU that pdrun knows" if on_slurm else "No GPU was found"
-            notes.append(f"{unknown}, so this plan is for hardware={ASSUMED_GPU}.")
+        notes += _resolve_hardware(composer, config, gpus, simulated, chosen)
 
     keys = (override.lstrip("+").partition("=")[0] for override in overrides)
     typed = {key.removeprefix("model.shape.") for key in keys if key.startswith("model.shape.")}
@@ -69,6 +62,31 @@ def resolve_auto(composer: Composer, overrides: list[str], config: DictConfig, g
     own = [override for override in overrides if override.partition("=")[0] not in chosen]
     arguments = [*composer.flags, *own, *(f"{group}={name}" for group, name in chosen.items())]
     return ResolvedConfig(composer.to_object(config), arguments, notes)
+
+
+def _resolve_hardware(
+    composer: Composer, config: DictConfig, gpus: list[Gpu], simulated: bool, chosen: dict[str, str]
+) -> list[str]:
+    """Returns its notes. A real engine needs no preset, only the GPU's memory."""
+    launcher, hardware = composer.to_object(config.launcher), config.hardware
+    if launcher.on_slurm:
+        name = gpu_type(launcher) if config.endpoint is None else None
+        preset, memory_gib = preset_for_gres(composer, name or ""), memory_in_name(name or "")
+        lacking = (
+            f"The GPU type '{name}' is not one that pdrun knows" if name else "Slurm names no GPU that pdrun knows"
+        )
+    else:
+        gpu = first_visible(launcher.visible_devices, gpus)
+        name, memory_gib = (gpu.name, gpu.memory_gib) if gpu else (None, None)
+        preset = preset_for(composer, name or "")
+        lacking = f"{name} has no preset (`pdrun doctor` measures one)" if name else "No GPU was found"
+        lacking = "AMD GPUs are not supported" if not name and has_amd_gpus() else lacking
+    if not (preset or simulated) and name and (memory_gib or not launcher.on_slurm):
+        hardware.name, hardware.memory_gib = name, hardware.memory_gib or memory_gib
+        return [f"{lacking}, so it is planned with {hardware.memory_gib:g} GiB."] if launcher.on_slurm else []
+    chosen["hardware"] = preset or ASSUMED_GPU
+    composer.fill(config, "hardware", chosen["hardware"])
+    return [] if preset or (simulated and not name) else [f"{lacking}, so this plan is for hardware={ASSUMED_GPU}."]
 
 
 def _resolve_load_shape(composer: Composer, config: DictConfig, overrides: list[str]) -> None:
@@ -91,24 +109,6 @@ def _gives_concurrency(composer: Composer, load: DictConfig, typed: set[str]) ->
     if len(load.concurrency) > 1 and typed & {"load.rate", "load.speed"}:
         return False
     return all(load.concurrency != composer.preset("load", name).get("concurrency") for name in LOAD_PRESETS)
-
-
-def preset_for(composer: Composer, gpu: str, measured: bool = True) -> str | None:
-    """Never a calibrated one, which holds for one engine. A measured one wins, as it matches the whole name."""
-    patterns = {}
-    for name in composer.options("hardware"):
-        preset = composer.preset("hardware", name)
-        if not OmegaConf.select(preset, "calibration.constants") and (measured or preset.get("rates") != "measured"):
-            patterns[name] = str(preset.get("matches") or "")
-    matching = [name for name, pattern in patterns.items() if pattern and pattern in gpu]
-    return max(matching, key=lambda name: len(patterns[name]), default=None)
-
-
-def _preset_for_gres(composer: Composer, kind: str | None) -> str | None:
-    """Clusters write h100, H100_80GB or nvidia_h100_80gb_hbm3."""
-    words = re.findall(r"[a-z0-9]+", (kind or "").lower())
-    matching = [name for name in composer.options("hardware") if set(name.split("_")) <= set(words)]
-    return max(matching, key=len, default=None)
 
 
 def _is_simulated(settings: EngineSettings) -> bool:

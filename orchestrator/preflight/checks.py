@@ -12,16 +12,15 @@ from engines.process import API_KEY_ENV, LOOPBACK, is_own_program
 from orchestrator.config.schema import Config
 from orchestrator.facts.endpoint import Endpoint, base_of, describe
 from orchestrator.facts.gpus import Gpu, find_gpu, indices_of
-from orchestrator.facts.install import find_install
-from orchestrator.facts.parser import ParserUnavailable, parser_problems
-from orchestrator.job.containers import missing_for_container, with_absolute_paths
+from orchestrator.job.containers import missing_for_container, with_host_paths
+from orchestrator.job.inspection import command_problems, find_engine
 from orchestrator.job.job import Job
 from orchestrator.job.plan import Plan
 from orchestrator.launchers import launcher_for
 from orchestrator.node.ports import is_free
 from orchestrator.preflight.doubts import judge
 from orchestrator.preflight.fit import unknown_memory
-from orchestrator.preflight.local_gpus import as_found, busy_problems, describes, local_pool
+from orchestrator.preflight.local_gpus import as_found, busy_problems, describes, local_pool, mixed_warnings
 from orchestrator.preflight.resolve import Facts, adapter_of, read_inputs, resolve
 
 SPARE_FILES = 64
@@ -29,7 +28,7 @@ SPARE_FILES = 64
 
 def preflight(config: Config, gpus: list[Gpu], serve: bool, found: list[Problem]) -> Job:
     """found holds problems that the caller already knows of, to be reported with the rest."""
-    config = with_flags_read(config)
+    config = with_host_paths(with_flags_read(config))
     facts = read_inputs(config, serve, found)
     with facts.collecting():
         if not config.endpoint:
@@ -42,7 +41,7 @@ def preflight(config: Config, gpus: list[Gpu], serve: bool, found: list[Problem]
         with facts.collecting():
             sized = replace(config, model=facts.model or config.model)
             facts.placement, facts.allocation = launcher_for(config.launcher).size(sized)
-    job = resolve(replace(config, launcher=with_absolute_paths(config.launcher)), facts)
+    job = resolve(config, facts)
     refusals, warnings = judge(check_machine(job, gpus), config.force)
     refuse_if_any(refusals)
     job.warnings.extend(warnings)
@@ -60,12 +59,12 @@ def _survey(config: Config, gpus: list[Gpu], facts: Facts) -> None:
     first = facts.pool[: config.topology.gpus]
     facts.devices = tuple(indices_of(first, gpus)) if needs.gpu_indices else first
     if here:
-        facts.hardware = as_found(config.hardware, [gpu for device in first if (gpu := find_gpu(device, gpus))] or gpus)
+        used = [gpu for device in first if (gpu := find_gpu(device, gpus))]
+        facts.hardware = as_found(config.hardware, used or gpus)
+        facts.warnings += mixed_warnings(used)
     else:
         facts.problems += unknown_memory(config.hardware)
-    # An image, or what the job's set-up lines load, cannot be looked into from here.
-    if needs.packages and not (config.dry_run or launcher.container or (launcher.setup and not config.engine.python)):
-        facts.install = find_install(needs, config.engine.python)
+    facts.install = find_engine(config, needs)
 
 
 def check_machine(job: Job, gpus: list[Gpu]) -> Iterator[Problem]:
@@ -80,11 +79,7 @@ def check_machine(job: Job, gpus: list[Gpu]) -> Iterator[Problem]:
     elif engine and not config.dry_run:
         if job.pool and not job.simulated:
             yield from busy_problems(job, gpus)
-        if engine.serving.install and engine.parser and config.engine.check_arguments:
-            try:
-                yield from parser_problems(engine.parser, engine.serving.install, plan.processes)
-            except ParserUnavailable as error:
-                job.warnings.append(f"The engine's parser does not run here, so the commands are unchecked: {error}")
+        yield from command_problems(job)
 
 
 def _local_problems(job: Job) -> Iterator[Problem]:

@@ -11,16 +11,15 @@ from engines.problems import BadInput, Problem
 from engines.process import Device
 from orchestrator import display
 from orchestrator.config.schema import Config
-from orchestrator.facts.gpus import Gpu, detect_gpus, device_pool
+from orchestrator.facts.gpus import AMD_FIX, AMD_UNSUPPORTED, Gpu, detect_gpus, device_pool, has_amd_gpus, is_slice
 from orchestrator.job.job import Job
 from orchestrator.node.gpu_claims import GPU_POLL_S, Busy, claim
 
-MAX_SIMULATED_GPUS = 2**20
 _waiting_since = cache(time.monotonic)  # one wait serves every run of a multirun
 
 
 def describes(hardware: Hardware, gpus: list[Gpu]) -> bool:
-    return bool(gpus) and (hardware.matches or hardware.name) in gpus[0].name
+    return any(hardware.describes(gpu.name) for gpu in gpus)
 
 
 def local_pool(config: Config, gpus: list[Gpu], simulated: bool) -> tuple[Device, ...]:
@@ -28,19 +27,30 @@ def local_pool(config: Config, gpus: list[Gpu], simulated: bool) -> tuple[Device
     if hardware.is_cpu:
         return ()
     imaginary = simulated or config.dry_run
+    if not gpus and not imaginary and has_amd_gpus():
+        raise BadInput(Problem("hardware", AMD_UNSUPPORTED, AMD_FIX))
     if not gpus and not imaginary:
         fix = "use engine=sim to simulate, hardware=cpu model=tiny to run on the CPU, or dry_run=true to see the plan."
         raise BadInput(Problem("hardware", f"{config.engine.name} needs GPUs, and none is visible here.", fix))
     count = hardware.gpus_per_node if simulated or gpus else hardware.node_size
     pool = device_pool(config.launcher.visible_devices, gpus, count, imaginary)
     if pool is None:
-        return tuple(range(min(topology.gpus, MAX_SIMULATED_GPUS)))
+        return tuple(range(topology.gpus))
     if topology.gpus > len(pool.devices):
         shares = " + ".join(f"{role.workers} {name} x {role.gpus_per_worker}" for name, role in topology.roles.items())
         cause = f"{topology.label} needs {topology.gpus} GPUs ({shares}), but {pool.origin}."
         fix = "use fewer workers or less parallelism, make more GPUs available, or span nodes with launcher=slurm."
         raise BadInput(Problem("topology", cause, fix))
+    spanning = [name for name, role in topology.roles.items() if role.gpus_per_worker > 1]
+    if spanning and not simulated and any(map(is_slice, pool.devices[: topology.gpus])):
+        cause = "a worker cannot span MIG slices, since NCCL does not run between them."
+        raise BadInput(Problem(f"topology.{spanning[0]}", cause, "use tp, pp and dp of 1, or whole GPUs."))
     return pool.devices
+
+
+def mixed_warnings(gpus: list[Gpu]) -> Iterator[str]:
+    if len(names := sorted({gpu.name for gpu in gpus})) > 1:
+        yield f"The GPUs differ ({', '.join(names)}), so per-GPU figures mix them. launcher.visible_devices chooses."
 
 
 def as_found(hardware: Hardware, gpus: list[Gpu]) -> Hardware:
@@ -50,7 +60,7 @@ def as_found(hardware: Hardware, gpus: list[Gpu]) -> Hardware:
         return replace(hardware, memory_gib=hardware.memory_gib or psutil.virtual_memory().total / GIB)
     if not gpus:
         return hardware
-    if not describes(hardware, gpus):  # a measurement is never labelled with a GPU that it did not run on
+    if not hardware.describes(gpus[0].name):  # a measurement is never labelled with a GPU that it did not run on
         if hardware.matches or not hardware.calibration.constants:  # a calibration that names no GPU is taken on trust
             hardware = Hardware(gpus_per_node=hardware.gpus_per_node)
         hardware = replace(hardware, name=gpus[0].name)

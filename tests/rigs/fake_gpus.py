@@ -6,6 +6,7 @@ import sys
 
 # A run locks its GPUs by UUID across the machine, so each test process has its own.
 UUIDS = [f"GPU-{index:08x}-1111-2222-3333-{os.getpid():012x}" for index in range(16)]
+SLICES = [uuid.replace("GPU", "MIG") for uuid in UUIDS[:7]]
 SUCCESS, INVALID_ARGUMENT, NOT_SUPPORTED, INSUFFICIENT_SIZE = 0, 2, 3, 7  # nvmlReturn_t
 
 
@@ -23,7 +24,8 @@ class FakeMachine:
 
     def set_gpus(self, count, name="NVIDIA H100 80GB HBM3", mib=81559, busy=()):
         self._count = count
-        rows = (f"{i}, {UUIDS[i]}, {name}, {mib}, {1000 if i in busy else mib - 500}" for i in range(count))
+        free = mib if mib == "[N/A]" else mib - 500
+        rows = (f"{i}, {UUIDS[i]}, {name}, {mib}, {1000 if i in busy else free}" for i in range(count))
         script(self._folder / "bin/nvidia-smi", "#!/bin/sh\n" + "".join(f"echo '{row}'\n" for row in rows))
 
     def engine(self, code="", **versions):
@@ -36,13 +38,13 @@ class FakeMachine:
         python = script(home / "bin/python", f'#!/bin/sh\nPYTHONPATH="{home}/site" exec "{sys.executable}" -S "$@"\n')
         return f"engine.python={python}"
 
-    def set_activity(self, utilisation=0, watts=70.0, holders=()):
-        """What NVML says of the GPUs that set_gpus made, in this process. holders are (GPU, pid, MiB)."""
+    def set_activity(self, utilisation=0, watts=70.0, holders=(), slices=0):
+        """What NVML says of set_gpus's GPUs, in this process. holders are (GPU, pid, MiB); MIG divides the first."""
         import pynvml
 
         from orchestrator.facts import nvml
 
-        self._patch.setattr(pynvml, "nvmlLib", _Driver(self._count, utilisation, watts, holders))
+        self._patch.setattr(pynvml, "nvmlLib", _Driver(self._count, utilisation, watts, holders, slices))
         self._patch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
         self._patch.setattr(nvml, "_start", pynvml.nvmlInit)
 
@@ -50,7 +52,8 @@ class FakeMachine:
 class _Driver:
     """Stands where libnvidia-ml would, under NVIDIA's real bindings. A handle is the address of a GPU's index."""
 
-    def __init__(self, count, utilisation, watts, holders):
+    def __init__(self, count, utilisation, watts, holders, slices):
+        self._slices = [ctypes.c_int(-1 - index) for index in range(slices)]
         self._utilisation, self._watts, self._holders = utilisation, watts, holders
         self._indices = [ctypes.c_int(index) for index in range(count)]
 
@@ -76,9 +79,33 @@ class _Driver:
         index = ctypes.c_uint(UUIDS.index(uuid.value.decode()) if known else len(UUIDS))
         return self.nvmlDeviceGetHandleByIndex_v2(index, handle)
 
+    def _index(self, handle):
+        return ctypes.cast(handle, ctypes.POINTER(ctypes.c_int))[0]
+
     def _held(self, handle):
-        index = ctypes.cast(handle, ctypes.POINTER(ctypes.c_int))[0]
-        return [(pid, mib * 2**20) for gpu, pid, mib in self._holders if gpu == index]
+        return [(pid, mib * 2**20) for gpu, pid, mib in self._holders if gpu == self._index(handle)]
+
+    def nvmlDeviceGetMigMode(self, handle, current, pending):
+        current._obj.value = bool(self._slices) and self._index(handle) == 0
+        return SUCCESS
+
+    def nvmlDeviceGetMaxMigDeviceCount(self, handle, count):
+        count._obj.value = 7
+        return SUCCESS
+
+    def nvmlDeviceGetMigDeviceHandleByIndex(self, parent, index, handle):
+        if index.value >= len(self._slices):
+            return INVALID_ARGUMENT
+        ctypes.c_void_p.from_buffer(handle._obj).value = ctypes.addressof(self._slices[index.value])
+        return SUCCESS
+
+    def nvmlDeviceGetUUID(self, handle, text, size):
+        text.value = SLICES[-1 - self._index(handle)].encode()
+        return SUCCESS
+
+    def nvmlDeviceGetName(self, handle, text, size):
+        text.value = b"NVIDIA H100 80GB HBM3 MIG 3g.40gb"
+        return SUCCESS
 
     def nvmlDeviceGetUtilizationRates(self, handle, rates):
         rates._obj.gpu = self._utilisation if self._held(handle) else 0
@@ -89,6 +116,7 @@ class _Driver:
         return SUCCESS if self._watts else NOT_SUPPORTED
 
     def nvmlDeviceGetMemoryInfo(self, handle, memory):
+        memory._obj.total = memory._obj.free = 40192 * 2**20
         memory._obj.used = sum(size for _, size in self._held(handle))
         return SUCCESS
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 
 from engines.adapter import with_flags_read
 from engines.problems import BadInput, refuse_if_any
 from orchestrator import display, exit_status
 from orchestrator.commands.common import read_command_line
 from orchestrator.commands.doctor.findings import FAILED, NOTE, OK, WARNING, Finding
-from orchestrator.commands.doctor.machine import gpu_findings, limit_findings
+from orchestrator.commands.doctor.machine import fabric_findings, gpu_findings, limit_findings
 from orchestrator.commands.doctor.measurement import Unmeasured, measure
 from orchestrator.commands.doctor.profile import save_profile
 from orchestrator.commands.doctor.software import engine_findings, model_findings, needs_of
@@ -18,6 +19,7 @@ from orchestrator.config.hardware_file import name_problems
 from orchestrator.config.schema import Config
 from orchestrator.facts.gpus import Gpu
 from orchestrator.interrupts import Interrupts
+from orchestrator.job.containers import with_host_paths
 from orchestrator.preflight.checks import preflight
 from orchestrator.slurm.checks import cluster_problems
 
@@ -31,7 +33,9 @@ def doctor(argv: list[str], interrupts: Interrupts) -> int:
     bad_name = () if name is None else name_problems("doctor.name", name, "measured")
     refuse_if_any([*config_problems(request.config), *bad_name])
     config = replace(
-        with_flags_read(request.config), dry_run=False, launcher=replace(request.config.launcher, gpu_wait_s=0)
+        with_host_paths(with_flags_read(request.config)),
+        dry_run=False,
+        launcher=replace(request.config.launcher, gpu_wait_s=0),
     )
 
     shown: list[Finding] = []
@@ -56,7 +60,10 @@ def _sections(
     real = bool(needs and not needs.simulated)
     if not config.endpoint:
         yield "Engines", engine_findings(composer, config)
-        yield "GPUs", gpu_findings(gpus)
+        yield (
+            "GPUs",
+            chain(gpu_findings(gpus), fabric_findings(config.hardware, config.launcher.on_slurm) if real else ()),
+        )
         yield "Model", model_findings(config)
     yield "Limits", limit_findings(real, real and config.topology.disaggregated and not config.hardware.is_cpu)
     if config.launcher.on_slurm:

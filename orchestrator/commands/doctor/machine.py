@@ -1,14 +1,15 @@
 """This machine's GPUs and who holds them, and the limits that workers inherit."""
 
+import os
 import resource
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from engines.hardware import GIB
+from engines.hardware import GIB, Hardware
 from orchestrator.commands.doctor.findings import NOTE, OK, WARNING, Finding
 from orchestrator.facts import nvml
-from orchestrator.facts.gpus import Gpu
+from orchestrator.facts.gpus import Gpu, has_amd_gpus
 
 IDLE_GIB = 1.5
 """The driver and a desktop may take this much of a GPU that nobody computes on."""
@@ -17,6 +18,7 @@ MIN_OPEN_FILES = 8192
 MIN_LOCKED_BYTES = 16 * GIB
 MIN_SHM_BYTES = GIB
 SHM = Path("/dev/shm")
+IMEX_CHANNELS = Path("/dev/nvidia-caps-imex-channels")
 
 
 def is_idle(gpu: Gpu) -> bool:
@@ -29,7 +31,9 @@ def is_idle(gpu: Gpu) -> bool:
 def gpu_findings(gpus: list[Gpu]) -> Iterator[Finding]:
     """Whether a held GPU stands in the run's way is for preflight to say."""
     if not gpus:
-        yield Finding(NOTE, "No GPU is visible here.")
+        yield Finding(
+            NOTE, "AMD GPUs are here, which pdrun does not support." if has_amd_gpus() else "No GPU is visible here."
+        )
         return
     if driver := nvml.driver_version():
         yield Finding(OK, f"Driver {driver}.")
@@ -44,6 +48,20 @@ def gpu_findings(gpus: list[Gpu]) -> Iterator[Finding]:
         else:
             fix = "a run skips this GPU. To use it, wait for that process or end it."
             yield Finding(WARNING, f"{text}; held by {held_by or 'a process that cannot be seen from here'}.", fix)
+
+
+def fabric_findings(hardware: Hardware, on_login_node: bool) -> Iterator[Finding]:
+    """CUDA shares memory over a rack's NVLink only through an IMEX channel."""
+    if not hardware.multi_node_nvlink:
+        return
+    if any(os.access(channel, os.R_OK) for channel in IMEX_CHANNELS.glob("channel*")):
+        yield Finding(OK, f"An IMEX channel is in {IMEX_CHANNELS}, so NVLink can carry KV between nodes.")
+    elif on_login_node:
+        fix = f"check on a compute node, in a job: srun ls {IMEX_CHANNELS}"
+        yield Finding(NOTE, "NVLink between nodes needs an IMEX channel, which cannot be seen from here.", fix)
+    else:
+        fix = "have nvidia-imex started and a channel made for you, or set hardware.multi_node_nvlink=false."
+        yield Finding(WARNING, f"No IMEX channel is in {IMEX_CHANNELS}, so KV between nodes cannot use NVLink.", fix)
 
 
 def limit_findings(real_engine: bool, moves_kv_between_gpus: bool) -> Iterator[Finding]:

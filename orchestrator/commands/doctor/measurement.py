@@ -18,7 +18,7 @@ from orchestrator.commands.doctor.findings import FAILED, NOTE, OK, WARNING, Fin
 from orchestrator.commands.doctor.machine import is_idle
 from orchestrator.commands.doctor.software import needs_of
 from orchestrator.config.schema import Config
-from orchestrator.facts.gpus import Gpu, device_pool, find_gpu
+from orchestrator.facts.gpus import Gpu, device_pool, find_gpu, is_slice
 from orchestrator.facts.install import find_install
 
 TIMEOUT_S = 300
@@ -93,7 +93,7 @@ def measure(config: Config, gpus: list[Gpu]) -> Measurement:
 def _idle_devices(config: Config, gpus: list[Gpu]) -> list[Device]:
     pool = device_pool(config.launcher.visible_devices, gpus, None, imaginary=False)
     devices = pool.devices if pool else ()
-    if slices := [device for device in devices if str(device).startswith("MIG-")]:
+    if slices := [device for device in devices if is_slice(device)]:
         return slices[:1]  # a process sees only one
     if idle := [device for device in devices if (gpu := find_gpu(device, gpus)) and is_idle(gpu)]:
         return idle
@@ -134,7 +134,7 @@ def _probe(python: str, kind: str, env: dict[str, str]) -> dict[str, Any]:
 def _checked(measurement: Measurement, meant: Gpu | None) -> Measurement:
     """A worker is given its GPU in the same way, and would land on the wrong one too."""
     opened = measurement.uuid.lower().removeprefix("gpu-")
-    if meant and opened and opened != meant.uuid.lower().removeprefix("gpu-"):
+    if meant and not is_slice(meant.uuid) and opened and opened != meant.uuid.lower().removeprefix("gpu-"):
         text = f"Asked for GPU {meant.index} ({meant.uuid}), CUDA opened {measurement.name} ({measurement.uuid})."
         raise Unmeasured(FAILED, text, "give launcher.visible_devices as UUIDs, which `nvidia-smi -L` lists.")
     return measurement

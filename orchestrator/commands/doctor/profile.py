@@ -9,7 +9,7 @@ from orchestrator.commands.doctor.measurement import Measurement, rounded
 from orchestrator.config.compose import Composer
 from orchestrator.config.doctor import Doctor
 from orchestrator.config.hardware_file import name_from, write_hardware
-from orchestrator.preflight.auto import preset_for
+from orchestrator.preflight.gpu_names import preset_for
 
 SHARE_OF_PEAK = 0.85
 """What a large copy reaches of a link's data sheet."""
@@ -57,6 +57,7 @@ def _gpu(measurement: Measurement, preset: dict[Any, Any]) -> dict[str, Entry]:
         "rates": ("measured", ""),
         "bf16_tflops": (rates["matmul_tflops"], "" if measurement.dtype == "bfloat16" else f"in {measurement.dtype}"),
     }
+    entries |= {key: (preset[key], "") for key in ("capability", "multi_node_nvlink") if key in preset}
     for key in ("fp8_tflops", "fp4_tflops"):
         if key in rates:
             entries[key] = (rates[key], "")
@@ -74,4 +75,6 @@ def _gpu(measurement: Measurement, preset: dict[Any, Any]) -> dict[str, Entry]:
 
 
 def _spelled(key: str, value: Any) -> str:
-    return json.dumps(value) if isinstance(value, str) else f"{value if key == 'memory_gib' else rounded(value):g}"
+    return (
+        json.dumps(value) if isinstance(value, str | bool) else f"{value if key == 'memory_gib' else rounded(value):g}"
+    )

@@ -1,18 +1,33 @@
 import json
-from contextlib import nullcontext
 from types import SimpleNamespace
 
-from engines.hf_config import read_weight_format
+import huggingface_hub
+
 from engines.model import Model
 from orchestrator.facts import hub
+from orchestrator.facts.checkpoint import resolve_model
+from tests.rigs.checkpoints import PLAIN
 
 
-def test_a_modelopt_checkpoints_format_is_known_before_its_weights_are_downloaded(tmp_path, monkeypatch):
-    files = {"config.json": {}, "hf_quant_config.json": {"quantization": {"quant_algo": "NVFP4"}}}
+def test_a_revisions_format_and_size_are_known_before_its_weights_are_downloaded(tmp_path, monkeypatch):
+    files = {"config.json": PLAIN, "hf_quant_config.json": {"quantization": {"quant_algo": "NVFP4"}}}
+    sizes = dict.fromkeys(files, 99) | {"model.safetensors": 6 * 10**9, "original/model.safetensors": 10**10}
 
     def download(path, name, revision):
+        assert revision == "v2"
         (tmp_path / name).write_text(json.dumps(files[name]))
         return tmp_path / name
 
-    monkeypatch.setattr(hub, "_explaining", lambda path: nullcontext(SimpleNamespace(hf_hub_download=download)))
-    assert read_weight_format(hub.read_checkpoint(Model(path="nvidia/model-FP4")).config) == "nvfp4"
+    def describe(path, revision, **options):
+        assert revision == "v2"
+        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=name, size=size) for name, size in sizes.items()])
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "model_info", describe)
+    model = resolve_model(Model(path="nvidia/model-FP4", revision="v2"), None)
+    assert (model.quantization, model.size()["weight_bytes"], model.known) == ("nvfp4", 6 * 10**9, True)
+
+
+def test_the_commit_that_was_fetched_becomes_the_revision():
+    assert hub.pinned(Model(path="a/b", revision="main"), "/cache/models--a--b/snapshots/12fd").revision == "12fd"
+    assert hub.pinned(Model(path="/cache/snapshots/12fd"), "/cache/snapshots/12fd").revision is None
