@@ -37,7 +37,9 @@ def gpu_memory_problems(key: str, model: Model, hardware: Hardware, role: Role, 
     )
     if model.known:
         least = budget.needed_for(least_tokens) - (0 if static else max(0, budget.activations - LEAST_ACTIVATIONS))
-        sure = least > budget.allowed
+        # With no share given, newer engines measure what they need and may take the whole GPU.
+        given = static or role.gpu_memory_utilization
+        sure = least > (budget.allowed if given else (hardware.memory_gib or 0) * GIB)
     else:  # only the checkpoint's own size is a fact
         stored = 0 if model.quantised_on_load else model.stored.bytes or 0
         sure = stored / role.gpus_per_worker > (hardware.memory_gib or 0) * GIB

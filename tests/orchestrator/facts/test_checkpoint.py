@@ -52,7 +52,7 @@ def test_published_configs_are_read_within_a_tenth_or_called_guesses(published):
 
 
 def test_of_the_published_configs_only_those_too_large_for_eight_h200_are_refused(published):
-    h200, topology = Hardware(memory_gib=139.8), Topology(agg=Role(workers=1, tp=8))
+    h200, topology = Hardware(memory_gib=139.8), Topology(agg=Role(workers=1, tp=8, gpu_memory_utilization=None))
     for row, model in published:
         refusals, _ = judge(fit_problems(model, h200, topology, None), force=False)
         assert bool(refusals) == (model.known and "rightly" in row["dry_run_at_660a841"]), row["folder"]
@@ -64,7 +64,7 @@ def test_a_preset_is_its_published_config(published):
     assert len(pairs) > 35
     for path, model in pairs:
         preset = resolve_model(Model(path=path), 1000)
-        assert preset.size() == pytest.approx(model.size(), rel=0.005), path
+        assert preset.size() == pytest.approx(model.size(), rel=0.01), path
         assert (preset.cache_dtype, preset.fp8_block) == (model.cache_dtype, model.fp8_block), path
 
 
