@@ -4,17 +4,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from engines.problems import Problem
+from engines.problems import Problem, suggest
 from engines.settings import UNSET, setting
 
 MAX_TOKENS = 20_000_000
 MAX_USERS = 60_000
 MAX_REQUESTS = 100_000_000
 MAX_SECONDS = 10**7
+MAX_SESSION_REQUESTS = 10_000
 MAX_POINTS = 2000
+BYTES_PER_TOKEN = 4  # of text that no tokenizer has counted
 CLIP_STDEVS = 4
 SEARCH_USERS = 4096
 SEARCH_REACH = 256
+TRACE_MEANINGS = ("time", "input", "output", "hash_ids", "session", "agent", "delay", "duration", "cached")
 _OWN_FIELDS = ("prompt", "messages", "max_tokens", "max_completion_tokens", "stream", "n")
 
 Figures = dict[str, Any]
@@ -43,6 +46,8 @@ class Workload:
     osl_min: int | None = setting(None, at_least=1)
     osl_max: int | None = setting(None, at_least=1, at_most=MAX_TOKENS)
     distribution: str = setting("lognormal", one_of=("lognormal", "normal", "uniform"))
+    range_ratio: float | None = setting(None, above=0, at_most=1)
+    """Lengths are uniform from this share of isl and osl up to all of them, in place of the distribution."""
 
     isl_cached: int = setting(0, at_least=0)
     """How many of a prompt's tokens are a prefix that its group shares."""
@@ -53,11 +58,28 @@ class Workload:
     """New tokens in each turn after the first. Default: isl - isl_cached."""
     think_s: float = setting(0.0, at_least=0, at_most=MAX_SECONDS)
     """The mean pause before each turn after the first."""
+    subrequests: int = setting(0, at_least=0, at_most=256)
+    """Parallel requests that branch off a turn's context, each with turn_isl new tokens. The next turn awaits them."""
+    subrequests_every: int = setting(1, at_least=1)
+    """In turns."""
+    max_think_s: float | None = setting(None, at_least=0, at_most=MAX_SECONDS)
+    """Cuts every pause short, also a recorded one."""
 
     prompts: str | None = None
     """A file of the user's own prompts or conversations."""
+    prompts_column: str | None = None
     trace: str | None = None
-    """A file of arrival times and lengths."""
+    """A file of arrival times and lengths, or of sessions; or a folder of such files."""
+    trace_columns: dict[str, str] = field(default_factory=dict)
+    """The file's name for each meaning in TRACE_MEANINGS that pdrun cannot tell."""
+    trace_time_unit: str | None = setting(None, one_of=("s", "ms", "us", "ns"))
+    trace_block_tokens: int | None = setting(None, at_least=1, at_most=MAX_TOKENS)
+    trace_sessions: bool | None = None
+    """Whether a session's turns wait for each other. Default: unless every row has a time of its own and no delay."""
+    trace_history: str | None = setting(None, one_of=("whole", "new"))
+    """Whether a later turn's length is its whole prompt, or only what it adds to the conversation."""
+    trace_spread: bool = False
+    """Spread the requests that share a coarse timestamp over its step."""
     trace_limit: int | None = setting(None, at_least=1)
     date_order: str | None = setting(None, one_of=("dmy", "mdy"))
 
@@ -81,7 +103,14 @@ class Workload:
     def later_turn_tokens(self) -> int:
         return self.turn_isl or self.isl - self.isl_cached
 
+    @property
+    def length_distribution(self) -> str:
+        return "uniform" if self.range_ratio else self.distribution
+
     def _length(self, mean: int, stdev: float, low: int | None, high: int | None, floor: int) -> Length:
+        if self.range_ratio:
+            least, most = max(floor, low or 1, int(self.range_ratio * mean)), min(mean, high or mean)
+            return Length((least + most) // 2, max(0, most - least) / 12**0.5, least, most)
         if not stdev and self.distribution != "uniform":
             return Length(mean, 0, mean, mean)
         reach = round(stdev * (3**0.5 if self.distribution == "uniform" else CLIP_STDEVS))
@@ -95,7 +124,19 @@ class Workload:
                 "workload.prompts", "a trace already says what each request is.", "remove it or workload.trace."
             )
         if self.trace and self.turns > 1:
-            yield Problem("workload.turns", "a trace's requests are single turns.", "remove it.")
+            yield Problem("workload.turns", "a trace says itself which requests are turns of a session.", "remove it.")
+        for meaning in self.trace_columns.keys() - TRACE_MEANINGS:
+            yield Problem(
+                f"workload.trace_columns.{meaning}", "no column has that meaning.", suggest(meaning, TRACE_MEANINGS)
+            )
+        if self.subrequests and (self.trace or self.prompts or self.turns <= self.subrequests_every):
+            cause = "they come between the turns of a synthetic conversation, and this workload has no such gap."
+            yield Problem(
+                "workload.subrequests", cause, "set it to 0, or set workload.turns above workload.subrequests_every."
+            )
+        if self.turns * (1 + self.subrequests // self.subrequests_every) > MAX_SESSION_REQUESTS:
+            cause = f"a session would have over {MAX_SESSION_REQUESTS:,} requests."
+            yield Problem("workload.subrequests", cause, "lower it, or workload.turns.")
         if self.trace or self.prompts:
             if self.isl_cached:
                 yield Problem("workload.isl_cached", "the file says what prompts share.", "set it to 0.")
@@ -107,7 +148,7 @@ class Workload:
             return
         for key, length in (("isl", self.input_length), ("osl", self.output_length)):
             low, high = getattr(self, f"{key}_min") or 1, getattr(self, f"{key}_max") or MAX_TOKENS
-            by_bounds = self.distribution == "uniform" and high < MAX_TOKENS
+            by_bounds = self.length_distribution == "uniform" and high < MAX_TOKENS
             if length.low > length.high or not (by_bounds or low <= length.mean <= high):
                 cause = f"{length.mean:,} does not lie between workload.{key}_min and workload.{key}_max."
                 yield Problem(f"workload.{key}", cause, "choose a length between them, or widen them.")

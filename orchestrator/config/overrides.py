@@ -13,7 +13,7 @@ from engines.problems import BadInput, Problem, refuse_if_any
 from orchestrator.config.explain import KEYS, unknown_key
 
 _MAPS = tuple(f"{key}." for key, kind in KEYS.items() if get_origin(kind) is dict)
-_TEXT_MAPS = tuple(f"{key}." for key in KEYS if key.endswith((".env", "_env", ".headers")))
+_TEXT_MAPS = tuple(f"{key}." for key in KEYS if key.endswith((".env", "_env", ".headers", "_columns")))
 _TEXT_KEYS = {key for key, kind in KEYS.items() if kind in (str, str | None)}
 _NEVER_SWEPT = ("out", "note")
 _MAY_HOLD_COMMAS = (

@@ -11,6 +11,7 @@ from engines.settings import setting
 from engines.topology import Topology
 from orchestrator.config.doctor import Doctor
 from orchestrator.config.launcher import LauncherSettings
+from sweeps.accuracy.settings import Accuracy
 from sweeps.planner.settings import Planning
 from sweeps.settings import Load, Slo, Workload
 from sweeps.sizing import Sizing
@@ -31,6 +32,7 @@ class Config:
     sizing: Sizing = field(default_factory=Sizing)
     telemetry: Telemetry = field(default_factory=Telemetry)
     profile: Profile = field(default_factory=Profile)
+    accuracy: Accuracy = field(default_factory=Accuracy)
     doctor: Doctor = field(default_factory=Doctor)
     plan: Planning = field(default_factory=Planning)
     endpoint: str | None = None

@@ -1,116 +1,155 @@
-"""The user's own prompts: plain ones, OpenAI's `messages` and ShareGPT's `conversations`."""
+"""One record of the user's own prompts: a text, a conversation, or a whole request with its history and tools."""
 
-import logging
+import itertools
+import re
 from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
-from sweeps.datasets.json_records import Record, as_record, pick, read_records
-from sweeps.datasets.spelling import json_number, plain_name
-from sweeps.datasets.text import MIB, bad_file, bad_line, read_chunks, shown
-from sweeps.datasets.types import Conversation, Turn
+from sweeps.datasets.json_records import Record
+from sweeps.datasets.messages import CHAT_FIELDS, OUTPUT_KEYS, Source, flattened
+from sweeps.datasets.types import Conversation, Message, Turn
 
-MAX_BYTES = 2048 * MIB
-MAX_CONVERSATIONS = 5_000_000
-MAX_OUTPUT_TOKENS = 20_000_000
-
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    # A tool's result starts a request, as a user's message does.
-    **dict.fromkeys(("user", "human", "tool", "function", "observation"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "functioncall"), "assistant"),
-}
-_MEND = "correct or remove the record."
-
-log = logging.getLogger(__name__)
+_BODIES = ("body", "payload", "request", "params")
+_MESSAGES = ("messages", "conversations", "conversation", "chatmessages", "contents", "dialogue", "chosen")
+_PROMPTS = ("prompt", "text", "textinput", "instruction", "question", "query", "problem", "prompt0", "texts")
+_LESS_CLEAR = ("inputs", "input", "content", "userinput", "userprompt", "context")
+TEXT_KEYS = frozenset((*_BODIES, *_MESSAGES, *_PROMPTS, *_LESS_CLEAR, "turns", "payloads"))
+_REQUEST_FIELDS = (*CHAT_FIELDS, "response_format")
+_OWN_FIELDS = ("model", "messages", "prompt", "input", "system", "stream", "stream_options", "n", "best_of")
+_SIZE = re.compile(
+    r"(out|gen|completion|response|decode|max).*(tokens?|len|length)(count)?$|^(context|documents?|passages?|history|files?|attachments?)$"
+)
 
 
-def read_conversations(path: Path) -> list[Conversation]:
-    conversations: list[Conversation] = []
-    empty: list[int] = []
-    for line, record in read_records(path, read_chunks(path, MAX_BYTES)):
-        if len(conversations) + len(empty) == MAX_CONVERSATIONS:
-            cause = f"the file holds more than the limit of {MAX_CONVERSATIONS:,} records."
-            raise bad_line(path, line, cause, "use a part of it.")
-        conversation = _conversation(path, line, record)
-        if conversation.turns:
-            conversations.append(conversation)
-        else:
-            empty.append(line)
-    if not conversations:
-        raise bad_file(path, "it holds no prompts.", 'write one {"prompt": "..."} per line.')
-    if empty:
-        log.warning("%s: left out %d conversations with no user message, first on line %d.", path, len(empty), empty[0])
-    return conversations
+def holds_text(record: Record) -> bool:
+    return not TEXT_KEYS.isdisjoint(record)
 
 
-def _conversation(path: Path, line: int, record: Record) -> Conversation:
-    if isinstance(body := record.get("body"), dict):  # OpenAI's batch format
-        record = as_record(path, line, body)
-    system = [_text(path, line, pick(path, line, record, "system", "systemprompt"))]
-    if (messages := pick(path, line, record, "messages", "conversations", "conversation")) is not None:
-        turns = _turns(path, line, messages, system)
+def read_conversation(source: Source, record: Record, turns: int, unsent: set[str]) -> Conversation:
+    """turns is workload.turns. Keys that would change a request's size and are not sent are added to unsent."""
+    body = next((record[key] for key in _BODIES if isinstance(record.get(key), dict)), None)
+    outer, record = record, source.record(body) if body else record
+    source.refuse_media(outer)
+    fields, used = _fields(source, record, body), {*OUTPUT_KEYS, "documents"}
+    system = source.text(source.pick(record, "system", "systemprompt", "prefix"))
+    messages = [({"role": "system", "content": system}, None)] * bool(system) + _messages(source, record, used)
+    tokens = source.output_tokens(record) or source.output_tokens(outer)
+    unsent.update(key for key in record.keys() - used if record[key] and _SIZE.search(key))
+    unsent.update(key for key in ("n", "bestof") if record.get(key) not in (None, 1, "1"))
+
+    roles = [message["role"] for message, _ in messages]
+    asked = max((place for place, role in enumerate(roles, 1) if role in ("user", "tool")), default=0)
+    # A log of requests ends where the answer is due. ShareGPT's conversations may too, but were only cut there.
+    awaits_answer = asked == len(roles) and turns == 1 and "conversations" not in record
+    if (
+        asked
+        and roles[:asked] not in (["user"], ["system", "user"])
+        and (body or awaits_answer or (fields and turns == 1))
+    ):
+        sent = tuple(message for message, _ in messages[:asked])
+        reply = flattened(tuple(message for message, _ in messages[asked:]), {})
+        turn = Turn(flattened(sent, fields), tokens or messages[asked - 1][1], reply or None, sent, fields)
+        return Conversation((turn,), line=source.line)
+    conversation = _turn_by_turn(source, messages, fields)
+    if not conversation.turns:
         # ShareGPT's dump is known to have empty conversations. Anywhere else one is a mistake.
-        if not turns and "conversations" not in record:
-            raise bad_line(path, line, "there is no user message with any text.", _MEND)
-    elif (prompt := pick(path, line, record, "prompt", "text")) is not None:
-        turns = [Turn(_text(path, line, prompt))]
-        if not turns[0].text.strip():
-            raise bad_line(path, line, "the prompt is empty.", _MEND)
+        if "conversations" not in record:
+            raise source.refuse(
+                "there is no user message with any text." if used & set(_MESSAGES) else "the prompt is empty."
+            )
+        return conversation
+    *earlier, last = conversation.turns
+    return replace(conversation, turns=(*earlier, replace(last, output_tokens=tokens or last.output_tokens)))
+
+
+def _fields(source: Source, record: Record, body: dict[str, Any] | None) -> dict[str, Any]:
+    """All of a request's body but what pdrun sets; of another record, what is known to belong to a request."""
+    if body:
+        fields = {
+            key: value
+            for key, value in body.items()
+            if key.lower() not in _OWN_FIELDS and key.replace("_", "").lower() not in OUTPUT_KEYS
+        }
     else:
-        raise bad_line(path, line, "there is no prompt.", "give one of prompt, text, messages or conversations.")
-    if (tokens := _output_tokens(path, line, record)) and turns:
-        turns[-1] = replace(turns[-1], output_tokens=tokens)
-    return Conversation(tuple(turns), _joined(*system), line)
+        fields = {key: value for key in _REQUEST_FIELDS if (value := record.get(key.replace("_", "")))}
+        if isinstance(extra := record.get("extra"), dict):
+            fields |= {key: value for key, value in extra.items() if key not in _OWN_FIELDS}
+    for key in {"tools", "functions"} & fields.keys():
+        fields[key] = source.structure(fields[key], key)
+    if isinstance(tools := fields.get("tools"), list):  # fine-tuning sets list the bare functions
+        fields["tools"] = [
+            {"type": "function", "function": tool} if isinstance(tool, dict) and "name" in tool else tool
+            for tool in tools
+        ]
+    return (
+        {key: value for key, value in source.structure(fields, "request's fields").items() if value != []}
+        if fields
+        else {}
+    )
 
 
-def _turns(path: Path, line: int, messages: object, system: list[str]) -> list[Turn]:
-    """Adds the system messages to `system`."""
-    if not isinstance(messages, list):
-        raise bad_line(path, line, f"the messages are {shown(messages)}, which is not a list.", _MEND)
-    turns: list[Turn] = []
-    for number, message in enumerate(messages, 1):
-        message = as_record(path, line, message)
-        name = pick(path, line, message, "role", "from")
-        role = _ROLES.get(plain_name(name)) if isinstance(name, str) else None
-        if role is None:
-            cause = f"message {number} has " + ("no role." if name is None else f"the unknown role {shown(name)}.")
-            raise bad_line(path, line, cause, "use system, user (or human) and assistant (or gpt).")
-        content = pick(path, line, message, "content", "value", "text")
-        if content is None and role != "assistant":  # an assistant may only call a tool
-            raise bad_line(path, line, f"message {number} has no content.", _MEND)
-        text = _text(path, line, content)
+def _messages(source: Source, record: Record, used: set[str]) -> list[tuple[Message, int | None]]:
+    def take(*keys: str) -> Any:
+        key = next((key for key in keys if source.pick(record, key) is not None), None)
+        used.add(key or "")
+        return record[key] if key else None
+
+    def said(role: str, text: object) -> tuple[Message, None]:
+        return {"role": role, "content": source.text(text)}, None
+
+    def is_chat(value: object) -> bool:
+        return isinstance(value, list) and any(isinstance(each, dict) and "role" in each for each in value)
+
+    chats = (key for key in _MESSAGES if key != "chosen" or is_chat(record.get(key)))
+    if (entries := take(*chats)) is not None:
+        return source.messages(entries)
+    if record.get("prompt0") is not None:  # guidellm's columns, one for each turn
+        texts = itertools.takewhile(bool, (take(f"prompt{turn}") for turn in itertools.count()))
+        counts = (source.output_tokens({"out": record.get(f"outputtokenscount{turn}")}) for turn in itertools.count())
+        return [(said("user", text)[0], tokens) for text, tokens in zip(texts, counts, strict=False)]
+    if isinstance(texts := record.get("turns"), list):  # MT-Bench
+        return [said("user", text) for text in texts]
+    if (prompt := take(*_PROMPTS, *_LESS_CLEAR)) is None:
+        fix = (
+            "give one of prompt, text, question, instruction, messages or conversations; "
+            "or set workload.prompts_column."
+        )
+        raise source.refuse("there is no prompt.", fix)
+    if is_chat(prompt):
+        return source.messages(prompt)
+    if "texts" in used and isinstance(prompt, list):
+        prompt = "\n".join(map(source.text, prompt))
+    if used & {"prompt", "text"}:
+        return [said("user", prompt)]
+    # Alpaca and its kin: a task, what it is about, earlier rounds, and the recorded answer.
+    about = [take(key) for key in ("input", "context") if key not in used and isinstance(record.get(key), str)]
+    history = take("history") if isinstance(record.get("history"), list) else []
+    rounds = [
+        said(role, text)
+        for pair in history
+        if isinstance(pair, list)
+        for role, text in zip(("user", "assistant"), pair, strict=False)
+    ]
+    reply = next((record[key] for key in ("output", "response", "completion") if isinstance(record.get(key), str)), "")
+    return [
+        *rounds,
+        said("user", "\n\n".join(filter(None, [source.text(prompt), *about]))),
+        *[said("assistant", reply)] * bool(reply),
+    ]
+
+
+def _turn_by_turn(source: Source, messages: list[tuple[Message, int | None]], fields: dict[str, Any]) -> Conversation:
+    """A tool's result starts a request, as a user's message does."""
+    system, turns = None, list[Turn]()
+    for message, tokens in messages:
+        role, text = message["role"], flattened((message,), {})
         if role == "system":
-            system.append(text)
-        elif role == "user":
-            if text.strip():
-                turns.append(Turn(text, _output_tokens(path, line, message)))
+            system = _joined(system, text)
+        elif role != "assistant":
+            turns += [Turn(text, tokens, fields=fields)] if text.strip() else []
         elif turns:  # ShareGPT cuts long conversations into parts, so some open with the answer to a lost question
-            turns[-1] = Turn(turns[-1].text, turns[-1].output_tokens, _joined(turns[-1].reply, text))
-    return turns
-
-
-def _text(path: Path, line: int, content: object) -> str:
-    if content is None:
-        return ""
-    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-        parts = [as_record(path, line, part).get("text") for part in content]
-        if not all(isinstance(part, str) for part in parts):
-            raise bad_line(path, line, "a message has a part that is not text.", "remove images, audio and files.")
-        content = "\n".join(map(str, parts))
-    if not isinstance(content, str):
-        raise bad_line(path, line, f"{shown(content)} is not text.", _MEND)
-    return content
-
-
-def _output_tokens(path: Path, line: int, record: Record) -> int | None:
-    value = pick(path, line, record, "outputtokens", "outputlength", "maxtokens", "maxcompletiontokens")
-    if value is None:
-        return None
-    number = json_number(value, whole=True)
-    if number is None or not 1 <= number <= MAX_OUTPUT_TOKENS:
-        cause = f"the output length is {shown(value)}, which is not a whole number between 1 and {MAX_OUTPUT_TOKENS:,}."
-        raise bad_line(path, line, cause, _MEND)
-    return int(number)
+            turns[-1] = replace(turns[-1], reply=_joined(turns[-1].reply, text))
+    return Conversation(tuple(turns), system, source.line)
 
 
 def _joined(*texts: str | None) -> str | None:

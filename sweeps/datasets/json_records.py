@@ -17,7 +17,7 @@ Record = dict[str, Any]
 
 # Up to 20 lines of title. One with a quoted key is a damaged record instead.
 _TITLE = re.compile(r'(?:\s*(?=#|//|(?!#|//|.*"\s*:))\S.*\n){0,20}?\s*(?=\{|\[\s*[{\]])')
-_REPEATED = "repeated key"  # no plain name has a space
+REPEATED = "repeated key"  # no plain name has a space
 _ESCAPE = re.compile(r"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(u[dD][89a-fA-F]..))")
 
 
@@ -46,14 +46,14 @@ def as_record(path: Path, line: int, value: object) -> Record:
     record = {plain_name(key): item for key, item in value.items()}
     if len(record) < len(value):
         # Only a key that is used has to be given once.
-        record[_REPEATED] = {plain_name(key) for key, item in value.items() if record[plain_name(key)] is not item}
+        record[REPEATED] = {plain_name(key) for key, item in value.items() if record[plain_name(key)] is not item}
     return record
 
 
 def pick(path: Path, line: int, record: Record, *names: str) -> Any:
     """The value of the first of these keys that is there and not null."""
     for name in names:
-        if name in record.get(_REPEATED, ()):
+        if name in record.get(REPEATED, ()):
             raise bad_line(path, line, f"the key {name} is given twice.", "keep one spelling of it.")
         if (value := record.get(name)) is not None:
             return value

@@ -9,11 +9,25 @@ from pathlib import Path
 from engines.problems import BadInput, Problem
 
 MIB = 2**20
+LINES_PER_FILE = 2**32
+_RECORDS = re.compile(r"\.(jsonl?|ndjson|parquet)(\.gz)?$", re.I)
 _INSIDE_CHARACTER = re.compile(rb"[\x80-\xbf]|.?[\xdc-\xdf]", re.DOTALL)  # of UTF-8, or of UTF-16
 
 
+def data_files(path: Path) -> list[Path]:
+    """The file itself, or those of a folder. Lines of the nth are numbered from n x LINES_PER_FILE."""
+    if not os.path.isdir(path):  # noqa: PTH112  (Path would raise for a folder that may not be entered)
+        return [path]
+    return sorted(file for file in path.glob("[!.]*") if _RECORDS.search(file.name))
+
+
+def place(path: Path, line: int) -> str:
+    file = data_files(path)[line // LINES_PER_FILE]
+    return f"{file}, {'row' if file.suffix.lower() == '.parquet' else 'line'} {line % LINES_PER_FILE}"
+
+
 def bad_line(path: Path, line: int, cause: str, fix: str) -> BadInput:
-    return BadInput(Problem(f"{path}, line {line}", cause, fix))
+    return BadInput(Problem(place(path, line), cause, fix))
 
 
 def bad_file(path: Path, cause: str, fix: str) -> BadInput:
@@ -82,6 +96,6 @@ def _encoding(path: Path, head: bytes, legacy: bool) -> str:
     # Its own ranking is made for prose, and takes a short UTF-8 file with a € in it for Windows-1252.
     best = max(matches, key=lambda match: (match.bom, match.encoding == "utf_8", "\n" in str(match)), default=None)
     if is_wide and (best is None or "\0" in str(best)):
-        fix = "if it is an Excel workbook, a zip archive or Parquet, save its data as CSV or JSON Lines."
+        fix = "if it is an Excel workbook, a zip archive or Arrow, save its data as CSV, JSON Lines or Parquet."
         raise bad_file(path, "this is not a text file.", fix)
     return "utf-8-sig" if best is None or best.encoding == "utf_8" else best.encoding

@@ -1,161 +1,199 @@
-"""Request traces: Azure's and BurstGPT's CSV and Mooncake's JSON Lines, told apart by their content."""
+"""Request traces, read by the meaning of their columns, whoever published them."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sweeps.datasets.columns import Column, read_dates, read_numbers
-from sweeps.datasets.json_records import Record, looks_like_json, pick, read_records
-from sweeps.datasets.spelling import json_number, plain_name
-from sweeps.datasets.table import Row, Table
-from sweeps.datasets.text import MIB, bad_file, bad_line, read_chunks, shown, split
+from sweeps.datasets.blocks import block_tokens
+from sweeps.datasets.columns import Column, read_numbers
+from sweeps.datasets.conversations import holds_text
+from sweeps.datasets.dialogues import read_text_trace
+from sweeps.datasets.names import find_columns
+from sweeps.datasets.records import open_records
+from sweeps.datasets.spelling import plain_name
+from sweeps.datasets.table import Table
+from sweeps.datasets.text import bad_file, bad_line
+from sweeps.datasets.times import Times, coarse_step_s, spread
+from sweeps.datasets.trace_cells import NESTED, Cells, flattened, read_cells
+from sweeps.datasets.trace_sessions import Order, by_session, by_time, has_sessions, holds_whole_prompts
 from sweeps.datasets.types import BLOCK_TOKENS, Trace
+from sweeps.settings import MAX_TOKENS, Workload
 
-MAX_BYTES = 2048 * MIB
-MAX_REQUESTS = 30_000_000
-MAX_TOKENS = 20_000_000
-
-AZURE = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
-BURSTGPT = ("Timestamp", "Request tokens", "Response tokens")
-_MEND = "correct or remove the row."
-
-
-def read_trace(path: Path, limit: int | None = None, date_order: str | None = None) -> Trace:
-    """limit keeps the file's first requests, and leaves the rest of it unread."""
-    wanted = min(limit or MAX_REQUESTS + 1, MAX_REQUESTS + 1)
-    chunks = read_chunks(path, MAX_BYTES, legacy=True, whole=limit is None)
-    head = next(chunks, "")
-    chunks = itertools.chain([head], chunks)
-    if looks_like_json(head):
-        return _from_json(path, read_records(path, chunks), wanted)
-    lines = (line + "\n" for line in split(chunks, "\n"))
-    return _from_table(path, Table(path, lines, (AZURE, BURSTGPT)), wanted, date_order)
+MINTED_BLOCK_TOKENS = 64
+_NAME_THEM = (
+    "name the columns timestamp, input_length and output_length, "
+    "or say which they are: workload.trace_columns.input=NAME."
+)
 
 
-def _from_table(path: Path, table: Table, wanted: int, date_order: str | None) -> Trace:
-    frame = table.frame(itertools.islice(_first_requests(table.rows(), wanted), MAX_REQUESTS + 1))
-    _check_count(path, len(frame))
-    times, inputs, outputs = (Column(path, frame[name], table.delimiter) for name in table.layout)
-    seconds = _seconds(times, table.layout, date_order)
-    return _assemble(path, seconds, _tokens(inputs), _tokens(outputs), frame.index.to_numpy(np.int64), None)
+def read_trace(path: Path, workload: Workload) -> Trace:
+    chosen = workload.trace_columns
+    source = open_records(
+        path, lambda keys: len(find_columns(keys, chosen)), _NAME_THEM, legacy=True, whole=not workload.trace_limit
+    )
+    table = source if isinstance(source, Table) else None
+    rows = flattened(path, source)
+    if (first := next(rows, None)) is None:
+        raise bad_file(path, "there are no rows of requests in it.", "export it again with its requests.")
+    rows = itertools.chain([first], rows)
+    if "input" in find_columns(first[1], chosen):
+        trace = _from_lengths(path, read_cells(path, rows, table, workload), workload)
+    elif holds_text(first[1]) and "input" not in chosen:
+        trace = read_text_trace(path, rows, table, workload)
+    else:
+        cause = f"there is no column {chosen['input']}." if "input" in chosen else "no column gives a prompt's tokens."
+        raise bad_line(path, table.line if table else first[0], cause, _NAME_THEM)
+    if workload.trace_spread:
+        return replace(trace, arrival_s=spread(trace.arrival_s))
+    if step_s := coarse_step_s(trace.arrival_s):
+        burst = len(trace.arrival_s) / len(np.unique(trace.arrival_s))
+        note = f"The trace's times come in steps of {step_s:.3g} s, so its requests arrive about {burst:.0f} at once."
+        return replace(trace, notes=(*trace.notes, f"{note} If they did not, set workload.trace_spread=true."))
+    return trace
 
 
-def _first_requests(rows: Iterable[Row], wanted: int) -> Iterator[Row]:
-    """Failed rows, which have a length of 0, do not count."""
-    for row in rows:
-        yield row
-        if row[1].strip("0., ") and row[2].strip("0., "):
-            wanted -= 1
-            if not wanted:
-                return
+def _from_lengths(path: Path, cells: Cells, workload: Workload) -> Trace:
+    for meaning, name in workload.trace_columns.items():
+        if plain_name(name) not in cells.all_keys:
+            raise bad_file(path, f"it has no column {name}.", f"correct workload.trace_columns.{meaning}.")
+    columns, notes = cells.columns, []
+    inputs = _tokens(columns["input"])
+    outputs = _outputs(cells, workload, notes)
+    kept = np.flatnonzero(inputs * outputs)
+    if not len(kept):
+        raise bad_file(path, "no row has both input and output tokens.", "check that this is the right file.")
+    lines, hashed = columns["input"].cells.index.to_numpy(np.int64), np.array([bool(ids) for ids in cells.blocks.rows])
+    size = (
+        _block_tokens(path, cells, inputs, np.flatnonzero(hashed & (inputs * outputs > 0)), workload)
+        if hashed.any()
+        else None
+    )
+
+    times = Times(cells, workload, is_mooncake=size == BLOCK_TOKENS)
+    order = (by_session if has_sessions(cells, times, workload.trace_sessions) else by_time)(cells, times, kept)
+    rows = order.rows
+    trace = Trace(
+        *(order.arrival_s, inputs[rows], outputs[rows], lines[rows]),
+        skipped=len(inputs) - len(kept),
+        links=order.links,
+        starts=order.starts,
+        timed=order.timed,
+        notes=(*times.notes, *notes, *_unused(cells, order, hashed.any())),
+    )
+    if size and not order.links and (lacking := [row for row in kept if cells.blocks.rows[row] is None]):
+        line = lines[lacking[0] if lacking[0] != kept[0] else hashed.argmax()]
+        raise bad_line(path, line, "only some requests have hash_ids.", "give them in every row, or in none.")
+    ids = [cells.blocks.rows[row] or [] for row in rows.tolist()] if size else None
+    if size and ids:
+        trace = replace(trace, block_ids=cells.blocks.filled(path, ids, trace.input_tokens, size), block_tokens=size)
+    if not order.previous:
+        return trace
+    history = workload.trace_history or (
+        "whole" if holds_whole_prompts(cells, order.previous, trace.input_tokens, ids) else "new"
+    )
+    if history == "new":
+        return _with_history(trace, order.previous)
+    return trace if size else _with_minted_blocks(path, trace, cells, order)
 
 
 def _tokens(column: Column) -> NDArray[np.int64]:
     values = read_numbers(column, whole=True)
-    column.refuse_any((values < 0) | (values > MAX_TOKENS), f"which is not between 0 and {MAX_TOKENS:,}.", _MEND)
+    column.refuse_any(
+        (values < 0) | (values > MAX_TOKENS),
+        f"which is not between 0 and {MAX_TOKENS:,}.",
+        "correct or remove the row.",
+    )
     return values.astype(np.int64)
 
 
-def _seconds(column: Column, layout: tuple[str, ...], date_order: str | None) -> NDArray[np.float64]:
-    if column.cells.str.contains(r"\d:\d|\d[-/]\w+[-/]\d").mean() >= 0.5:
-        return read_dates(column, date_order)
-    values = read_numbers(column, whole=False)
-    # Unix time shows its unit by its size, for any date from 2001 to 2286.
-    for per_second in (1, 1e3, 1e6, 1e9):
-        if ((values >= 1e9 * per_second) & (values < 1e10 * per_second)).all():
-            return (values - float(values.min())) / per_second
-    if layout == AZURE:
-        fix = f"write dates like 2023-11-16 18:17:03.98; for seconds, name the columns {','.join(BURSTGPT)}."
-        raise column.refuse(0, "which may count seconds, milliseconds or a spreadsheet's days.", fix)
-    column.refuse_any((values < 0) | (values >= 1e9), "which is not a number of seconds from the start.", _MEND)
-    return values
+def _tokens_or(column: Column, default: int) -> NDArray[np.int64]:
+    return _tokens(replace(column, cells=column.cells.where(column.cells != "", str(default))))
 
 
-def _from_json(path: Path, records: Iterable[tuple[int, Record]], wanted: int) -> Trace:
-    rows: list[tuple[float, float, float, int]] = []
-    blocks: list[list[int]] = []
-    dense: dict[float, int] = {}
-    kept = 0
-    for line, record in records:
-        milliseconds = _field(path, line, record, "timestamp", whole=False, at_most=1e13)
-        inputs = _field(path, line, record, "input_length", whole=True, at_most=MAX_TOKENS)
-        outputs = _field(path, line, record, "output_length", whole=True, at_most=MAX_TOKENS)
-        rows.append((milliseconds, inputs, outputs, line))
-        if not (inputs and outputs):
-            continue
-        ids = pick(path, line, record, "hashids")
-        if kept and (ids is not None) != bool(blocks):
-            raise bad_line(path, line, "only some requests have hash_ids.", "give them in every row, or in none.")
-        if ids is not None:
-            blocks.append([dense.setdefault(block, len(dense)) for block in _hash_ids(path, line, ids, int(inputs))])
-        kept += 1
-        if kept == wanted:
-            break
-    _check_count(path, kept)
-    times, *counts = np.array(rows, dtype=np.float64).reshape(-1, 4).T
-    input_tokens, output_tokens, lines = (column.astype(np.int64) for column in counts)
-    seconds = (times - times[:1]) / 1000
-    return _assemble(path, seconds, input_tokens, output_tokens, lines, blocks or None)
+def _outputs(cells: Cells, workload: Workload, notes: list[str]) -> NDArray[np.int64]:
+    column, count = cells.columns.get("output"), len(cells.blocks.rows)
+    if missing := count if column is None else int((column.cells == "").sum()):
+        fix = " If a column gives it, set workload.trace_columns.output." if column is None else ""
+        notes.append(f"{missing:,} rows of the trace have no output length, and take workload.osl={workload.osl}.{fix}")
+    return np.full(count, workload.osl) if column is None else _tokens_or(column, workload.osl)
 
 
-def _field(path: Path, line: int, record: Record, name: str, whole: bool, at_most: float) -> float:
-    value = pick(path, line, record, plain_name(name))
-    if value is None:
-        fix = "a trace in JSON needs timestamp (ms), input_length and output_length in every record."
-        raise bad_line(path, line, f"there is no {name}.", fix)
-    number = value if type(value) is int else json_number(value, whole)
-    if number is None or not 0 <= number <= at_most:
-        cause = f"{name} is {shown(value)}, which is not a plain {'whole ' if whole else ''}number"
-        raise bad_line(path, line, f"{cause} between 0 and {at_most:,.0f}.", _MEND)
-    return number
+def _block_tokens(
+    path: Path, cells: Cells, inputs: NDArray[np.int64], rows: NDArray[np.int64], workload: Workload
+) -> int:
+    if (declared := cells.columns.get("block_size")) and not workload.trace_block_tokens:
+        sizes = _tokens_or(declared, 0)
+        declared.refuse_any(
+            (sizes != sizes.max()) & (sizes > 0), "and other rows have another.", "use files of one block size."
+        )
+        if sizes.any():
+            return int(sizes.max())
+    counts = np.array([len(cells.blocks.rows[row] or ()) for row in rows.tolist()], np.int64)
+    lines = cells.columns["input"].cells.index.to_numpy(np.int64)
+    return block_tokens(path, counts, inputs[rows], lines[rows], workload.trace_block_tokens)
 
 
-def _hash_ids(path: Path, line: int, ids: object, input_tokens: int) -> list[int]:
-    if not isinstance(ids, list):
-        raise bad_line(path, line, f"hash_ids is {shown(ids)}, which is not a list.", _MEND)
-    needed = -(-input_tokens // BLOCK_TOKENS)
-    if len(ids) != needed:
-        cause = f"{input_tokens} input tokens need {needed} hash_ids, and there are {len(ids)}."
-        raise bad_line(path, line, cause, f"give one id per block of {BLOCK_TOKENS} tokens.")
-    return [block if type(block) is int else _hash_id(path, line, block) for block in ids]
+def _unused(cells: Cells, order: Order, hashed: bool) -> list[str]:
+    """What would change the load, and is not replayed."""
+    notes, columns = [], cells.columns
+    if "media" in columns and (count := int((~columns["media"].cells.isin(["", "0", "0.0", "[]"])).sum())):
+        notes.append(
+            f"{count:,} requests of the trace have {columns['media'].cells.name}. pdrun sends only text, "
+            "of the same tokens."
+        )
+    if not order.timed and NESTED not in cells.all_keys:
+        notes.append(
+            "The trace has no arrival times, so it is run by concurrency. If a column gives them, "
+            "set workload.trace_columns.time."
+        )
+    if (
+        not order.links
+        and "session" in columns
+        and columns["session"].cells[columns["session"].cells != ""].duplicated().any()
+    ):
+        notes.append(
+            "Each request of the trace is sent at its own time. "
+            "To make a session's turns wait for each other, set workload.trace_sessions=true."
+        )
+    if "cached" in columns and not (order.links or hashed):
+        notes.append(
+            f"The trace's {columns['cached'].cells.name} is not replayed: only sessions or hash_ids say which "
+            "prompts share tokens."
+        )
+    return notes
 
 
-def _hash_id(path: Path, line: int, value: object) -> int:
-    if isinstance(value, str) and value.isdecimal() and len(value) < 100:
-        return int(value)  # a float would merge 64-bit hashes
-    number = json_number(value, whole=True)
-    if number is None or abs(number) > 2**53:
-        raise bad_line(path, line, f"hash_ids holds {shown(value)}, which is not a whole number.", _MEND)
-    return int(number)
-
-
-def _check_count(path: Path, count: int) -> None:
-    if count > MAX_REQUESTS:
-        raise bad_file(path, f"it holds more than the limit of {MAX_REQUESTS:,} rows.", "set workload.trace_limit.")
-
-
-def _assemble(
-    path: Path,
-    seconds: NDArray[np.float64],
-    inputs: NDArray[np.int64],
-    outputs: NDArray[np.int64],
-    lines: NDArray[np.int64],
-    blocks: list[list[int]] | None,
-) -> Trace:
-    """Drops the failed rows, for which blocks has no entries, and sorts the rest by time."""
-    kept = np.flatnonzero(inputs * outputs)
-    if not len(kept):
-        raise bad_file(path, "no row has both input and output tokens.", "check that this is the right file.")
-    order = np.argsort(seconds[kept], kind="stable")
-    rows = kept[order]
-    return Trace(
-        arrival_s=seconds[rows] - seconds[rows[0]],
-        input_tokens=inputs[rows],
-        output_tokens=outputs[rows],
-        lines=lines[rows],
-        block_ids=[blocks[place] for place in order.tolist()] if blocks else None,
-        skipped=len(inputs) - len(kept),
+def _with_history(trace: Trace, previous: list[int | None]) -> Trace:
+    """Each turn's prompt opens with the last one and its reply."""
+    assert trace.links and trace.starts
+    inputs, links = trace.input_tokens.copy(), list(trace.links)
+    for first, end in itertools.pairwise(trace.starts):
+        for row in range(first, end):
+            if (earlier := previous[row]) is not None:
+                inputs[row] += inputs[earlier] + trace.output_tokens[earlier]
+                after = tuple(sorted({*links[row].after, earlier - first}))
+                links[row] = links[row]._replace(after=after, extends=earlier - first)
+    note = (
+        "A later turn's length is read as what it adds to its conversation. If it is the whole prompt, "
+        "set workload.trace_history=whole."
     )
+    return replace(trace, input_tokens=inputs, links=links, notes=(*trace.notes, note))
+
+
+def _with_minted_blocks(path: Path, trace: Trace, cells: Cells, order: Order) -> Trace:
+    """A prompt that has grown opens with the last one, or with as much of it as the file says was cached."""
+    inputs = trace.input_tokens.tolist()
+    cached = _tokens_or(cells.columns["cached"], MAX_TOKENS)[order.rows].tolist() if "cached" in cells.columns else None
+    kept = []
+    for row, earlier in enumerate(order.previous or ()):
+        before = 0 if earlier is None else inputs[earlier]
+        kept.append((earlier, min(cached[row], before, inputs[row] - 1) if cached else before * (inputs[row] > before)))
+    ids = cells.blocks.minted(path, kept, trace.input_tokens, MINTED_BLOCK_TOKENS)
+    note = (
+        "A later turn's length is read as its whole prompt, which opens with the last one's. "
+        "If it is only what the turn adds, set workload.trace_history=new."
+    )
+    return replace(trace, block_ids=ids, block_tokens=MINTED_BLOCK_TOKENS, notes=(*trace.notes, note))

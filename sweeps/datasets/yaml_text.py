@@ -14,7 +14,7 @@ from sweeps.datasets.text import MIB, bad_file, bad_line, read_chunks, shown
 
 MAX_BYTES = MIB
 MAX_VALUES = 20_000
-TEXT_MAPS = ("env", "router_env", "headers", "header_env", "checkpoints", "defaults")
+TEXT_MAPS = ("env", "router_env", "headers", "header_env", "checkpoints", "trace_columns", "defaults")
 FREE_MAPS = ("args", "router_args", "extra_body", "hydra")
 """What is under these keys belongs to another program, so it keeps its case and its commas."""
 

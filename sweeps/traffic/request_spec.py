@@ -1,6 +1,6 @@
 """What the traffic hands to the client."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 
 from sweeps.client.stream import Reply
@@ -18,6 +18,10 @@ class RequestSpec:
     last: bool = True
     think_s: float = 0.0
     """The pause before it is sent."""
+    follow: Callable[[Reply], list["RequestSpec"]] | None = None
+    """Given a reply with no error, the session's requests that were waiting only for this one."""
+    keep_reply: bool = False
+    """A later prompt holds the reply's text or tokens."""
 
 
 Session = Generator[RequestSpec, Reply, None]

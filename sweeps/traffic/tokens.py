@@ -29,7 +29,8 @@ class Runs:
         random = np.random.default_rng(seed)
         self._size = len(alphabet)
         self._pool: Tokens = random.integers(alphabet.start, alphabet.stop, size=POOL_TOKENS)
-        self._shuffled: list[int] = (random.permutation(self._size) + alphabet.start).tolist()
+        self._letters = random.permutation(self._size) + alphabet.start
+        self._shuffled: list[int] = self._letters.tolist()
         self._offsets: list[int] = random.integers(self._size, size=SERIAL_PLACES).tolist()
 
     def capacity(self, length: int) -> int:
@@ -48,3 +49,12 @@ class Runs:
             opening.append(self._shuffled[(digit + offset + place * serial) % self._size])
         tokens[: len(opening)] = opening
         return tokens
+
+    def runs(self, serials: NDArray[np.int64], length: int) -> Tokens:
+        """Those of run, one after another. A long prompt has thousands, and the client's loop cannot wait for each."""
+        tokens = self._pool.take((serials * 104_729 % POOL_TOKENS)[:, None] + np.arange(length), mode="wrap")
+        rest = serials
+        for place, offset in enumerate(self._offsets[:length]):
+            rest, digit = np.divmod(rest, self._size)
+            tokens[:, place] = self._letters[(digit + offset + place * serials) % self._size]
+        return tokens.ravel()

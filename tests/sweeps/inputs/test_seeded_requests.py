@@ -15,7 +15,7 @@ from sweeps.traffic.material import Material
 from sweeps.traffic.rendering import Traffic
 from sweeps.traffic.sessions import DRAWS, draw_sessions
 
-DIGESTS = Path(__file__).parents[1] / "data" / "seeded_requests.json"
+DIGESTS = Path(__file__).parents[2] / "data" / "seeded_requests.json"
 NUMBERS = (*range(9), DRAWS + 1)
 DIALECTS = {
     "ids": Dialect("completions", True, ("usage",)),
@@ -60,12 +60,13 @@ def sent(kind, dialect):
     for repeat in (0, 0, 1, 1):
         traffic.draw(repeat)
         for number in NUMBERS:
-            session, reply, last = traffic.session(number), None, False
-            while not last:
-                spec = session.send(reply)
+            due = traffic.opening(number)
+            while due:
+                [spec] = due
                 yield spec.request, spec.input_tokens, spec.output_tokens, spec.shared_tokens, spec.turn
                 yield spec.think_s if spec.turn else None
-                reply, last = SimpleNamespace(text=" Yes.", token_ids=[7, 8] * (number % 2), input_tokens=50), spec.last
+                reply = SimpleNamespace(text=" Yes.", token_ids=[7, 8] * (number % 2), input_tokens=50)
+                due = spec.follow(reply) if spec.follow else []
         traffic.end_phase(len(NUMBERS))
 
 
@@ -75,7 +76,7 @@ def predicted(kind):
     for repeat in (0, 1):
         sessions = draw_sessions(MATERIALS[kind], repeat)
         for number in NUMBERS:
-            for prompt, output, content, shared, think_s in sessions.session(repeat, number):
+            for prompt, output, content, shared, think_s, _ in sessions.session(repeat, number):
                 yield prompt, output, [(keys.setdefault(key, len(keys)), end) for key, end in content], shared, think_s
 
 

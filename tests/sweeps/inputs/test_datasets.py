@@ -5,10 +5,9 @@ from pathlib import Path
 import pytest
 
 from engines.problems import BadInput
-from sweeps.datasets import conversations, json_records, text, traces
-from sweeps.datasets.conversations import read_conversations
-from sweeps.datasets.traces import read_trace
+from sweeps.datasets import json_records, records, text, trace_cells
 from sweeps.datasets.types import Conversation, Turn
+from tests.rigs.inputs import material_of, read_conversations, read_trace
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 AZURE = HEADER + "2023-11-16 23:59:59.5000000,1200,10\n2023-11-17 00:00:00.7500000,30,2\n"
@@ -112,13 +111,13 @@ def test_failed_rows_are_counted_and_the_rest_sorted_with_their_lines():
     content = BURST_HEADER + '9,"a\nb",1,1,2,x\n1,m,5,0,5,x\n\n4,m,2,2,4,x\n7,m,0,0,0,x\n8,m,3,3,6,x\n'
     trace = read_trace(saved(content))
     assert (list(trace.arrival_s), list(trace.lines), trace.skipped) == ([0, 4, 5], [6, 8, 2], 2)
-    trace = read_trace(saved(content), limit=2)
+    trace = read_trace(saved(content), trace_limit=2)
     assert (list(trace.lines), trace.skipped) == ([6, 2], 1)
 
 
 def test_a_limit_leaves_the_rest_unread():
     for content in (AZURE, MOONCAKE):
-        assert requests(content + "cut sho", limit=2) == REQUESTS
+        assert requests(content + "cut sho", trace_limit=2) == REQUESTS
 
 
 def test_block_ids_are_dense_and_follow_their_requests():
@@ -139,14 +138,14 @@ def test_block_ids_are_dense_and_follow_their_requests():
         (AZURE + "Total,1230,12\n", "line 4: TIMESTAMP is 'Total'"),
         (AZURE + "2023-11-17 00:00:01,5", "line 4: the row has 2 cells"),
         (AZURE + '"2023', "line 4: not valid CSV"),
-        (AZURE.replace("GeneratedTokens", "x"), "line 1: the header has no column GeneratedTokens"),
+        (AZURE.replace("ContextTokens", "x"), "line 1: no column gives a prompt's tokens"),
         ("2023-11-16 10:00:00,1,1\n" + AZURE, "line 1: this row of data is above the header"),
         (dated("45246.76", "45246.77"), "line 2: TIMESTAMP is '45246.76', which may count"),
         (BURSTGPT.replace("6.25", "6,25"), "line 3: the row has 7 cells"),
         (BURSTGPT.replace(",", ";").replace("6.25", "6,250"), "line 3: Timestamp is '6,250', which may be 6250 or"),
         (MOONCAKE.replace("[7]", "[7, 8]"), "line 2: 30 input tokens need 1 hash_ids"),
         (MOONCAKE.replace(', "hash_ids": [7]', ""), "line 2: only some requests"),
-        (MOONCAKE.replace("1750", "NaN"), "line 2: timestamp is nan"),
+        (MOONCAKE.replace("1750", "NaN"), "line 2: timestamp is 'nan'"),
         (MOONCAKE.replace("1750", '1, "Timestamp": 2'), "line 2: the key timestamp is given twice"),
         (MOONCAKE[1:], "line 1"),
         (MOONCAKE[:-9], "line 2: this record is not valid JSON"),
@@ -174,15 +173,15 @@ def test_a_missing_file_or_a_folder_is_refused():
 
 def test_sizes_are_limited(monkeypatch):
     assert "nested too deeply" in refusal(read_conversations, '{"a":' * 200_000)
-    monkeypatch.setattr(conversations, "MAX_BYTES", 2 * text.MIB)
+    monkeypatch.setattr(records, "MAX_BYTES", 2 * text.MIB)
     assert "limit of 2 MiB" in refusal(read_conversations, gzip.compress(b"\n" * text.MIB) * 3)
-    monkeypatch.setattr(traces, "MAX_REQUESTS", 1)
+    monkeypatch.setattr(trace_cells, "MAX_REQUESTS", 1)
     assert "workload.trace_limit" in refusal(read_trace, AZURE)
-    monkeypatch.setattr(traces, "MAX_BYTES", 10)
+    monkeypatch.setattr(records, "MAX_BYTES", 10)
     assert "more than the limit" in refusal(read_trace, AZURE)
 
 
-def test_sharegpt_reads_in_spite_of_its_known_oddities(caplog):
+def test_sharegpt_reads_in_spite_of_its_known_oddities():
     def record(*messages):
         return json.dumps({"conversations": [{"from": role, "value": value} for role, value in messages]})
 
@@ -195,7 +194,9 @@ def test_sharegpt_reads_in_spite_of_its_known_oddities(caplog):
         Conversation((Turn("a", reply="b\n\nc"), Turn("d\ufffd")), line=2),
         Conversation((Turn("e"),), system="s", line=4),
     ]
-    assert "left out 1 " in caplog.text and "line 3" in caplog.text
+    assert material_of(prompts="data", turns=2).warnings == [
+        "1 conversations with no user message are left out, the first at data, line 3."
+    ]
 
 
 def test_an_array_names_the_line_of_a_bad_record():
@@ -212,23 +213,22 @@ def test_a_character_at_the_edge_of_a_chunk_stays_whole():
         assert content == prompt
 
 
-def test_openai_messages_and_batch_records_are_conversations():
+def test_openai_messages_are_turns_where_several_are_asked_for():
     messages = [
         {"role": "user", "content": [{"type": "text", "text": "a"}]},
         {"role": "assistant", "content": None, "tool_calls": []},
         {"role": "tool", "content": "b"},
     ]
-    body = {"messages": messages, "max_tokens": 9}
-    for record in (body, {"custom_id": "1", "body": body}):
-        assert read_conversations(saved(json.dumps(record))) == [Conversation((Turn("a"), Turn("b", 9)), line=1)]
+    found = read_conversations(saved(json.dumps({"messages": messages, "max_tokens": 9})), turns=2)
+    assert found == [Conversation((Turn("a"), Turn("b", 9)), line=1)]
 
 
 def test_records_read_the_same_wherever_the_file_is_cut_into_chunks():
     content = '[{"a": "x\\u00e9\\n", "b": [true, -1.5e3]},\n// remark\n {"a": null}]\n'
     for size in range(3, len(content)):
         chunks = [content[start : start + size] for start in range(0, len(content), size)]
-        records = list(json_records.read_records(Path(), chunks))
-        assert records == [(1, {"a": "xé\n", "b": [True, -1500]}), (3, {"a": None})]
+        found = list(json_records.read_records(Path(), chunks))
+        assert found == [(1, {"a": "xé\n", "b": [True, -1500]}), (3, {"a": None})]
 
 
 @pytest.mark.parametrize(
@@ -237,7 +237,7 @@ def test_records_read_the_same_wherever_the_file_is_cut_into_chunks():
         (b'{"prompt": "caf\xe9"}', "not UTF-8"),
         (b'{"prompt": " "}', "empty"),
         (b'{"prompt": [1, 2]}', "not text"),
-        (b'{"question": "a"}', "no prompt"),
+        (b'{"label": "a"}', "no prompt"),
         (b'{"prompt": "a", "max_tokens": 0}', "output length"),
         (b'{"messages": []}', "no user message"),
         (b'{"messages": [{"role": "usr", "content": "a"}]}', "unknown role 'usr'"),

@@ -1,8 +1,6 @@
 """What is sent, and when."""
 
-import json
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,17 +11,13 @@ from sweeps.client.phase import Phase, Shard
 from sweeps.settings import Workload
 from sweeps.traffic import draws
 from sweeps.traffic.tokens import Runs
+from tests.rigs.inputs import write_lines
 from tests.rigs.scripted_server import healthy_stream, scripted_server, sse, token, usage
 from tests.rigs.sweeping import WORKLOAD, failed, sweep
 
 
 def prompts(server):
     return [body.get("prompt") or body["messages"] for _, body in server.requests]
-
-
-def write_lines(name, records):
-    Path(name).write_text("".join(json.dumps(record) + "\n" for record in records))
-    return name
 
 
 @given(st.integers(2, 6), st.integers(1, 4), st.integers(0, 99))

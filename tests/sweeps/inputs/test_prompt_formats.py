@@ -1,0 +1,110 @@
+"""Prompts as people have them. What would change a request's size is sent, or named."""
+
+import json
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from engines.problems import BadInput
+from sweeps.client.target import Dialect
+from sweeps.traffic.sessions import draw_sessions
+from tests.rigs.inputs import material_of, read_conversations, write_lines
+from tests.sweeps.inputs.test_sessions import CHAT, sent
+
+TOOLS = [{"type": "function", "function": {"name": "find_order", "parameters": {"type": "object", "minimum": 0.5}}}]
+CALL = [{"id": "1", "type": "function", "function": {"name": "find_order", "arguments": "{}"}}]
+HISTORY = [
+    {"role": "user", "content": "Hello."},
+    {"role": "assistant", "content": "", "tool_calls": CALL},
+    {"role": "tool", "content": "The parcel came late.", "tool_call_id": "1"},
+]
+
+
+def texts(path, **keys):
+    return [[turn.text for turn in each.turns] for each in read_conversations(path, **keys)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("p.txt", "\ufeffName a river, please.\r\n\r\nName a lake.\r\n"),
+        ("p.csv", 'Prompts of week 46\nid;Prompt\n1;"Name a river, please."\n2;Name a lake.\n'),
+        ("p.csv", 'question\n"Name a river, please."\nName a lake.\n'),
+        ("p.txt", '{"prompt": "Name a river, please."}\n{"prompt": "Name a lake."}\n'),
+        ("p.jsonl", '{"question": "Name a river, please.", "answer": "B"}\n{"texts": ["Name a lake."]}\n'),
+        (
+            "p.jsonl",
+            '{"turns": ["Name a river, please."]}\n{"conversation": [{"human": "Name a lake.", "assistant": "No."}]}',
+        ),
+        (
+            "p.jsonl",
+            '{"messages": [{"role": "user", "content": [{"type": "text", "value": "Name a river, please."}]}]}\n'
+            '{"prompt": [{"role": "user", "content": "Name a lake."}]}\n',
+        ),
+    ],
+)
+def test_prompts_read_the_same_in_every_format(name, content):
+    Path(name).write_text(content)
+    assert texts(name) == [["Name a river, please."], ["Name a lake."]]
+
+
+def test_parquet_as_the_hub_serves_it():
+    chat = [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "Hello there."}]
+    pq.write_table(pa.Table.from_pylist([{"prompt_id": "1", "messages": chat, "zeile": "Hallo."}]), "train.parquet")
+    assert texts("train.parquet") == [["Hi."]]
+    assert texts("train.parquet", prompts_column="Zeile") == [["Hallo."]]
+
+
+def test_alpacas_task_comes_with_its_input_and_its_answer_gives_the_length():
+    Path("a.json").write_text(
+        json.dumps([{"instruction": "In French.", "input": "Good day.", "output": "Bonjour."}], indent=1)
+    )
+    material = material_of(prompts="a.json")
+    [turn] = material.conversations[0].turns
+    assert (turn.text, material.output_tokens(turn)) == ("In French.\n\nGood day.", 2)
+
+
+@pytest.mark.parametrize("key", ["output_tokens_count", "max_new_tokens", "expected_output_len", "completion_tokens"])
+def test_every_tools_name_for_the_output_length_counts(key):
+    assert read_conversations(write_lines("p.jsonl", [{"prompt": "a", key: 6}]))[0].turns[0].output_tokens == 6
+
+
+@pytest.mark.parametrize(("wrap", "turns"), [(lambda body: {"custom_id": "1", "body": body}, 3), (dict, 1)])
+def test_a_whole_request_is_sent_whole(wrap, turns):
+    Path("p.json").write_text(
+        json.dumps([wrap({"model": "theirs", "max_tokens": 12, "tools": TOOLS, "messages": HISTORY})])
+    )
+    material = material_of(prompts="p.json", api="chat", turns=turns)
+    [(_, body)] = sent(material, CHAT)
+    assert (body["tools"], body["messages"][1:], body["max_tokens"], body["model"]) == (TOOLS, HISTORY[1:], 12, "m")
+    assert (body["messages"][0]["content"].partition("\n")[2], material.warnings) == ("Hello.", [])
+    assert draw_sessions(material, 0).session(0, 0)[0].input_tokens > len(json.dumps(TOOLS)) / 4
+
+
+def test_without_the_chat_api_tools_go_as_text_and_a_warning_says_so():
+    material = material_of(prompts=write_lines("p.jsonl", [{"tools": json.dumps(TOOLS), "messages": HISTORY}]))
+    [(_, body)] = sent(material, Dialect("completions", False, ()))
+    assert ("find_order" in body["prompt"], "tools" in body) == (True, False)
+    assert "workload.api=chat" in material.warnings[0]
+
+
+def test_what_is_not_sent_is_named():
+    chat = [{"role": role, "content": "a"} for role in ("user", "assistant") * 3]
+    records = [{"prompt": "a", "context": "b", "n": 4, "target_output_length": 9, "label": 1}, {"messages": chat}]
+    keys, turns = material_of(prompts=write_lines("p.jsonl", records)).warnings
+    assert keys.endswith("context, n, targetoutputlength.")
+    assert turns.startswith("2 later turns") and turns.endswith("workload.turns=3.")
+
+
+@pytest.mark.parametrize("record", [{"text": "a", "image": "a.png"}, {"body": {"prompt": "a", "audios": ["a"]}}])
+def test_media_is_refused(record):
+    with pytest.raises(BadInput, match="sends only text"):
+        read_conversations(write_lines("p.jsonl", [record]))
+
+
+def test_a_table_that_is_not_utf8_is_refused_with_its_line():
+    Path("p.csv").write_bytes("prompt\nTea.\nCafé.\n".encode("cp1252"))
+    with pytest.raises(BadInput, match="line 3: this record is not UTF-8"):
+        read_conversations("p.csv")
