@@ -107,8 +107,8 @@ def _messages(source: Source, record: Record, used: set[str]) -> list[tuple[Mess
         texts = itertools.takewhile(bool, (take(f"prompt{turn}") for turn in itertools.count()))
         counts = (source.output_tokens({"out": record.get(f"outputtokenscount{turn}")}) for turn in itertools.count())
         return [(said("user", text)[0], tokens) for text, tokens in zip(texts, counts, strict=False)]
-    if isinstance(texts := record.get("turns"), list):  # MT-Bench
-        return [said("user", text) for text in texts]
+    if isinstance(record.get("turns"), list):  # MT-Bench
+        return [said("user", text) for text in record["turns"]]
     if (prompt := take(*_PROMPTS, *_LESS_CLEAR)) is None:
         fix = (
             "give one of prompt, text, question, instruction, messages or conversations; "

@@ -97,7 +97,7 @@ class Times:
             seconds[given] = read_numbers(column, whole=False) / UNITS[unit] if given.any() else []
             # A recorded pause can be a little below 0, where two requests overlapped.
             column.refuse_any(np.abs(seconds[given]) > MAX_SECONDS, "which is months.", _MEND)
-        return np.maximum(seconds, 0)
+        return np.asarray(np.maximum(seconds, 0))
 
 
 def coarse_step_s(arrival_s: Seconds) -> float | None:

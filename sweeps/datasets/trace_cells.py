@@ -115,5 +115,5 @@ def _requests(path: Path, line: int, entries: list[object], agent: str, spawn_s:
             if usage:  # the other spans are tool calls
                 yield record | usage | {NESTED: "global"}
         else:
-            usage = record.get("usage") if isinstance(record.get("usage"), dict) else {}
+            usage = record["usage"] if isinstance(record.get("usage"), dict) else {}
             yield as_record(path, line, usage) | record | ({"agentid": agent} if agent else {})

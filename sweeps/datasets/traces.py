@@ -59,7 +59,7 @@ def _from_lengths(path: Path, cells: Cells, workload: Workload) -> Trace:
     for meaning, name in workload.trace_columns.items():
         if plain_name(name) not in cells.all_keys:
             raise bad_file(path, f"it has no column {name}.", f"correct workload.trace_columns.{meaning}.")
-    columns, notes = cells.columns, []
+    columns, notes = cells.columns, list[str]()
     inputs = _tokens(columns["input"])
     outputs = _outputs(cells, workload, notes)
     kept = np.flatnonzero(inputs * outputs)
@@ -81,7 +81,7 @@ def _from_lengths(path: Path, cells: Cells, workload: Workload) -> Trace:
         links=order.links,
         starts=order.starts,
         timed=order.timed,
-        notes=(*times.notes, *notes, *_unused(cells, order, hashed.any())),
+        notes=(*times.notes, *notes, *_unused(cells, order, bool(size))),
     )
     if size and not order.links and (lacking := [row for row in kept if cells.blocks.rows[row] is None]):
         line = lines[lacking[0] if lacking[0] != kept[0] else hashed.argmax()]

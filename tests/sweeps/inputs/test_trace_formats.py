@@ -32,7 +32,8 @@ def written(text):
         "timestamp_start_unix_ms,prompt,input_tokens,output_tokens\n5,a,300,40\n2505,b,700,60\n",
         '{"created": 1700000000, "usage": {"prompt_tokens": 300, "completion_tokens": 40}}\n'
         '{"created": 1700000002.5, "usage": {"prompt_tokens": 700, "completion_tokens": 60}}\n',
-        '{"time": "2025-03-02T08:00:00Z", "in": 300, "out": 40}\n{"time": "2025-03-02T08:00:02.5Z", "in": 700, "out": 60}',
+        '{"time": "2025-03-02T08:00:00Z", "in": 300, "out": 40}\n'
+        '{"time": "2025-03-02T08:00:02.5Z", "in": 700, "out": 60}',
         '{"input_length": 300, "output_length": 40}\n{"delay": 2500, "input_length": 700, "output_length": 60}',
     ],
 )
