@@ -1,14 +1,12 @@
 """What the terminal shows before a launch, in place of one, and after it."""
 
-import itertools
-import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from engines.memory import memory_budget
-from engines.process import Process
+from orchestrator.job import listing
 from orchestrator.job.batch import Batch, PendingRun
-from orchestrator.job.job import Job
+from orchestrator.job.job import STARTUP_S, Job
 from orchestrator.job.plan import Plan
 from orchestrator.terminal import console, failure, say, step, verbatim
 from sweeps.settings import Load
@@ -17,6 +15,7 @@ from sweeps.store.run_folder import RunFolder
 if TYPE_CHECKING:
     from reports.comparison import Comparison
 
+MAX_ERRORS_AGAIN = 2
 __all__ = ["console", "failure", "say", "step"]  # for the commands, beside what is defined here
 
 
@@ -73,10 +72,6 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def gpu_list(process: Process) -> str:
-    return ",".join(map(str, process.gpus)) or "-"
-
-
 def plan(job: Job, planned: Plan) -> None:
     if not planned.processes:
         return
@@ -85,40 +80,35 @@ def plan(job: Job, planned: Plan) -> None:
         name: f"{memory_budget(config.model, config.hardware, role).kv_tokens:,}"
         for name, role in config.topology.roles.items()
     }
-    header = ("process", "node", "GPUs", "ports", "KV tokens (estimated)")
-    rows = [
-        (p.name, p.node, gpu_list(p), _ranges(p.ports), "-" if p.node_rank else kv_tokens.get(p.role, "-"))
-        for p in planned.processes
-    ]
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows)]
-    say(f"\n{lines[0]}", "bold")
-    verbatim("\n".join([*lines[1:], *map(_command, planned.processes), ""]))
+    header, *rows = listing.table(planned.processes, kv_tokens)
+    say(f"\n{header}", "bold")
+    verbatim("\n".join([*rows, *listing.commands(planned.processes), ""]))
+    if added := listing.additions(planned.processes):
+        say("pdrun added these, beside the wiring:", "bold")
+        verbatim("\n".join(added))
+        say("Turn one off with topology.ROLE.args.FLAG=null or topology.ROLE.env.NAME=null.")
+        say("engine.tuning=false turns off all that are for speed.\n")
+    if not config.launcher.startup_timeout_s and job.startup_timeout_s > STARTUP_S:
+        say(f"For weights of this size, launcher.startup_timeout_s is {job.startup_timeout_s:g}.")
     real = "gets its nodes and GPUs from Slurm, and picks" if job.allocation else "picks"
     weights = "" if job.simulated else " It loads a hub model from its downloaded folder."
     say(f"A real run {real} free ports.{weights}")
-
-
-def _command(process: Process) -> str:
-    env = [f"{name}={shlex.quote(value)}" for name, value in process.env.items()]
-    files = [f"# {process.name}'s file {name}\n{text.rstrip()}" for name, text in process.files.items()]
-    return "\n".join([f"\n# {process.name}", " ".join([*env, shlex.join(process.argv)]), *files])
 
 
 def script(batch: Batch, text: str) -> None:
     held = batch.runs[0].job.allocation and batch.runs[0].job.allocation.job_id
     heading("This would run in this shell's allocation:" if held else "The sbatch script:")
     verbatim(text)
+    if "#SBATCH --segment" in text and "segment" not in batch.launcher.sbatch_options:
+        say("--segment keeps that many nodes in one NVLink domain. launcher.sbatch.segment=false leaves it out.")
 
 
-def _ranges(ports: tuple[int, ...]) -> str:
-    runs = ([port for _, port in run] for _, run in itertools.groupby(enumerate(ports), lambda pair: pair[1] - pair[0]))
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ",".join(map(str, run)) for run in runs) or "-"
-
-
-def results(comparison: "Comparison", folder: RunFolder) -> None:
-    """The report's path comes last, for scripts."""
+def results(comparison: "Comparison", folder: RunFolder, errors: Sequence[str] = ()) -> None:
+    """The report's path comes last, for scripts. Errors are shown again if tables have pushed them off a screen."""
     from reports.terminal import print_results
 
     print_results(console(), comparison)
+    if console().is_terminal and (len(comparison.runs) > 1 or any(series.rows for series in comparison.series)):
+        for error in list(dict.fromkeys(errors))[-MAX_ERRORS_AGAIN:]:
+            failure(f"Error: {error}")
     say(str(folder.report_file))

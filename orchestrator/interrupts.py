@@ -10,6 +10,7 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 class Interrupts:
     def __init__(self) -> None:
         self.received: int | None = None
+        self.repeated = False
         self._deferred = False
         for number in SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
@@ -31,5 +32,6 @@ class Interrupts:
 
     def _on_signal(self, number: int, frame: object) -> None:
         first, self.received = self.received is None, self.received or number
+        self.repeated = not first
         if first and not self._deferred:
             raise KeyboardInterrupt

@@ -11,7 +11,7 @@ from typing import Any
 from sweeps.store.run_folder import RunFolder, replacing
 
 QUEUED, JOINING, WAITING, STARTING, PROBING = "queued", "joining", "waiting", "starting", "probing"
-SWEEPING, SERVING, STOPPING = "sweeping", "serving", "stopping"
+SWEEPING, SCORING, SERVING, STOPPING = "sweeping", "scoring", "serving", "stopping"
 ONLY_BATCH = "only"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 

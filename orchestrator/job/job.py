@@ -14,7 +14,7 @@ from orchestrator.config.schema import Config
 from orchestrator.facts.endpoint import Endpoint
 from orchestrator.job.containers import Container
 from orchestrator.job.mounts import Mount, model_mounts
-from orchestrator.job.mpi import as_one_step, srun_step, under_mpirun
+from orchestrator.job.mpi import as_one_step, srun_step, under_mpirun, with_path
 from orchestrator.job.placement import Placement, place
 from orchestrator.job.plan import PLACEHOLDER_HOST, Plan, make_plan, placeholder_bindings, worker_name
 from orchestrator.job.profiling import with_profilers
@@ -31,11 +31,13 @@ class Allocation:
     nodes: int
     gpus: int
     cpus: int = 0
-    mem_mb: int = 0
-    """0 is all of it."""
+    mem_mb: int | None = 0
+    """0 is all of it, and None is the cluster's default."""
     max_time_s: float = math.inf
     job_id: str | None = None
     """Of the allocation that the user already holds, if the run goes there."""
+    gpu_type: str | None = None
+    """Given by the user; or the one that was planned for, where the partition has several."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class Job:
     """The GPUs that a local run may choose from, if its first choice is busy."""
     allocation: Allocation | None = None
     """What it needs of Slurm."""
+    forced: list[str] = field(default_factory=list)
+    """Those of the warnings that would be refusals without force=true."""
     model_mounts: tuple[Mount, ...] = ()
     owner: str = "JOB"
     """The Slurm step that carries it out, once there is one."""
@@ -138,11 +142,14 @@ class Job:
         shares = [self._settled(share, folder) for share in shares]
         if shares[0].mpi:
             ranks = self.config.topology.roles[shares[0].role].gpus_per_worker
+            install = self.engine.serving.install
+            if install and not launcher.container:
+                shares = [with_path(share, Path(install.python).parent) for share in shares]
             if self.allocation:
                 srun = srun_step([share.node for share in shares], ranks // len(shares), launcher.mpi)
                 shares = as_one_step(shares, bool(launcher.container))
             else:
-                shares = [under_mpirun(shares[0], ranks)]
+                shares = [under_mpirun(shares[0], ranks, install.programs.get("mpirun") if install else None)]
         written = [str(folder.path)] if self.engine.log_folder_env or self.config.profile.workers else []
 
         def contained(share: Process) -> Process:
@@ -169,7 +176,8 @@ class Job:
     def loading_from(self, weights: str) -> "Job":
         assert self.engine
         folders = (weights, self.config.model.speculative.draft or "") if self.config.launcher.container else ()
-        mounts = tuple(mount for folder in folders if folder.startswith("/") for mount in model_mounts(folder))
+        given = list(filter(None, map(Mount.parse, self.config.launcher.mounts)))
+        mounts = tuple(mount for folder in folders if folder.startswith("/") for mount in model_mounts(folder, given))
         return replace(
             self, engine=type(self.engine)(replace(self.engine.serving, weights=weights)), model_mounts=mounts
         )

@@ -2,6 +2,7 @@
 
 import math
 import socket
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -31,6 +32,11 @@ class Handle:
     slurm_job: str | None = None
     script: str | None = None
     """None where the job is the user's own allocation, which is not ours to cancel."""
+    log: str | None = None
+    began_at: float = field(default_factory=time.time)
+    """By these and the script, a job is known in the queue."""
+    channel: str | None = None
+    """Where it was written, which tells a copy of the folder from the one that the job writes to."""
 
 
 class Launcher(Protocol):
@@ -62,6 +68,10 @@ class Launcher(Protocol):
 
     def stop(self, handle: Handle, progress: Progress) -> None:
         """Called until the batch has ended: it tries again, and at last uses force."""
+
+    def obstacle(self, handle: Handle) -> str:
+        """What keeps the end of the batch from being seen, if it is not the batch's own work."""
+        return ""
 
     # The rest is asked inside the job.
     def rank(self) -> int:

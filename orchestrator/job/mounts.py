@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -44,13 +45,16 @@ def in_order(mounts: Iterable[Mount]) -> list[Mount]:
     return sorted({mount.target: mount for mount in mounts}.values(), key=lambda mount: mount.target.count("/"))
 
 
-def model_mounts(folder: str) -> list[Mount]:
+def model_mounts(folder: str, given: Iterable[Mount]) -> list[Mount]:
     """A checkpoint's folder and every place that its links pass through, read-only.
 
     A hub snapshot's files link to the model's blobs, and those may link to a store that all models share.
+    The folder may be one that exists only through a given mount.
     """
-    files = (Path(parent, name) for parent, folders, names in os.walk(folder) for name in (*folders, *names))
-    needed = [Mount(folder, folder, True), *(mount for file in files if file.exists() for mount in _behind(file))]
+    source = next((found for mount in reversed(in_order(given)) if (found := mount.on_host(folder))), folder)
+    files = (Path(parent, name) for parent, folders, names in os.walk(source) for name in (*folders, *names))
+    links = (_behind(file, folder / file.relative_to(source)) for file in files if file.exists())
+    needed = [Mount(source, folder, read_only=True), *itertools.chain.from_iterable(links)]
     kept: list[Mount] = []
     for mount in in_order(needed):
         if not any(_shows(other, mount) for other in kept):
@@ -63,9 +67,8 @@ def _shows(outer: Mount, inner: Mount) -> bool:
     return replace(outer, source=os.path.realpath(outer.source)).on_host(inner.target) == os.path.realpath(inner.source)
 
 
-def _behind(link: Path) -> Iterator[Mount]:
+def _behind(outside: Path, inside: Path) -> Iterator[Mount]:
     """In the container a mount's parents are plain folders, so there `..` may lead elsewhere than on the host."""
-    outside = inside = link
     while outside.is_symlink():
         text = outside.readlink()
         outside, inside = outside.parent / text, Path(os.path.normpath(inside.parent / text))

@@ -3,21 +3,40 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from engines.process import Process
 
 STRAGGLER_S = 5
 # The agent's step has one task with all of the node's CPUs, which a step of several tasks must not inherit.
 _AGENTS_OWN = ("SLURM_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_NTASKS_PER_NODE", "SRUN_CPUS_PER_TASK")
+# In a shell that is a task of Slurm's, every rank would take itself for that task.
+_SHELLS_OWN = ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_JOBID")
 _IN_CONTAINER = {"PMIX_MCA_gds": "hash", "PMIX_MCA_psec": "^munge"}
 _AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 
 
-def under_mpirun(process: Process, ranks: int) -> Process:
+def with_path(process: Process, folder: Path) -> Process:
+    """The ranks' launch script calls the Python that is first on PATH."""
+    activate = ("sh", "-c", f'PATH={shlex.quote(str(folder))}:"$PATH" exec "$@"', process.role)
+    return replace(process, argv=(*activate, *process.argv))
+
+
+def under_mpirun(process: Process, ranks: int, program: str | None) -> Process:
     """In a container this is the image's own mpirun, so the host needs no MPI."""
-    mpirun = ("mpirun", "-n", str(ranks), "--host", f"localhost:{ranks}", "--oversubscribe", "--bind-to", "none")
+    unset = ("env", *(f"-u{name}" for name in _SHELLS_OWN))
+    mpirun = (
+        program or "mpirun",
+        "-n",
+        str(ranks),
+        "--host",
+        f"localhost:{ranks}",
+        "--oversubscribe",
+        "--bind-to",
+        "none",
+    )
     process = _with_defaults(process, _AS_ROOT, "Open MPI refuses root, which is the user in most images")
-    return replace(process, argv=(*mpirun, *process.argv))
+    return replace(process, argv=(*unset, *mpirun, *process.argv))
 
 
 def srun_step(nodes: Sequence[str], ranks_per_node: int, plugin: str) -> tuple[str, ...]:

@@ -29,13 +29,16 @@ def describe_run(config: Config, job: Job | None, command: str, varied: list[str
     endpoint, engine = (job.endpoint, job.engine) if job else (None, None)
     install = engine.serving.install if engine else None
     simulated = job.simulated if job else config.endpoint is None and config.engine.name == "sim"
+    # An endpoint with telemetry has a known layout, and one that pdrun serves has known hardware too.
+    bare, foreign = config.endpoint and not config.telemetry.attached, config.endpoint and not config.telemetry.folder
     return {
         "status": Status.DRY_RUN if config.dry_run else Status.PENDING,
         "error": None,
-        "topology": "endpoint" if config.endpoint else config.topology.label,
-        "engine": "endpoint" if config.endpoint else config.engine.name,
-        "model": endpoint.model if endpoint else config.model.name or config.model.path,
-        "hardware": None if config.endpoint else config.hardware.name,
+        "topology": "endpoint" if bare else config.topology.label,
+        "engine": "endpoint" if bare else config.engine.name,
+        "model": endpoint.model if endpoint and foreign else config.model.name or config.model.path,
+        "model_size": config.model.size() if engine else None,
+        "hardware": None if foreign else config.hardware.name,
         "source": "simulated" if simulated else "measured",
         "gpus": job.gpus if job else None,
         "workload": job.material.description if job and job.material else None,
@@ -48,6 +51,7 @@ def describe_run(config: Config, job: Job | None, command: str, varied: list[str
         "working_directory": str(Path.cwd()),
         "serve": bool(job and job.serve),
         "warnings": job.warnings if job else [],
+        "forced": job.forced if job else [],
         "started": now(),
         "hosts": [platform.node()],
         "versions": {

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from engines.problems import BadInput
@@ -13,6 +14,7 @@ from orchestrator.job.provenance import now
 from orchestrator.launch.submission import Submission
 from orchestrator.node.logs import diagnose, tail
 from orchestrator.slurm.inside import describe_end
+from orchestrator.terminal import step
 from sweeps.store.multirun import ON_REQUEST, close_multirun, info_if_readable
 from sweeps.store.run_info import UNDER_WAY, Status
 
@@ -22,10 +24,15 @@ OTHER_SHELL_S = 60
 POLL_S = 0.1
 
 
-def finalize(submission: Submission) -> None:
+class GaveUp(Exception):
+    """The user would not wait. The next `pdrun status` or `stop` takes up what is left."""
+
+
+def finalize(submission: Submission, is_unwanted: Callable[[], bool] = bool) -> None:
     """Any shell may call it, and several at once."""
     channel, root = submission.channel, submission.root
-    concluded = _await_files(submission)
+    with step("Waiting for the job's last files to show on this host"):
+        concluded = _await_files(submission, is_unwanted)
     submission.progress = channel.progress() or submission.progress
     try:
         (channel.path / "settling").mkdir()
@@ -44,25 +51,25 @@ def finalize(submission: Submission) -> None:
     for folder in cut_short:
         folder.update(ended=now(), **_fate(submission))
     last = [path for path in jobs_folder(root).iterdir() if path != channel.path] == []
-    stale = cut_short if concluded else cut_short or [submission.folders[submission.progress.run]]
+    stale = cut_short if concluded else cut_short or submission.folders[submission.progress.run :][:1]
     if last and submission.folders != [root]:
         close_multirun(root)
         if stale or channel.path.name != ONLY_BATCH:  # jobs side by side may each have missed the other's last points
             stale = [*stale, root]
     try:
         for folder in stale:
-            with contextlib.suppress(BadInput):  # whoever reads the folder next is told
+            with contextlib.suppress(BadInput), step("Writing the report"):  # whoever reads the folder next is told
                 refresh_report(folder)
     finally:  # or a report that cannot be written would break every later status and resume
         shutil.rmtree(jobs_folder(root) if last else channel.path, ignore_errors=True)
 
 
-def _await_files(submission: Submission) -> bool:
+def _await_files(submission: Submission, is_unwanted: Callable[[], bool]) -> bool:
     """Whether the lead agent got to its end."""
     job, channel = submission.slurm, submission.channel
     by_itself = bool(job and (job.state == "COMPLETED" or (job.state, job.exit_status) == ("FAILED", UNFINISHED)))
     never_began = not submission.progress.at and not submission.folders[0].log_file("slurm").exists()
-    began, on_this_node = time.monotonic(), not submission.handle.slurm_job
+    began, on_this_node = time.monotonic(), bool(submission.original) or not submission.handle.slurm_job
     while channel.path.exists():
         sizes = channel.read("ended")
         if sizes is not None and all(_size(submission.root.path / name) == size for name, size in sizes.items()):
@@ -71,19 +78,26 @@ def _await_files(submission: Submission) -> bool:
         # Files that differ long after the end are not late: someone has rebuilt the report.
         if time.monotonic() - began >= limit_s or _age_s(channel.path / "ended.json") > LATE_FILES_S:
             break
+        if limit_s > AFTER_KILL_S and time.monotonic() - began > AFTER_KILL_S and is_unwanted():
+            raise GaveUp
         time.sleep(POLL_S)
     return False
 
 
 def _fate(submission: Submission) -> dict[str, str]:
     job, job_id, first = submission.slurm, submission.handle.slurm_job, submission.folders[0]
+    if submission.original:
+        return {
+            "status": Status.INTERRUPTED,
+            "stopped_by": f"This is a copy of {submission.original}, made while it ran.",
+        }
     if submission.channel.stop_requested():
         return {"status": Status.INTERRUPTED, "stopped_by": ON_REQUEST}
     if job and (cause := describe_end(job_id or "", job)):
         return {"status": Status.INTERRUPTED, "stopped_by": cause}
     what = "died" if submission.progress.at else "never started"
     state = f"is {job.state}" if job else "has left the queue"
-    how = f" (Slurm job {job_id} {state})" if submission.handle.script else ""
+    how = f" (Slurm job {job_id} {state})" if job_id and submission.handle.script else ""
     log = first.log_file("slurm" if job_id else "agent")
     lines = [line for path in (*submission.channel.path.glob("*_log.err"), log) for line in tail(path)]
     error = diagnose(f"The node agent {what}{how}.", lines, log)

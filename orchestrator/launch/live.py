@@ -5,32 +5,27 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from rich import box
-from rich.console import Group, RenderableType
-from rich.live import Live
-from rich.progress_bar import ProgressBar
-from rich.table import Table
+from rich.console import RenderableType
 from rich.text import Text
 
 from engines.problems import BadInput
 from orchestrator import display
 from orchestrator.job.batch import Batch, PendingRun
-from orchestrator.job.channel import JOINING, PROBING, QUEUED, SERVING, STARTING, STOPPING, SWEEPING, WAITING
+from orchestrator.job.channel import JOINING, PROBING, QUEUED, SCORING, SERVING, STARTING, STOPPING, SWEEPING, WAITING
+from orchestrator.launch.panel import Pace, figures_text, process_table, status_line
 from orchestrator.launch.submission import Submission
-from orchestrator.node.logs import tail
+from orchestrator.terminal import clock, console
 from sweeps.search.levels import level_of
 from sweeps.store.multirun import info_if_readable
 from sweeps.store.run_folder import read_json
 from sweeps.store.run_info import Status
 
-REFRESH_S = 0.25
-MAX_ROWS = 24
-STYLES = {"starting": "yellow", "healthy": "cyan", "ready": "green", "failed": "bold red"}
 STAGES = {
     QUEUED: "Starting",
     JOINING: "Checking that the nodes reach each other",
     STARTING: "Starting",
     PROBING: "Sending a request through every worker",
+    SCORING: "Scoring the answers",
     SERVING: "Serving",
     STOPPING: "Stopping",
 }
@@ -42,12 +37,18 @@ def _is_pending(submission: Submission) -> bool:
 
 def activity(submission: Submission) -> str:
     progress, job = submission.progress, submission.slurm
+    if obstacle := submission.obstacle:
+        return obstacle
     if job and _is_pending(submission):
         reason = f": {job.reason}" if job.reason != "None" else ""
-        start = f" (expected to start at {job.start[:16].replace('T', ' ')})" if job.start[:1].isdigit() else ""
+        start = (
+            time.strftime(" (expected to start at %Y-%m-%d %H:%M)", time.localtime(job.start_at))
+            if job.start_at
+            else ""
+        )
         return f"Slurm job {submission.handle.slurm_job} is queued{reason}{start}"
     if progress.stage != SWEEPING:
-        return progress.note or STAGES[progress.stage]
+        return progress.note or STAGES.get(progress.stage, progress.stage)
     counts = f"{progress.done}/{progress.total}" if progress.total else str(progress.done)
     counts += (f", {progress.errors} failed" if progress.errors else "") + " warm-up" * progress.warmup
     return f"Point {progress.point + 1}, {progress.level}: {counts}"
@@ -55,17 +56,16 @@ def activity(submission: Submission) -> str:
 
 class View:
     def __init__(self, submissions: dict[Submission, Batch]) -> None:
-        self.live = Live(console=display.console(), auto_refresh=False, transient=True, redirect_stderr=False)
-        self._refreshed = 0.0
         self._batches = {each: _BatchView(each, batch, len(submissions) > 1) for each, batch in submissions.items()}
 
     def show(self) -> None:
+        """The lines that stay."""
         for batch in self._batches.values():
-            batch.show(self.live.console.is_terminal)
-        if self.live.console.is_terminal and time.monotonic() - self._refreshed >= REFRESH_S:
-            self._refreshed = time.monotonic()
-            parts = [part for batch in self._batches.values() for part in batch.render(self.live.console.width)]
-            self.live.update(Group(*parts), refresh=True)
+            batch.show(console().is_interactive)
+
+    def parts(self) -> list[RenderableType]:
+        """The live region. Another thread draws it."""
+        return [part for batch in list(self._batches.values()) for part in batch.parts()][: console().height - 1]
 
     def finish(self, submission: Submission) -> None:
         self._batches.pop(submission).finish()
@@ -77,6 +77,7 @@ class _BatchView:
         self._began, self._index = time.monotonic(), -1
         self._states: dict[str, str] = {}
         self._said: set[Any] = set()
+        self._pace: Pace | None = None
         # Points that a resumed run already has, and warnings that were announced with it.
         self._points_shown = Counter({index: len(_points(run)) for index, run in enumerate(batch.runs)})
         self._said |= {warning for run in batch.runs for warning in run.job.warnings}
@@ -88,8 +89,8 @@ class _BatchView:
             self._move_to(progress.run)
         if not is_terminal:
             doing = activity(self._submission)
-            waits = progress.stage in (WAITING, JOINING) or _is_pending(self._submission)
-            if waits and self._is_new(doing.partition(" (expected")[0]):
+            waits = progress.stage in (WAITING, JOINING, PROBING, SCORING) or _is_pending(self._submission)
+            if (waits or self._submission.obstacle) and self._is_new((progress.run, doing.partition(" (expected")[0])):
                 self._say(doing)
             for name, state in progress.states.items():
                 if state not in (self._states.get(name), "waiting"):
@@ -99,9 +100,14 @@ class _BatchView:
             return
         run = self._runs[self._index]
         if progress.point > self._points_shown[self._index] or (
-            progress.stage == STOPPING and self._is_new(progress.at)
+            progress.stage in (SCORING, STOPPING) and self._is_new((progress.stage, progress.run))
         ):
             self._show_points()
+        if progress.stage == SWEEPING and progress.level and self._pace:
+            if self._is_new(progress.at):
+                self._pace.see(progress, time.monotonic())
+            if not is_terminal and self._is_new(("point", self._index, progress.point)):
+                self._say(f"Point {progress.point + 1} begins ({progress.level})")
         if progress.stage in (SWEEPING, SERVING) and self._is_new(("ready", self._index)):
             display.notes(filter(self._is_new, info_if_readable(run.folder).get("warnings", ())))
         if progress.stage == SERVING and self._is_new(SERVING):
@@ -118,23 +124,14 @@ class _BatchView:
         self._move_to(max(begun, default=0))
         self._show_outcome()
 
-    def render(self, width: int) -> list[RenderableType]:
-        progress, line = self._submission.progress, Table.grid(padding=(0, 1))
-        bar = [ProgressBar(progress.total, progress.done, width=24)] if progress.stage == SWEEPING else []
-        line.add_row(Text(self._prefix() + activity(self._submission)), *bar)
-        if self._one_of_several or not progress.states:
+    def parts(self) -> list[RenderableType]:
+        progress, run = self._submission.progress, self._runs[max(0, self._index)]
+        line = status_line(self._prefix() + activity(self._submission), progress, self._pace)
+        if self._one_of_several:
             return [line]
-        table = Table("process", "state", "", box=box.SIMPLE_HEAD)
-        names = list(progress.states)
-        if len(names) > MAX_ROWS:  # a live display must fit the screen
-            names = sorted(names, key=lambda name: progress.states[name] in ("healthy", "ready"))[:MAX_ROWS]
-            table.caption = f"and {len(progress.states) - MAX_ROWS} more"
-        for name in names:
-            state, log = progress.states[name], self._runs[progress.run].folder.log_file(name)
-            last_line = Text("".join(tail(log, 2048)[-1:]) if state == "starting" else "", style="dim")
-            last_line.truncate(max(10, width - 36), overflow="ellipsis")
-            table.add_row(name, Text(state, STYLES.get(state, "")), last_line)
-        return [table, line]
+        table = [Text(), process_table(progress, run), Text()] if progress.states else []
+        figures = figures_text(progress.live, run.job.simulated) if progress.stage == SWEEPING else ""
+        return [*table, line, *([Text(f"Now: {figures}", "bold")] if figures else [])]
 
     def _take_added_runs(self) -> None:
         """The first run stands in for what they share with it."""
@@ -148,7 +145,9 @@ class _BatchView:
             if self._index >= 0:
                 self._show_outcome()
             self._index += 1
-            if (run := self._runs[self._index]).title:
+            run = self._runs[self._index]
+            self._pace = None if run.job.serve else Pace(run.job.config.load)
+            if run.title:
                 display.heading(run.title)
                 if self._index < len(self._submission.handle.runs):
                     display.announce(run.job, run.notes)
@@ -165,7 +164,9 @@ class _BatchView:
         for point in _points(self._runs[self._index])[self._points_shown[self._index] :]:
             figures = point["figures"]
             verdict = "" if figures["valid"] else f", INVALID ({figures['flags']})"
-            self._say(f"{level_of(figures)}: {figures['requests']} requests, {figures['errors']} errors{verdict}")
+            counts = f"{level_of(figures)}: {figures['requests']} requests, {figures['errors']} errors{verdict}"
+            speeds = figures_text(figures, self._runs[self._index].job.simulated, final=True)
+            self._say("; ".join(filter(None, (counts, speeds))))
             self._points_shown[self._index] += 1
 
     def _show_failure(self, failure: str) -> None:
@@ -182,9 +183,8 @@ class _BatchView:
         display.say(self._prefix() + text)
 
     def _prefix(self) -> str:
-        minutes, seconds = divmod(int(time.monotonic() - self._began), 60)
         run = f"{self._runs[max(0, self._index)].folder.path.name}: " if self._one_of_several else ""
-        return f"[{minutes}:{seconds:02}] {run}"
+        return f"[{clock(time.monotonic() - self._began)}] {run}"
 
 
 def _points(run: PendingRun) -> list[Any]:

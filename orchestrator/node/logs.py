@@ -14,6 +14,11 @@ MAX_LINES = 6
 MAX_LINE_CHARS = 400
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _ERROR = re.compile(r"\b(\w*(Error|Exception)|error|fatal|Fatal \w+ error): .*")
+# A line that its own logger calls harmless, though it may quote an error: by its level, glog's letter, or its class.
+_HARMLESS = re.compile(r"^.{0,80}?\b(WARN|WARNING|INFO|DEBUG)\b|^(\[rank\d+\]:)?\[?[IW]\d{3,4} |\wWarning: ")
+_SERVED = re.compile(r'"POST \S+ HTTP/1.1" 200')
+_AFTERMATH = re.compile(r"See root cause|See stack trace|EngineDeadError|^srun: error|^slurmstepd: error: \*\*\*")
+RECENT_LINES = 100
 PORT_TAKEN = Symptom(
     r"(?i)address already in use(?!\. Retrying)|EADDRINUSE", "another program keeps taking the port; see `ss -ltnp`."
 )
@@ -82,18 +87,41 @@ def find_symptom(lines: list[str], symptoms: Sequence[Symptom]) -> tuple[str, Sy
 def describe_exit(status: int, lines: Sequence[str] = ()) -> str:
     if status >= 0:
         return f"exited with status {status}"
-    explained = any(map(_ERROR.search, lines))  # SGLang kills itself after an error
+    explained = bool(_errors(lines))  # SGLang kills itself after an error
     hint = ", as the kernel does when memory runs out" if -status == signal.SIGKILL and not explained else ""
     return f"was killed by signal {-status} ({signal.strsignal(-status)}){hint}"
 
 
+def _serious(lines: Sequence[str]) -> list[str]:
+    """What a process went on serving after did not kill it."""
+    served = max((index for index, line in enumerate(lines) if _SERVED.search(line)), default=0)
+    return [line for line in lines[max(0, min(served, len(lines) - RECENT_LINES)) :] if not _is_harmless(line)]
+
+
+def _is_harmless(line: str) -> bool:
+    level, error = _HARMLESS.search(line), re.search(r"\bERROR\b|\w*(Error|Exception): ", line)
+    return bool(level and not (error and error.start() < level.end()))
+
+
+def _errors(lines: Sequence[str]) -> list[str]:
+    """The first is the cause. Those that only say that something else has failed go last."""
+    found = {match[0]: bool(_AFTERMATH.search(line)) for line in _serious(lines) if (match := _ERROR.search(line))}
+    return sorted(found, key=found.__getitem__)
+
+
 def diagnose(headline: str, lines: list[str], log: Path, symptoms: Sequence[Symptom] = ()) -> str:
     """An engine's last line is often generic, with the cause far above it, so errors are looked for before the tail."""
-    fix = None
-    if known := find_symptom(lines, (*symptoms, *COMMON_SYMPTOMS)):
+    symptoms, errors, fix = (*symptoms, *COMMON_SYMPTOMS), _errors(lines), None
+    # Some libraries give their reason as a warning, and then hang or raise something vague.
+    known = find_symptom(_serious(lines), symptoms) or find_symptom(
+        lines, [s for s in symptoms if s.hangs or not errors]
+    )
+    if known:
         telling, fix = [known[0]], known[1].fix
+    elif errors:
+        telling = errors if len(errors) <= MAX_LINES else [*errors[: MAX_LINES // 2], *errors[-MAX_LINES // 2 :]]
+        telling += [line for line in _serious(lines[-1:]) if not _ERROR.search(line)]
     else:
-        errors = dict.fromkeys(match[0] for line in lines if (match := _ERROR.search(line)))
-        telling = list(dict.fromkeys([*list(errors)[-MAX_LINES:], *lines[-(1 if errors else MAX_LINES) :]]))
+        telling = lines[-MAX_LINES:]
     quoted = [f"  | {line[:MAX_LINE_CHARS]}" for line in telling]
     return "\n".join([headline, *quoted, *([f"  Fix: {fix}"] if fix else []), f"  Log: {log}"])

@@ -1,5 +1,6 @@
 """Whether this cluster would take a job. Nothing is submitted."""
 
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -7,8 +8,9 @@ from engines.problems import Problem, suggest
 from orchestrator.job.batch import Batch, PendingRun
 from orchestrator.job.channel import Channel
 from orchestrator.job.job import Allocation, Job
-from orchestrator.slurm.commands import SlurmError, ask
-from orchestrator.slurm.nodes import Surroundings, survey
+from orchestrator.slurm.commands import SlurmError
+from orchestrator.slurm.nodes import NodeKind, Surroundings, survey, usable
+from orchestrator.slurm.request import client_cpus
 from sweeps.store.run_folder import RunFolder
 
 # A word of sbatch's refusal, the key that it is about, and the fix.
@@ -23,6 +25,12 @@ _REFUSALS = (
     ("cpu", "launcher.cpus_per_gpu", "lower it; `sinfo -o %c` shows what nodes have."),
     ("gres", "launcher.gpu_request", "try gres or gpus_per_node, or set launcher.gpu_type from `sinfo -o %G`."),
     ("partition", "launcher.partition", "`sinfo -s` lists them."),
+    ("segment", "launcher.sbatch.segment", "give the nodes of one NVLink domain, or false for none."),
+    (
+        "node configuration",
+        "launcher",
+        "lower launcher.mem or launcher.cpus_per_gpu; `scontrol show nodes` has the limits.",
+    ),
     ("option", "launcher.sbatch", "`sbatch --help` lists the options."),
 )
 
@@ -30,13 +38,53 @@ _REFUSALS = (
 def cluster_problems(job: Job) -> Iterator[Problem]:
     if job.allocation is None or job.allocation.job_id:
         return
+    launcher, wanted = job.config.launcher, job.allocation
     try:
-        found = survey(job.config.launcher)
+        found = survey(launcher)
+        node = found.usual(launcher, bool(wanted.gpus), job.config.hardware.name)
+        problems = [*_size_problems(job, wanted, found), *(_node_problems(job, wanted, usable(node)) if node else ())]
     except SlurmError as error:
-        fix = "run pdrun on the cluster's login node; dry_run=true shows the script anywhere."
-        yield Problem("launcher", f"Slurm cannot be reached: {error}.", fix)
+        yield unreachable(error)
         return
-    yield from list(_size_problems(job, job.allocation, found)) or _refusal(job)
+    if problems:
+        yield from problems
+    elif (
+        found.kinds
+        and (working := _holding(wanted, found.kinds) - _holding(wanted, found.out_of_service)) < wanted.nodes
+    ):
+        # sbatch queues such a job, though its --test-only refuses it.
+        job.warnings.append(
+            f"The job needs {wanted.nodes} nodes, and {working} that could hold it are neither drained nor down. "
+            "It will wait for the others; `sinfo -R` says why they are out."
+        )
+    else:
+        yield from _refusal(job)
+
+
+def unreachable(error: SlurmError) -> Problem:
+    fix = "run pdrun on the cluster's login node; dry_run=true shows the script anywhere."
+    fix = "try again once `scontrol ping` says that the controller is up." if error.is_passing else fix
+    return Problem("launcher", f"Slurm cannot be reached: {str(error).rstrip('.')}.", fix)
+
+
+def _holding(wanted: Allocation, counts: dict[NodeKind, int]) -> int:
+    """How many of these nodes have the GPUs that the job asks of each."""
+    types = (wanted.gpu_type,) if wanted.gpu_type and wanted.gpus else {kind.gpu_type for kind in counts}
+    return sum(count for kind, count in counts.items() if kind.gpus >= wanted.gpus and kind.gpu_type in types)
+
+
+def _node_problems(job: Job, wanted: Allocation, node: NodeKind) -> Iterator[Problem]:
+    here = platform.machine()
+    if node.architecture not in (None, here) and not job.config.launcher.python:
+        cause = f"the nodes are {node.architecture} and this host is {here}, so they cannot run this Python."
+        fix = "install the same pdrun from one of the nodes and give its interpreter here, or run pdrun on a node."
+        yield Problem("launcher.python", cause, fix)
+    needed = client_cpus(job.config, wanted.nodes)
+    if wanted.cpus - wanted.gpus < needed:
+        job.warnings.append(
+            f"This load wants {needed} CPUs for the client and routers, and a node has {node.cpus} for them and its "
+            "workers. The audits will say if they were the limit."
+        )
 
 
 def path_problems(out: str | None) -> Iterator[Problem]:
@@ -56,7 +104,7 @@ def _size_problems(job: Job, wanted: Allocation, found: Surroundings) -> Iterato
     if not found.kinds:  # a submit plugin may choose the partition, so sbatch has the last word
         return
     types = sorted({kind.gpu_type for kind in found.kinds if kind.gpu_type})
-    large_enough = sum(count for kind, count in found.kinds.items() if kind.gpus >= wanted.gpus)
+    large_enough = _holding(wanted, found.kinds)
     if launcher.gpu_type and launcher.gpu_type not in types:
         fix = suggest(launcher.gpu_type, types) if types else "remove it; this cluster does not name its GPUs."
         yield Problem("launcher.gpu_type", f"{where} has no GPUs of type '{launcher.gpu_type}'.", fix)
@@ -64,14 +112,17 @@ def _size_problems(job: Job, wanted: Allocation, found: Surroundings) -> Iterato
         fix = "choose one with GPUs, or set launcher.gpu_request=none if Slurm does not manage this cluster's GPUs."
         yield Problem("launcher.partition", f"{where} has no GPUs.", fix)
     elif large_enough < wanted.nodes:
-        size = f" of {wanted.gpus} GPUs" if wanted.gpus else ""
+        size = f" of {' '.join(filter(None, (str(wanted.gpus), wanted.gpu_type)))} GPUs" if wanted.gpus else ""
         cause = f"{job.config.topology.label} needs {wanted.nodes} nodes{size}, and {where} has {large_enough}."
         yield Problem("topology", cause, "use fewer workers or another partition, or correct hardware.gpus_per_node.")
-    most_cpus, most_mb = max(kind.cpus for kind in found.kinds), max(kind.mem_mb for kind in found.kinds)
+    most_cpus, most_mb = (
+        max(kind.cpus for kind in found.kinds),
+        usable(max(found.kinds, key=lambda kind: kind.mem_mb)).mem_mb,
+    )
     if wanted.cpus > most_cpus:
         cause = f"the job would ask for {wanted.cpus} CPUs a node, and {where} has at most {most_cpus}."
         yield Problem("launcher.cpus_per_gpu", cause, "lower it, or remove it to get the GPUs' share of the node.")
-    if wanted.mem_mb > most_mb:
+    if wanted.mem_mb and wanted.mem_mb > most_mb:
         cause = f"the job would ask for {wanted.mem_mb // 1024:,} GiB a node, and {where} has {most_mb // 1024:,}."
         yield Problem("launcher.mem", cause, f"set it to at most {most_mb // 1024}G, or remove it.")
     longest_min = max(kind.max_time_s for kind in found.kinds) / 60
@@ -84,14 +135,15 @@ def _refusal(job: Job) -> Iterator[Problem]:
     from orchestrator.slurm.sbatch import executor_for
 
     here = RunFolder(Path.cwd())
-    executor = executor_for(Batch(here, [PendingRun(job, here)], Channel(here.path)))
     try:
-        ask("sbatch", "--test-only", stdin=executor.script, env=executor.env)
+        executor_for(Batch(here, [PendingRun(job, here)], Channel(here.path))).test()
     except SlurmError as error:
         yield explain_refusal(error)
 
 
 def explain_refusal(error: SlurmError) -> Problem:
+    if error.is_passing:
+        return unreachable(error)
     general = ("launcher", "compare the script that dry_run=true shows with what `sinfo -Nl` offers.")
     key, fix = next(((key, fix) for word, key, fix in _REFUSALS if word in str(error).lower()), general)
     return Problem(key, f"Slurm refuses the job: {str(error).rstrip('.')}.", fix)

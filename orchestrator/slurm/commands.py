@@ -3,71 +3,82 @@
 import math
 import os
 import re
+import shutil
 import subprocess
-from dataclasses import dataclass
+import time
 
-TIMEOUT_S = 20
-# Any other state, one that a later Slurm adds included, is taken for a job that is still there.
-ENDED = frozenset(
-    {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY"}
-)
+from orchestrator.node.process_tree import die_with_parent
+from orchestrator.terminal import step
+
+TIMEOUT_S = 180  # sbatch retries for 120 s by itself, and some sites set MessageTimeout to 100
+ATTEMPTS, RETRY_S = 3, 1
+KEPT_S = 60
 _FILTERS = ("SQUEUE_", "SINFO_", "SCANCEL_")  # a user's defaults would hide the job, or change the format
+_BUSY = re.compile(r"timed out|unable to contact|temporarily|did not answer|zero bytes|connection|standby mode", re.I)
 
 
 class SlurmError(Exception):
     """The command is missing, did not answer, or refused. The message is its own."""
 
+    @property
+    def is_passing(self) -> bool:
+        """The controller is busy or away. It may have done what was asked all the same."""
+        return bool(_BUSY.search(str(self)))
 
-def ask(*argv: str, stdin: str = "", env: dict[str, str] | None = None) -> str:
+
+def ask(*argv: str, env: dict[str, str] | None = None, timeout_s: float = TIMEOUT_S) -> str:
     """Its standard output alone: Slurm and its plugins print notices to standard error."""
     env = {name: value for name, value in (env or os.environ).items() if not name.startswith(_FILTERS)}
     try:
-        # In a session of its own, so that Ctrl-C cannot come between sbatch's submission and its answer.
         result = subprocess.run(
-            argv, input=stdin, env=env, capture_output=True, text=True, timeout=TIMEOUT_S, start_new_session=True
+            argv,
+            env=env | ({"SLURM_TIME_FORMAT": "%s"} if argv[0] == "squeue" else {}),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="surrogateescape",
+            timeout=timeout_s,
+            start_new_session=True,  # so that Ctrl-C cannot come between sbatch's submission and its answer
+            preexec_fn=die_with_parent,
         )
     except OSError as error:
         raise SlurmError(f"cannot run {argv[0]}: {error.strerror}") from None
     except subprocess.TimeoutExpired:
-        raise SlurmError(f"{argv[0]} did not answer within {TIMEOUT_S} s") from None
+        raise SlurmError(f"{argv[0]} did not answer within {timeout_s:g} s") from None
     if result.returncode:
         lines = (re.sub(r"^\w+: (error|fatal): ", "", line).strip() for line in result.stderr.splitlines())
         raise SlurmError("; ".join(dict.fromkeys(filter(None, lines))) or f"{argv[0]} exited with {result.returncode}")
     return result.stdout
 
 
-@dataclass(frozen=True)
-class JobState:
-    state: str
-    reason: str
-    start: str
-    """Real or expected; N/A if Slurm cannot tell."""
-    seconds_left: float
-    exit_status: int
-    preempted: bool
-    script: str
-
-    @property
-    def ended(self) -> bool:
-        return self.state in ENDED
+def insist(*argv: str, env: dict[str, str] | None = None) -> str:
+    """For a question that changes nothing: asks again while the controller is busy."""
+    with step(f"Asking Slurm ({argv[0]})"):
+        for _ in range(ATTEMPTS - 1):
+            try:
+                return ask(*argv, env=env)
+            except SlurmError as error:
+                if not error.is_passing:
+                    raise
+            time.sleep(RETRY_S)
+        return ask(*argv, env=env)
 
 
-def job_state(job_id: str) -> JobState | None:
-    """None once Slurm has forgotten the job."""
-    fields = ",".join(f"{name}:|" for name in ("State", "StartTime", "TimeLeft", "exit_code", "PreemptTime", "Reason"))
-    try:
-        text = ask("squeue", "--noheader", "--states=all", f"--jobs={job_id}", f"--Format={fields},Command:")
-    except SlurmError as error:
-        if "Invalid job id" in str(error):
-            return None
-        raise
-    # With SLURM_CLUSTERS set, a line that names the cluster comes first.
-    if not (line := next((line for line in text.splitlines() if line.count("|") >= 6), None)):
-        return None
-    state, start, left, code, preempted_at, reason, script = (word.strip() for word in line.split("|", 6))
-    status = int(code.partition(":")[0] or 0)  # a wait status, or in later versions status:signal
-    status = status if ":" in code else status >> 8
-    return JobState(state, reason, start, seconds(left), status, preempted_at[:1].isdigit(), script)
+_kept: dict[tuple[str | None, ...], tuple[float, str | SlurmError]] = {}
+
+
+def describe(*argv: str) -> str:
+    """Like insist, but every check of every run in a multirun gets one answer, or one error."""
+    key = (shutil.which(argv[0]), *argv)
+    if key not in _kept or time.monotonic() - _kept[key][0] > KEPT_S:
+        try:
+            answer: str | SlurmError = insist(*argv)
+        except SlurmError as error:
+            answer = error
+        _kept[key] = time.monotonic(), answer
+    if isinstance(answer := _kept[key][1], SlurmError):
+        raise answer
+    return answer
 
 
 def seconds(span: str) -> float:

@@ -5,9 +5,12 @@ import os
 import re
 import socket
 from collections.abc import Iterator
+from functools import partial
 
-from orchestrator.slurm.commands import JobState, SlurmError, ask, job_state
+from orchestrator.slurm.commands import SlurmError, ask
+from orchestrator.slurm.queue import JobState, job_states
 
+_ask = partial(ask, timeout_s=20)  # the job has better things to do than wait
 TIME_LIMIT = "It reached its time limit (launcher.time_min)."
 
 
@@ -18,7 +21,7 @@ def node_name() -> str:
 def hostnames() -> list[str]:
     nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ["SLURM_JOB_NODELIST"]
     try:
-        return ask("scontrol", "show", "hostnames", nodes).split()
+        return _ask("scontrol", "show", "hostnames", nodes).split()
     except SlurmError:  # some clusters have no client commands on their nodes
         from submitit.slurm.slurm import SlurmJobEnvironment
 
@@ -30,7 +33,7 @@ def peers() -> Iterator[str]:
     for name in [name for name in hostnames() if name != node_name()][:1]:
         yield name
         with contextlib.suppress(SlurmError):
-            yield from re.findall(r"NodeAddr=(\S+)", ask("scontrol", "show", "node", name))
+            yield from re.findall(r"NodeAddr=(\S+)", _ask("scontrol", "show", "node", name))
 
 
 def describe_end(job_id: str, job: JobState) -> str | None:
@@ -39,6 +42,8 @@ def describe_end(job_id: str, job: JobState) -> str | None:
         return TIME_LIMIT
     if job.state == "PREEMPTED" or job.preempted:
         return f"Slurm job {job_id} was pre-empted."
+    if job.state in ("NODE_FAIL", "BOOT_FAIL") or job.reason == "NodeDown":
+        return f"A node of Slurm job {job_id} failed, or was set down; `sinfo -R` says why."
     if job.state in ("COMPLETING", "CANCELLED"):
         return f"Slurm job {job_id} was cancelled."
     return None
@@ -46,5 +51,5 @@ def describe_end(job_id: str, job: JobState) -> str | None:
 
 def own_state() -> JobState | None:
     with contextlib.suppress(SlurmError):
-        return job_state(os.environ["SLURM_JOB_ID"])
+        return next(iter(job_states([os.environ["SLURM_JOB_ID"]], _ask).values()), None)
     return None

@@ -4,14 +4,23 @@ import contextlib
 import os
 import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from orchestrator.config.launcher import LauncherSettings
-from orchestrator.slurm.commands import SlurmError, ask, job_state, seconds
+from orchestrator.slurm.commands import SlurmError, describe, seconds
+from orchestrator.slurm.queue import job_states
+
+_OUT_OF_SERVICE = re.compile(r"drain|drng|down|fail|maint|inval")
+
+
+def is_mig(gpu_type: str | None) -> bool:
+    return bool(re.search(r"\dg\.\d+gb", gpu_type or ""))
 
 
 @dataclass(frozen=True)
 class NodeKind:
+    """A node with two types of GPU is of two kinds."""
+
     partition: str
     cpus: int
     mem_mb: int
@@ -19,6 +28,10 @@ class NodeKind:
     gpu_type: str | None
     max_time_s: float
     features: frozenset[str] = frozenset()
+    all_gpus: int = 0
+    names: str = field(default="", compare=False)
+    """Some of them, as a node list."""
+    architecture: str | None = None
 
 
 @dataclass(frozen=True)
@@ -28,14 +41,23 @@ class Surroundings:
     """The partitions that the job would go to."""
     kinds: dict[NodeKind, int]
     """How many nodes of each kind those have."""
+    out_of_service: dict[NodeKind, int]
+    """How many of those are drained or down."""
 
-    def usual(self, launcher: LauncherSettings, gpus: bool) -> NodeKind | None:
-        """The commonest kind that the request could be given."""
+    @property
+    def gpu_types(self) -> set[str | None]:
+        return {kind.gpu_type for kind in self.kinds if kind.gpus}
+
+    def usual(self, launcher: LauncherSettings, gpus: bool, hardware: str = "") -> NodeKind | None:
+        """The commonest kind that the request could be given; one with whole GPUs of that hardware, if there is one."""
         features = set(re.findall(r"[\w.-]+", launcher.constraint or ""))
-        fitting = [
-            kind for kind in self.kinds if (kind.gpus or not gpus) and launcher.gpu_type in (None, kind.gpu_type)
-        ]
-        return max(fitting, key=lambda kind: (len(features & kind.features), self.kinds[kind]), default=None)
+        fitting = [k for k in self.kinds if (k.gpus or not gpus) and launcher.gpu_type in (None, k.gpu_type)]
+
+        def merit(kind: NodeKind) -> tuple[int, ...]:
+            named = _is_named(kind.gpu_type, hardware)
+            return len(features & kind.features), not is_mig(kind.gpu_type), named, self.kinds[kind]
+
+        return max(fitting, key=merit, default=None)
 
 
 @dataclass(frozen=True)
@@ -51,44 +73,86 @@ class Held:
 
 def survey(launcher: LauncherSettings) -> Surroundings:
     """Raises SlurmError."""
-    lines = ask("sinfo", "--noheader", "--all", "--exact", "--format=%P|%c|%m|%G|%l|%D|%f").splitlines()
-    rows = [line.split("|", 6) for line in lines if line.count("|") >= 6]
+    lines = describe("sinfo", "--noheader", "--all", "--exact", "--format=%P|%c|%m|%G|%l|%D|%f|%t|%N").splitlines()
+    rows = [[*line.split("|"), "", ""][:9] for line in lines if line.count("|") >= 6]
     named = launcher.partition or os.environ.get("SBATCH_PARTITION")
     wanted = named.split(",") if named else [row[0].rstrip("*") for row in rows if row[0].endswith("*")][:1]
-    kinds = Counter[NodeKind]()
-    for partition, cpus, memory, gres, limit, count, features in rows:
-        if partition.rstrip("*") in wanted and _number(count):
-            kind = NodeKind(partition.rstrip("*"), _number(cpus), _number(memory), *_gpus(gres), seconds(limit))
-            kinds[replace(kind, features=frozenset(features.split(",")))] += _number(count)
-    return Surroundings(tuple(dict.fromkeys(row[0].rstrip("*") for row in rows)), tuple(wanted), dict(kinds))
+    kinds, out_of_service = Counter[NodeKind](), Counter[NodeKind]()
+    for partition, cpus, memory, gres, limit, count, features, state, names in rows:
+        if partition.rstrip("*") not in wanted or not _number(count):
+            continue
+        by_type = _gpus(gres)
+        for gpu_type, gpus in (by_type or {None: 0}).items():
+            sizes = (_number(cpus), _number(memory), gpus, gpu_type, seconds(limit))
+            kind = NodeKind(partition.rstrip("*"), *sizes, frozenset(features.split(",")), by_type.total(), names)
+            kinds[kind] += _number(count)
+            out_of_service[kind] += _number(count) * bool(_OUT_OF_SERVICE.match(state))
+    return Surroundings(tuple(dict.fromkeys(row[0].rstrip("*") for row in rows)), tuple(wanted), kinds, out_of_service)
+
+
+def usable(kind: NodeKind) -> NodeKind:
+    """Less the memory and the cores that its nodes keep for their system, which sinfo does not show."""
+    try:
+        text = describe("scontrol", "--oneliner", "show", "node", kind.names) if kind.names else ""
+    except SlurmError as error:  # some sites keep scontrol from users
+        if error.is_passing:
+            raise
+        return kind
+
+    def values(name: str) -> list[str]:
+        return re.findall(rf"\b{name}=(\w+)", text)
+
+    reserved_mb = max(map(_number, values("MemSpecLimit")), default=0)
+    cpus = min(map(_number, values("CPUEfctv")), default=kind.cpus)
+    return replace(kind, cpus=cpus, mem_mb=kind.mem_mb - reserved_mb, architecture=next(iter(values("Arch")), None))
+
+
+def has_blocks(launcher: LauncherSettings) -> bool:
+    """Whether Slurm knows which nodes share an NVLink domain. A cluster that cannot be asked is taken to."""
+    try:
+        survey(launcher)
+    except SlurmError:
+        return True
+    with contextlib.suppress(SlurmError):
+        return "BlockName=" in describe("scontrol", "show", "topology")
+    return False
 
 
 def held_allocation(launcher: LauncherSettings) -> Held | None:
-    """A shell may outlive its job, as tmux does, so Slurm is asked whether it still runs."""
+    """A shell may outlive its job, as tmux does, so Slurm is asked whether it still runs. Raises SlurmError."""
     job_id = os.environ.get("SLURM_JOB_ID")
-    with contextlib.suppress(SlurmError):
-        if job_id and launcher.use_allocation and (state := job_state(job_id)) and state.state == "RUNNING":
-            details = ask("scontrol", "--details", "show", "job", job_id)
-            shares = [_gpus(gres) for gres in re.findall(r"^\s+Nodes=.* GRES(?:_IDX)?=(\S*)", details, re.M)]
-            count = re.search(r"NumNodes=(\d+)", details)
-            return Held(job_id, int(count[1]) if count else 1, *min(shares, key=lambda s: s[0], default=(0, None)))
-    return None
+    if not (job_id and launcher.use_allocation):
+        return None
+    if not any(job.state == "RUNNING" for job in job_states([job_id], describe).values()):
+        return None
+    details = describe("scontrol", "--details", "show", "job", job_id)
+    shares = [_gpus(gres) for gres in re.findall(r"^\s+Nodes=.* GRES(?:_IDX)?=(\S*)", details, re.M)]
+    fewest, count = min(shares, key=Counter.total, default=Counter()), re.search(r"NumNodes=(\d+)", details)
+    return Held(job_id, int(count[1]) if count else 1, fewest.total(), next(iter(fewest), None))
 
 
 def gpu_type(launcher: LauncherSettings) -> str | None:
     """As the cluster names it, if it does."""
-    if held := held_allocation(launcher):
-        return held.gpu_type
-    with contextlib.suppress(SlurmError):
+    with contextlib.suppress(SlurmError):  # sizing the job meets the same error
+        if held := held_allocation(launcher):
+            return held.gpu_type
         if not launcher.gpu_type and (kind := survey(launcher).usual(launcher, gpus=True)):
             return kind.gpu_type
     return launcher.gpu_type
 
 
-def _gpus(gres: str) -> tuple[int, str | None]:
-    """Of gpu:8, or gpu:h100:8(S:0-1),shard:16."""
-    found = re.findall(r"(?:^|,)gpu:(?:([^:,(]+):)?(\d+)(?=$|[,(])", gres)
-    return sum(int(count) for _, count in found), (found[0][0] or None) if found else None
+def _is_named(gpu_type: str | None, hardware: str) -> int:
+    """2 if the type has every word of the hardware's name and no variant beside them, 1 if it has more."""
+    words, wanted = (set(re.split(r"[^a-z0-9]+", (text or "").lower())) for text in (gpu_type, hardware))
+    return (wanted <= words) + (wanted <= words and not (words - wanted) & {"pcie", "nvl", "40gb"})
+
+
+def _gpus(gres: str) -> Counter[str | None]:
+    """By type, of gpu:8, or gpu:h100:2(S:0),gpu:h100:2(S:1),gpu:3g.40gb:4,shard:16."""
+    counts = Counter[str | None]()
+    for name, count in re.findall(r"(?:^|,)gpu:(?:([^:,(]+):)?(\d+)(?=$|[,(])", gres):
+        counts[name or None] += int(count)
+    return counts
 
 
 def _number(text: str) -> int:

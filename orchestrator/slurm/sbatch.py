@@ -5,18 +5,23 @@ import os
 import re
 import shlex
 import subprocess
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import submitit
 
 from orchestrator.job.batch import AGENT_PYTHON, Batch
+from orchestrator.job.channel import Channel
 from orchestrator.job.job import Allocation
-from orchestrator.slurm.commands import SlurmError, ask
-from orchestrator.slurm.request import WRAP_UP_MIN, covering, sweep_minutes
+from orchestrator.job.launcher import Handle
+from orchestrator.slurm.commands import insist
+from orchestrator.slurm.request import WRAP_UP_MIN, covering, segment_for, sweep_minutes
+from orchestrator.slurm.submitting import sbatch
 
 # An enclosing job's values would narrow or break this one. These say where Slurm is, or are the user's own settings.
 _INHERITED = re.compile(r"(SLURM|SLURMD|SRUN|SUBMITIT|PMIX?)_.*|(CUDA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL")
+LONGEST_MIN = 365 * 24 * 60
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
 # sbatch puts its variables above a script's lines, so each is kept only where the config does not set the option.
 _DEFAULTS = ("account", "partition", "qos", "reservation", "constraint", "network", "wckey")
@@ -29,6 +34,7 @@ class _Executor(submitit.SlurmExecutor):
     held_job: str | None = None
     step_pid: int | None = None
     log: Path
+    handle: Handle
 
     @classmethod
     def affinity(cls) -> int:
@@ -41,6 +47,13 @@ class _Executor(submitit.SlurmExecutor):
     @property
     def _submitit_command_str(self) -> str:
         return f"{self.python} {shlex.quote(str(self.folder))}"
+
+    def test(self) -> None:
+        """Raises SlurmError if it would be refused. The option is in the script too, in case a wrapper drops it."""
+        shebang, _, rest = self.script.partition("\n")
+        with tempfile.NamedTemporaryFile("w", suffix=".sbatch") as file:
+            print(shebang, "#SBATCH --test-only", rest, sep="\n", file=file, flush=True)
+            insist("sbatch", "--test-only", file.name, env=self.env)
 
     def _submit_command(self, command: str) -> "submitit.Job[Any]":
         script = script_path(self.folder)
@@ -56,10 +69,7 @@ class _Executor(submitit.SlurmExecutor):
                     start_new_session=True,
                 ).pid
             return self.job_class(self.folder, self.held_job)
-        answer = ask("sbatch", "--parsable", str(script), env=self.env)
-        if not (job_id := re.search(r"^(\d+)(;\S+)?$", answer, re.M)):
-            raise SlurmError(f"sbatch gave no job id: {answer.strip()}")
-        return self.job_class(self.folder, job_id[1])
+        return self.job_class(self.folder, sbatch(self.handle, Channel(self.folder), self.env))
 
 
 def script_path(channel: Path) -> Path:
@@ -74,8 +84,10 @@ def executor_for(batch: Batch, after: str | None = None) -> _Executor:
     step += (
         [f"--jobid={allocation.job_id}", "--overlap"] if allocation.job_id else [f"--cpus-per-task={allocation.cpus}"]
     )
-    step += ["--cpu-bind=none", "--kill-on-bad-exit=1", "--export=ALL", "--unbuffered"]
-    executor = _Executor(batch.channel.path, python=shlex.join(["srun", *step, *AGENT_PYTHON]))
+    # With a site's default MPI, an engine that starts its own would take itself for a task of this step.
+    step += ["--mpi=none", "--cpu-bind=none", "--kill-on-bad-exit=1", "--export=ALL", "--unbuffered"]
+    python = (launcher.python or AGENT_PYTHON[0], *AGENT_PYTHON[1:])
+    executor = _Executor(batch.channel.path, python=shlex.join(["srun", *step, *python]))
     options = _options(batch, allocation, after)
     executor.update_parameters(
         use_srun=False,
@@ -95,16 +107,16 @@ def executor_for(batch: Batch, after: str | None = None) -> _Executor:
 
 def minutes_wanted(batch: Batch) -> int:
     """Before the partition's own limit."""
-    starts = {run.deployment: run.job.config.launcher.startup_timeout_s / 60 for run in batch.runs if run.job.engine}
+    starts = {run.deployment: run.job.startup_timeout_s / 60 for run in batch.runs if run.job.engine}
     sweeps = sum(sweep_minutes(run.job.config, run.job.material) for run in batch.runs)
     sweeps += batch.source.minutes if batch.source else 0
-    return math.ceil(batch.launcher.time_min or sum(starts.values()) + sweeps + WRAP_UP_MIN)
+    return math.ceil(min(batch.launcher.time_min or sum(starts.values()) + sweeps + WRAP_UP_MIN, LONGEST_MIN))
 
 
 def _options(batch: Batch, allocation: Allocation, after: str | None) -> dict[str, Any]:
     launcher, config = batch.launcher, batch.runs[0].job.config
     minutes, mem_mb = minutes_wanted(batch), allocation.mem_mb
-    gpus = ":".join(filter(None, (launcher.gpu_type, str(allocation.gpus)))) if allocation.gpus else None
+    gpus = ":".join(filter(None, (allocation.gpu_type, str(allocation.gpus)))) if allocation.gpus else None
     subject = f"{config.topology.label}-{config.model.name}" if len(batch.runs) == 1 else batch.root.path.name
     extra = launcher.sbatch_options
     options = {
@@ -114,9 +126,10 @@ def _options(batch: Batch, allocation: Allocation, after: str | None) -> dict[st
         "nodes": allocation.nodes,
         "ntasks-per-node": 1,
         "cpus-per-task": allocation.cpus,
-        "mem": f"{mem_mb // 1024}G" if mem_mb and mem_mb % 1024 == 0 else f"{mem_mb}M" if mem_mb else "0",
+        "mem": mem_mb and (f"{mem_mb}M" if mem_mb % 1024 else f"{mem_mb // 1024}G"),
         "gres": f"gpu:{gpus}" if gpus and launcher.gpu_request == "gres" else None,
         "gpus-per-node": gpus if launcher.gpu_request == "gpus_per_node" else None,
+        "segment": segment_for(batch.jobs, allocation.nodes),
         "time": minutes if launcher.time_min else int(min(minutes, max(1, allocation.max_time_s / 60))),
         "output": batch.slurm_log,
         "export": "ALL",

@@ -28,4 +28,4 @@ set +e
 
 # command
 export SUBMITIT_EXECUTOR=slurm
-srun --nodes=2 --ntasks=2 --ntasks-per-node=1 --cpus-per-task=66 --cpu-bind=none --kill-on-bad-exit=1 --export=ALL --unbuffered PYTHON -u -c 'import sys; sys.path[:] = filter(None, sys.path); from submitit.core.submission import process_job; process_job(sys.argv[-1])' /shared/run/.job/only
+srun --nodes=2 --ntasks=2 --ntasks-per-node=1 --cpus-per-task=66 --mpi=none --cpu-bind=none --kill-on-bad-exit=1 --export=ALL --unbuffered PYTHON -u -c 'import sys; sys.path[:] = filter(None, sys.path); from submitit.core.submission import process_job; process_job(sys.argv[-1])' /shared/run/.job/only

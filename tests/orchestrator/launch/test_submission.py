@@ -11,7 +11,7 @@ from orchestrator.job.launcher import Handle
 from orchestrator.launch import finalize
 from orchestrator.launch.submission import Submission
 from orchestrator.node.errors import Stopped
-from orchestrator.slurm.commands import job_state
+from orchestrator.slurm.queue import job_states
 from sweeps.store.run_folder import RunFolder
 
 
@@ -37,13 +37,13 @@ def test_a_job_that_leaves_the_queue_with_no_result_has_failed(slurm_says, submi
 
 
 def test_another_job_with_the_same_id_is_not_ours(slurm_says, submission):
-    slurm_says("squeue", "RUNNING|2026-01-01T00:00:00|1-02:03:04|0|N/A|None|/theirs.sbatch\n")
-    assert job_state("7").seconds_left == 93784
+    slurm_says("squeue", "7|RUNNING|1000|1000|1-02:03:04|0|N/A|None|/theirs.sbatch|/theirs.log|\n")
+    assert job_states(["7"])["7"].seconds_left == 93784
     assert not submission.is_alive()
 
 
 def test_results_that_show_late_and_empty_at_first_are_waited_for(slurm_says, submission):
-    slurm_says("squeue", "COMPLETED|2026-01-01T00:00:00|1:00|0|N/A|None|/ours.sbatch\n")
+    slurm_says("squeue", "7|COMPLETED|1000|1000|1:00|0|N/A|None|/ours.sbatch|/ours.log|\n")
     root, ended = submission.root, submission.channel.path / "ended.json"
     final = root.info_file.read_text().replace("running", "done")
     steps = [

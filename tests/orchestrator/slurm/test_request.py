@@ -9,7 +9,7 @@ import pytest
 from orchestrator.job.batch import PendingRun
 from orchestrator.launch.follow import batches_of
 from orchestrator.slurm import inside
-from orchestrator.slurm.commands import job_state
+from orchestrator.slurm.queue import job_states
 from orchestrator.slurm.sbatch import executor_for
 from sweeps.store.run_folder import RunFolder
 from tests.rigs.planning import job_for, refusal_for
@@ -46,7 +46,12 @@ def test_the_script_is_as_recorded():
 def test_cpus_memory_gpus_and_time_follow_the_partition(slurm_says):
     slurm_says("sinfo", SINFO)
     asked = options("launcher.partition=gpu topology=1p1d")
-    assert [asked[name] for name in ("cpus-per-task", "mem", "gres", "time")] == ["30", "475000M", "gpu:2", "185"]
+    assert [asked[name] for name in ("cpus-per-task", "mem", "gres", "time")] == [
+        "30",
+        "475000M",
+        "gpu:nvidia_h200:2",
+        "185",
+    ]
     assert job_for(f"{DRY} launcher.partition=gpu").config.hardware.name == "h200"
     asked = options("launcher.partition=gpu launcher.gpu_type=a100 topology=4p4d load.timeout_s=9999")
     assert [asked[name] for name in ("nodes", "cpus-per-task", "gres", "time")] == ["2", "48", "gpu:a100:4", "240"]
@@ -99,8 +104,8 @@ def test_node_lists_keep_their_padding_and_notices_stay_out(slurm_says, monkeypa
 def test_a_job_is_sent_to_and_found_on_the_cluster_that_the_shell_names(slurm_says, monkeypatch):
     monkeypatch.setenv("SLURM_CLUSTERS", "gpus")
     assert executor("").env["SLURM_CLUSTERS"] == "gpus"
-    slurm_says("squeue", "CLUSTER: gpus\nCOMPLETED|2026-01-01T00:00:00|1:00|0|N/A|None|/ours.sbatch\n")
-    assert job_state("7").ended
+    slurm_says("squeue", "CLUSTER: gpus\n7|COMPLETED|1000|1000|1:00|0|N/A|None|/ours.sbatch|/ours.log|\n")
+    assert job_states(["7"])["7"].ended
 
 
 def test_a_secret_that_the_shell_expanded_is_kept_out_of_the_script(monkeypatch):

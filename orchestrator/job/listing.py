@@ -1,0 +1,99 @@
+"""A plan as text for a dry run. What processes share is written once."""
+
+import difflib
+import itertools
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from engines.process import Process
+
+MAX_LISTED = 64
+"""Of one kind of process."""
+
+
+def table(processes: Sequence[Process], kv_tokens: Mapping[str, str]) -> list[str]:
+    """The heading comes first. kv_tokens is by role."""
+    rows = [("process", "node", "GPUs", "ports", "KV tokens (estimated)")]
+    for _, group in itertools.groupby(processes, lambda process: process.role):
+        for p in itertools.islice(group, MAX_LISTED):
+            gpus, tokens = ",".join(map(str, p.gpus)) or "-", "-" if p.node_rank else kv_tokens.get(p.role, "-")
+            rows.append((p.name, p.node, gpus, _ranges(p.ports), tokens))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    more = len(processes) + 1 - len(rows)
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return lines + [f"and {more:,} more, in plan.json"] * bool(more)
+
+
+def commands(processes: Sequence[Process]) -> Iterator[str]:
+    """The first of each kind in full, and of the others what differs from it."""
+    workers = [process for process in processes if process.role not in ("router", "service")]
+    shared = dict(workers[0].env) if len(workers) > 1 else {}
+    for worker in workers:
+        shared = {name: value for name, value in shared.items() if worker.env.get(name) == value}
+    if shared:
+        yield f"\n# every worker's variables\n{' '.join(_assignments(shared))}"
+    kinds: dict[tuple[str, bool], list[Process]] = defaultdict(list)
+    for process in processes:
+        kinds[process.name if process.role == "service" else process.role, process.node_rank > 0].append(process)
+    for (kind, _), (first, *others) in kinds.items():
+        known = shared if any(kind == worker.role for worker in workers) else {}
+        yield f"\n# {first.name}\n{' '.join(_words(first, known))}"
+        yield from _files(first, {})
+        for other in others[: MAX_LISTED - 1]:
+            yield f"# {other.name}: the same, but {_differences(_words(first, known), _words(other, known))}"
+            yield from _files(other, first.files)
+
+
+def additions(processes: Sequence[Process]) -> list[str]:
+    """A line for each reason."""
+    reasons: dict[str, dict[str, dict[str, None]]] = defaultdict(lambda: defaultdict(dict))
+    for process in processes:
+        for name, why in process.added.items():
+            reasons[why][process.role][name] = None
+    lines = []
+    for why, by_role in reasons.items():
+        roles: dict[str, list[str]] = defaultdict(list)
+        for role, names in by_role.items():
+            roles[" ".join(names)].append(role)
+        what = "; ".join(f"{names} ({', '.join(own)})" for names, own in roles.items())
+        lines.append(f"  {what}: {why.rstrip('.')}.")
+    return lines
+
+
+def _words(process: Process, known: Mapping[str, str]) -> list[str]:
+    """Quoted for a shell. A wrapper that sets the variables itself has them in its argv."""
+    own = {name: value for name, value in process.env.items() if name not in known}
+    inside = {f"{name}={value}" for name, value in process.env.items()}.intersection(process.argv)
+    if not inside:
+        return [*_assignments(own), *map(shlex.quote, process.argv)]
+    shared = inside - {f"{name}={value}" for name, value in own.items()}
+    words = ("..." if word in shared else shlex.quote(word) for word in process.argv)
+    return [word for word, run in itertools.groupby(words) for _ in ([word] if word == "..." else run)]
+
+
+def _assignments(env: Mapping[str, str]) -> list[str]:
+    return [f"{name}={shlex.quote(value)}" for name, value in env.items()]
+
+
+def _differences(first: list[str], other: list[str]) -> str:
+    changes = []
+    for change, start, end, new_start, new_end in difflib.SequenceMatcher(None, first, other, False).get_opcodes():
+        if change == "delete":
+            changes.append(f"without {' '.join(first[start:end])}")
+        elif change != "equal":
+            flag = other[new_start - 1] if new_start else ""
+            is_value = flag.startswith("-") and "=" not in flag and not other[new_start].startswith("-")
+            changes.append(" ".join(other[new_start - is_value : new_end]))
+    return " ".join(changes) or "for its node"
+
+
+def _files(process: Process, known: Mapping[str, str]) -> Iterator[str]:
+    for name, text in process.files.items():
+        if known.get(name) != text:
+            yield f"# {process.name}'s file {name}\n{text.rstrip()}"
+
+
+def _ranges(ports: tuple[int, ...]) -> str:
+    runs = ([port for _, port in run] for _, run in itertools.groupby(enumerate(ports), lambda pair: pair[1] - pair[0]))
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ",".join(map(str, run)) for run in runs) or "-"
