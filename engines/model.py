@@ -40,6 +40,10 @@ class Stored:
     """It does not load without its own Python files."""
     bytes: int | None = setting(None, at_least=1, at_most=2**53)
     """Of its weights. Float32 counts as the 16 bits in which it is loaded."""
+    folder: str | None = None
+    """Where its files are on this machine, if its path is one of the container's mounts."""
+    commit: str | None = None
+    """The one that was fetched from the hub."""
     guesses: list[str] = field(default_factory=list)
     """Why its shape or size may be wrong."""
 

@@ -1,7 +1,7 @@
 """Settles which checkpoint a model config means, and its shape, formats, size and context length."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -38,9 +38,11 @@ def is_placeholder(value: str | None) -> bool:
     return bool(re.search("<.+>", value or ""))
 
 
-def resolve_model(model: Model, longest_request: int | None, purpose: Purpose = "run") -> Model:
-    """A preset needs no network. longest_request is None when the requests will be the user's own."""
-    model = _described(_located(model), purpose)
+def resolve_model(
+    model: Model, longest_request: int | None, purpose: Purpose = "run", mounts: Mapping[str, str] | None = None
+) -> Model:
+    """longest_request is None when the requests will be the user's own. mounts maps a container's folders to ours."""
+    model = _described(_located(model, mounts or {}), purpose)
     needed = max(model.max_len or 0, (longest_request or 0) + CONTEXT_MARGIN)
     model = _with_size_checked(_completed(model, needed))
     shape, stored = model.shape, model.stored
@@ -55,14 +57,17 @@ def resolve_model(model: Model, longest_request: int | None, purpose: Purpose = 
     )
 
 
-def _located(model: Model) -> Model:
+def _located(model: Model, mounts: Mapping[str, str]) -> Model:
     presets = model.checkpoints
     if not model.path:
         if not presets:
             raise BadInput(Problem("model.path", "the model has no path.", "give a hub id or a folder."))
         model = replace(model, path=presets.get(model.quantization or "") or next(iter(presets.values())))
     path = Path(model.path or "")
-    if hub.is_folder(model.path or "") and not is_placeholder(model.path):
+    target = max((target for target in mounts if path.is_relative_to(target)), key=len, default=None)
+    behind = str(mounts[target] / path.relative_to(target)) if target else None
+    model = replace(model, stored=replace(model.stored, folder=behind))
+    if not behind and hub.is_folder(model.path or "") and not is_placeholder(model.path):
         found = str(path.expanduser().resolve())
         presets = {name: found if checkpoint == model.path else checkpoint for name, checkpoint in presets.items()}
         return replace(model, path=found, checkpoints=presets)
@@ -108,10 +113,15 @@ def _format_of(path: str, preset: Model) -> str | None:
 def _without_preset(model: Model) -> Model:
     """Its path is another model's than its shape describes, so only what the user gave is kept."""
     shipped = next(filter(None, map(preset_with, model.checkpoints.values())), None)
-    if model.stored.path is not None:
-        quantization = model.quantization if model.quantised_on_load else None
+    if model.stored.path is not None:  # a saved run's
         return replace(
-            model, name=None, checkpoints={}, checkpoint_format=None, quantization=quantization, stored=Stored()
+            model,
+            name=None,
+            revision=None if model.revision == model.stored.commit else model.revision,
+            checkpoints={},
+            checkpoint_format=None,
+            quantization=model.quantization if model.quantised_on_load else None,
+            stored=Stored(folder=model.stored.folder),
         )
     given = _changed(model.shape, shipped.shape if shipped else model.shape if model.checkpoints else Shape())
     name = None if shipped and (model.name or "").removesuffix("_fp8") == shipped.name else model.name
@@ -157,7 +167,9 @@ def _as_read(model: Model, checkpoint: hub.Checkpoint) -> Model:
     if model.checkpoint_format == UNKNOWN_FORMAT:
         model.stored.guesses.append("its quantization is not one that pdrun knows, and is taken for 8 bits")
     size = checkpoint.size or checkpoint.size_in_index
-    if size and stored_as == "bf16" and "float32" in (config.get("torch_dtype"), config.get("dtype")):
+    declared = config.get("torch_dtype") or config.get("dtype")
+    looks_wide = not declared and abs((size or 0) / max(1, 4 * shape.params) - 1) < SIZE_TOLERANCE
+    if size and stored_as == "bf16" and (declared == "float32" or looks_wide):
         size //= 2
     # Some quantised checkpoints kept the index of their 16-bit original.
     stale = size and not checkpoint.size and stored_as != "bf16" and 0.9 < size / max(1, 2 * shape.params) < 1.1

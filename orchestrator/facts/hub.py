@@ -47,13 +47,12 @@ def is_folder(path: str) -> bool:
 
 def has_config(model: Model) -> bool:
     """In a folder here."""
-    return os.path.exists(Path(model.path or "", "config.json"))  # noqa: PTH110
+    return os.path.exists(_folder(model) / "config.json")  # noqa: PTH110
 
 
 def read_checkpoint(model: Model) -> Checkpoint:
     """Downloads no weights."""
-    path, size = model.path or "", None
-    folder = Path(path)
+    path, folder, size = model.path or "", _folder(model), None
     if not is_folder(path):
         with _explaining(path) as hub, terminal.step(f"Reading {path} from the hub"):
             folder = Path(hub.hf_hub_download(path, "config.json", revision=model.revision)).parent
@@ -84,6 +83,10 @@ def _size_by_types(safetensors: Any) -> int | None:
     widths = {"F32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1}
     counts = safetensors.parameters if safetensors else {}
     return sum(widths[kind] * count for kind, count in counts.items()) if counts.keys() <= widths.keys() else None
+
+
+def _folder(model: Model) -> Path:
+    return Path(model.stored.folder or model.path or "")
 
 
 def check_access(model: Model) -> None:
@@ -120,8 +123,7 @@ def write_dummy_model(model: Model, folder: Path) -> str:
 
 def fetch(model: Model) -> str:
     """Checks access, downloads what the cache lacks, and returns the folder that the engine is to load."""
-    path = model.path or ""
-    folder = Path(path)
+    path, folder = model.path or "", _folder(model)
     if not is_folder(path):
         with _explaining(path) as hub, _progress(path) as bar:
             # A gated model's listing is public, its files are not.
@@ -134,13 +136,15 @@ def fetch(model: Model) -> str:
     if not model.dummy_weights and not weights.has_weights(folder):
         fix = "download them there, or measure with random ones: model.dummy_weights=true."
         raise BadInput(Problem("model.path", f"{folder} lacks some or all of its weights.", fix))
-    return str(folder)
+    return path if is_folder(path) else str(folder)
 
 
 def pinned(model: Model, fetched: str) -> Model:
     """With the commit that was fetched as its revision, so that a resumed or repeated run loads the same weights."""
-    from_hub = not is_folder(model.path or "") and Path(fetched).parent.name == "snapshots"
-    return replace(model, revision=Path(fetched).name) if from_hub else model
+    if is_folder(model.path or "") or Path(fetched).parent.name != "snapshots":
+        return model
+    commit = Path(fetched).name
+    return replace(model, revision=commit, stored=replace(model.stored, commit=commit))
 
 
 @contextlib.contextmanager
@@ -157,7 +161,7 @@ def _progress(path: str) -> Iterator[type]:
 
             def update(self, n: float | None = 1) -> None:
                 self.n += n or 0
-                if self._counts_bytes:
+                if self._counts_bytes and self.n > GIB / 10:
                     step.text = f"Downloading {path}: {self.n / GIB:,.1f} GiB so far"
 
         yield Bar

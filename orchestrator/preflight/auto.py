@@ -57,7 +57,8 @@ def resolve_auto(composer: Composer, overrides: list[str], config: DictConfig, g
         if (path := OmegaConf.select(config, key)) and path.startswith("~/"):
             OmegaConf.update(config, key, str(Path(path).expanduser()))
     if not launches:
-        unused = [word for word in overrides if word.startswith(("topology", "model=", "engine", "hardware"))]
+        described = () if any(config.telemetry.urls.values()) else ("topology",)
+        unused = [word for word in overrides if word.startswith((*described, "model=", "engine", "hardware"))]
         notes, chosen = [f"{word} has no effect on an endpoint." for word in unused], {}
     own = [override for override in overrides if override.partition("=")[0] not in chosen]
     arguments = [*composer.flags, *own, *(f"{group}={name}" for group, name in chosen.items())]

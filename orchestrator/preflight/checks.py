@@ -12,12 +12,13 @@ from engines.process import API_KEY_ENV, LOOPBACK, is_own_program
 from orchestrator.config.schema import Config
 from orchestrator.facts.endpoint import Endpoint, base_of, describe
 from orchestrator.facts.gpus import Gpu, find_gpu, indices_of
-from orchestrator.job.containers import missing_for_container, with_host_paths
+from orchestrator.job.containers import missing_for_container, with_absolute_paths
 from orchestrator.job.inspection import command_problems, find_engine
 from orchestrator.job.job import Job
 from orchestrator.job.plan import Plan
 from orchestrator.launchers import launcher_for
 from orchestrator.node.ports import is_free
+from orchestrator.preflight.attach import attach
 from orchestrator.preflight.doubts import judge
 from orchestrator.preflight.fit import unknown_memory
 from orchestrator.preflight.local_gpus import as_found, busy_problems, describes, local_pool, mixed_warnings
@@ -28,7 +29,7 @@ SPARE_FILES = 64
 
 def preflight(config: Config, gpus: list[Gpu], serve: bool, found: list[Problem]) -> Job:
     """found holds problems that the caller already knows of, to be reported with the rest."""
-    config = with_host_paths(with_flags_read(config))
+    config = with_flags_read(attach(config))
     facts = read_inputs(config, serve, found)
     with facts.collecting():
         if not config.endpoint:
@@ -41,7 +42,7 @@ def preflight(config: Config, gpus: list[Gpu], serve: bool, found: list[Problem]
         with facts.collecting():
             sized = replace(config, model=facts.model or config.model)
             facts.placement, facts.allocation = launcher_for(config.launcher).size(sized)
-    job = resolve(config, facts)
+    job = resolve(replace(config, launcher=with_absolute_paths(config.launcher)), facts)
     refusals, warnings = judge(check_machine(job, gpus), config.force)
     refuse_if_any(refusals)
     job.warnings.extend(warnings)

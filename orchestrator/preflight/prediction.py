@@ -10,7 +10,6 @@ from orchestrator.config.compose import Composer
 from orchestrator.config.launcher import LauncherSettings
 from orchestrator.config.schema import Config
 from orchestrator.facts.gpus import detect_gpus
-from orchestrator.job.containers import with_host_paths
 from orchestrator.job.job import Job
 from orchestrator.job.placement import spread
 from orchestrator.launchers import launcher_for
@@ -34,7 +33,7 @@ def predicted_job(config: Config, found: list[Problem]) -> Job:
     if config.endpoint is not None:
         fix = "remove it, and describe the server with model, hardware, engine and topology."
         raise BadInput(*found, Problem("endpoint", "a server that already runs is measured, not predicted.", fix))
-    config = with_host_paths(with_flags_read(config))
+    config = with_flags_read(config)
     hardware, topology = config.hardware, config.topology
     launcher = replace(config.launcher, use_allocation=False) if config.launcher.on_slurm else LauncherSettings()
     facts = read_inputs(replace(config, launcher=launcher), serve=False, found=found, predicted=True)

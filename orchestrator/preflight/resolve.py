@@ -16,7 +16,7 @@ from orchestrator.config.checks import config_problems, config_warnings
 from orchestrator.config.schema import Config
 from orchestrator.facts.checkpoint import STAND_IN, Purpose, is_placeholder, model_warnings, resolve_model
 from orchestrator.facts.endpoint import Endpoint
-from orchestrator.job.containers import container_problems
+from orchestrator.job.containers import Mount, container_problems
 from orchestrator.job.job import Allocation, Job
 from orchestrator.job.placement import Placement, lay_out
 from orchestrator.job.plan import LOCAL_NODE
@@ -75,11 +75,17 @@ def read_inputs(config: Config, serve: bool, found: list[Problem], predicted: bo
     if not config.endpoint:
         with facts.collecting():
             longest = facts.material.longest_request[0] if facts.material else None
-            model = resolve_model(config.model, longest, purpose)
+            model = resolve_model(config.model, longest, purpose, mounted_folders(config))
             model = with_engine_kv_dtype(model, config.hardware)
             emulates_half = config.hardware.is_cpu and model.dtype == "auto"  # as most CPUs do
             facts.model = replace(model, dtype="float32") if emulates_half else model
     return facts
+
+
+def mounted_folders(config: Config) -> dict[str, str]:
+    """The host's folder for each that the container is given."""
+    mounts = map(Mount.parse, config.launcher.mounts if config.launcher.container else ())
+    return {mount.target: mount.source for mount in mounts if mount}
 
 
 def _placeholder_problems(config: Config) -> Iterator[Problem]:

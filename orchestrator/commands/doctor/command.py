@@ -19,7 +19,6 @@ from orchestrator.config.hardware_file import name_problems
 from orchestrator.config.schema import Config
 from orchestrator.facts.gpus import Gpu
 from orchestrator.interrupts import Interrupts
-from orchestrator.job.containers import with_host_paths
 from orchestrator.preflight.checks import preflight
 from orchestrator.slurm.checks import cluster_problems
 
@@ -33,7 +32,7 @@ def doctor(argv: list[str], interrupts: Interrupts) -> int:
     bad_name = () if name is None else name_problems("doctor.name", name, "measured")
     refuse_if_any([*config_problems(request.config), *bad_name])
     config = replace(
-        with_host_paths(with_flags_read(request.config)),
+        with_flags_read(request.config),
         dry_run=False,
         launcher=replace(request.config.launcher, gpu_wait_s=0),
     )

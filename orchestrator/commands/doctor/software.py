@@ -16,6 +16,7 @@ from orchestrator.config.schema import Config
 from orchestrator.facts import hub
 from orchestrator.facts.checkpoint import resolve_model
 from orchestrator.facts.install import find_install
+from orchestrator.preflight.resolve import mounted_folders
 
 
 def needs_of(settings: EngineSettings) -> Needs | None:
@@ -55,7 +56,7 @@ def engine_findings(composer: Composer, config: Config) -> Iterator[Finding]:
 
 def model_findings(config: Config) -> Iterator[Finding]:
     """No weights are downloaded. Raises BadInput if they could not be."""
-    needs, model = needs_of(config.engine), resolve_model(config.model, None)
+    needs, model = needs_of(config.engine), resolve_model(config.model, None, mounts=mounted_folders(config))
     path, files = model.path or "", needs.model_files if needs else "weights"
     if files == "none" or hub.needs_no_files(model):
         yield Finding(OK, f"{model.name} is built from its shape, and needs no files.")

@@ -74,3 +74,9 @@ def test_requests_beyond_the_context_are_counted():
     Path("t.csv").write_text("\n".join(["TIMESTAMP,ContextTokens,GeneratedTokens", *rows]))
     said = str(refusal_for("model=tiny workload.trace=t.csv"))
     assert "2 of 4 requests (50.0%)" in said and "rope scaling" in said
+
+
+def test_a_path_that_exists_only_through_a_mount_is_read_behind_it_and_passed_as_written():
+    mount = f"launcher.mounts=[{Path(checkpoint(PLAIN)).parent}:/models]"
+    job = job_for(VLLM_DRY_RUN, "launcher.container=image", mount, "model.path=/models/model")
+    assert job.config.model.known and "/models/model" in job.plan().workers[0].argv
