@@ -21,6 +21,10 @@ from engines.topology import Role, Topology
 SIMULATOR_OWNER = "pdrun-simulator"
 """The owned_by in a simulated server's /v1/models, so that its numbers are labelled wherever they are taken."""
 PORT_TAKEN_FIX = "another program took the port; run again."
+OPTIONAL_SETTINGS = (
+    *("router_args", "router_env", "routers", "backend", "backend_version", "discovery", "nats", "mps"),
+    *("mooncake_store", "mooncake_master_args"),
+)
 Config = TypeVar("Config")
 
 
@@ -59,6 +63,9 @@ class EngineSettings:
     router_env: dict[str, Any] = field(default_factory=dict)
     tuning: bool = True
     """Add the flags and variables that the engine's own guides give for speed."""
+    mooncake_store: dict[str, Any] = field(default_factory=dict)
+    mooncake_master_args: dict[str, Any] = field(default_factory=dict)
+    """The JSON config of a Mooncake store that Dynamo's workers share, and its master's flags. Either starts one."""
 
 
 @dataclass(frozen=True)
@@ -140,6 +147,12 @@ class Symptom:
     """The engine may stay alive after it, and never become ready."""
 
 
+TRUST_REMOTE_CODE = Symptom(
+    "(Error|Exception).*trust.remote.code|pass the argument `trust_remote_code=True`",
+    "this checkpoint runs code of its own; if you trust its makers, set model.trust_remote_code=true.",
+)
+
+
 @dataclass(frozen=True)
 class Needs:
     """What the orchestrator must find out or fetch before it can make an adapter."""
@@ -217,6 +230,10 @@ class Engine(ABC):
         """model.speculative, with what the role's flags say. Its method is None where the role does not speculate."""
         return self.dialect(self.serving.engine).speculation_of(self.serving.model, role)
 
+    def as_launched(self, role: str) -> Role:
+        """The role with the limits that the engine or pdrun's additions give it, for predictions."""
+        return self.serving.topology.roles[role]
+
     def graph_batch(self, role: str) -> int | None:
         """The largest decode batch of a DP rank that CUDA graphs cover. None if that is unknown, or there are none."""
         return None
@@ -266,7 +283,7 @@ class Engine(ABC):
     def unused_settings(self, *used: str) -> Iterator[Problem]:
         """Refuses those settings of other engines that were given and are not among used."""
         settings, unset = self.serving.engine, EngineSettings()
-        for name in ("router_args", "backend", "discovery", "nats", "mps", "backend_version", "routers", "router_env"):
+        for name in OPTIONAL_SETTINGS:
             if name.removesuffix("_version") not in used and getattr(settings, name) != getattr(unset, name):
                 yield Problem(f"engine.{name}", f"{settings.name} has no use for it here.", "remove it.")
 

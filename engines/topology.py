@@ -27,7 +27,7 @@ class Role:
     dp: int = setting(1, at_least=1)
     ep: int = setting(1, at_least=1)
     """Spreads the experts over the worker's GPUs, and adds none."""
-    gpu_memory_utilization: float = setting(0.9, above=0, at_most=1)
+    gpu_memory_utilization: float | None = setting(None, above=0, at_most=1)
     max_num_seqs: int | None = setting(None, at_least=1)
     max_num_batched_tokens: int | None = setting(None, at_least=1)
     kv_tokens: int | None = setting(None, at_least=1)
@@ -44,6 +44,8 @@ class Role:
     """Its own context length. Default: model.max_len."""
     static_memory_fraction: float | None = setting(None, above=0, at_most=1)
     """The share of a GPU for weights and KV alone, as SGLang counts. It takes the place of gpu_memory_utilization."""
+    free_memory_fraction: float | None = setting(None, above=0, at_most=1)
+    """The share for KV of what the weights leave free, as TensorRT-LLM counts. It does so too."""
 
     @property
     def gpus_per_worker(self) -> int:

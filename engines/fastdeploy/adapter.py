@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from engines.adapter import PORT_TAKEN_FIX, Counter, Engine, EngineSettings, Needs, Symptom, timer
-from engines.fastdeploy.flags import PORT_FLAGS, worker_flags
+from engines.adapter import PORT_TAKEN_FIX, Counter, Engine, EngineSettings, Needs, Serving, Symptom, timer
+from engines.fastdeploy.flags import ADDITIONS, FASTDEPLOY, PORT_FLAGS, limits_of, worker_flags
 from engines.fastdeploy.rules import (
     DISTRIBUTION,
     NODE_GPUS,
@@ -14,23 +14,20 @@ from engines.fastdeploy.rules import (
     setting_warnings,
     transfer_problems,
 )
-from engines.flags import TELEMETRY_OFF, Flags, gpu_env, json_map, passed_env, passed_flags, spell_flags
+from engines.flags import TELEMETRY_OFF, Flags, gpu_env, json_map, passed_flags, spell_flags
+from engines.flags.dialect import Dialect
+from engines.flags.launch import Case, Launch
 from engines.problems import BadInput, Problem
 from engines.process import Device, Network, Process, Worker, base_url, host_port
 from engines.registration import named_address, random_probes, require_ipv4, router_hosts
-from engines.routers import router_at
+from engines.routers import router_at, routers
+from engines.rules import shared_settings
 from engines.stack import STACKS
+from engines.topology import Role
 
 QUEUE_PORTS = 2 * NODE_GPUS
 KEY_BITS = 20
 SPLITWISE_ROLES = {"prefill": "prefill", "decode": "decode", "agg": "mixed"}
-
-NEGATABLE = (
-    "enable-prefix-caching",
-    "enable-output-caching",
-    "enable-overlap-schedule",
-    "shutdown-comm-group-if-worker-idle",
-)
 
 # Importing it writes logs and metrics, which would land in the user's folder.
 PARSER = """
@@ -80,7 +77,6 @@ class FastDeploy(Engine):
     needs_min_tokens = True  # it drops ignore_eos without a word
     log_folder_env = "FD_LOG_DIR"
     self_report_path = "/config-info"
-    reported = REPORTED
     parser = PARSER
     symptoms = (
         Symptom("Out of memory error on GPU", "lower the role's gpu_memory_utilization or max_num_batched_tokens."),
@@ -105,12 +101,25 @@ class FastDeploy(Engine):
         ),
     )
 
+    def __init__(self, serving: Serving) -> None:
+        super().__init__(serving)
+        self.reported = shared_settings(serving, REPORTED)
+
     @classmethod
     def needs(cls, settings: EngineSettings) -> Needs:
         return Needs(("fastdeploy", DISTRIBUTION, "paddle"), gpu_indices=True)
 
+    @classmethod
+    def dialect(cls, settings: EngineSettings) -> Dialect:
+        return FASTDEPLOY
+
+    def as_launched(self, role: str) -> Role:
+        settings = super().as_launched(role)
+        limits = limits_of(self.serving, settings)
+        return replace(settings, max_num_seqs=limits.seqs, max_num_batched_tokens=limits.tokens)
+
     def problems(self) -> Iterator[Problem]:
-        yield from self.unused_settings("router_args")
+        yield from self.unused_settings("router_args", "router_env")
         yield from setting_problems(self.serving)
 
     def role_problems(self) -> Iterator[Problem]:
@@ -126,9 +135,10 @@ class FastDeploy(Engine):
         queue_ports = {node: network.take(node, QUEUE_PORTS) for node in network.bindings}
         servers = [server for worker in workers for server in self._servers(worker, network, queue_ports, shared)]
         flags = {"host": listen, "port": port, "splitwise": self.serving.topology.disaggregated}
-        argv = self._command("router.launch", flags | passed_flags(self.serving.engine.router_args))
+        argv = (*self._program("router.launch"), *spell_flags(flags | passed_flags(self.serving.engine.router_args)))
         env = TELEMETRY_OFF | {"CUDA_VISIBLE_DEVICES": ""}
-        return [*servers, router_at(network, listen, (port,), argv, env=env, health_path="/registered_number")]
+        router = router_at(network, listen, (port,), argv, env=env, health_path="/registered_number")
+        return [*servers, *routers(self.serving.engine, network, lambda view: router)]
 
     def is_ready(self, process: Process, health_reply: str) -> bool:
         if process.role != "router":
@@ -162,8 +172,7 @@ class FastDeploy(Engine):
         check_shares(worker)
         hosts = [named_address(network, share.node, "FastDeploy advertises nothing else") for share in worker.shares]
         ranks = role.dp // len(hosts)
-        env = TELEMETRY_OFF | {
-            "FD_MODEL_SOURCE": "HUGGINGFACE",
+        env = {
             "FD_ENABLE_MULTI_API_SERVER": str(int(role.dp > 1)),
             "FD_DISABLE_CHUNKED_PREFILL": str(int(not role.chunked_prefill)),
         }
@@ -187,12 +196,12 @@ class FastDeploy(Engine):
                     **lists,
                     **worker_flags(self.serving, role),
                 }
-                process = worker.process(
+                launch = Launch(FASTDEPLOY, worker, node_rank, flags, env | gpu_env(share.gpus))
+                launch.add(ADDITIONS, Case(self.serving, FASTDEPLOY, worker.role, ()))
+                process = launch.process(
+                    self._program("entrypoints.openai.api_server"),
                     base_url(host, http[rank]),
                     (http[rank], queues[rank], cache[rank], control[rank], *rdma[own]),
-                    self._command("entrypoints.openai.api_server", flags),
-                    env | gpu_env(share.gpus) | passed_env(role.env),
-                    node_rank,
                     ipc_keys=ipc_keys(queues[rank], range(own.start, own.stop) if worker.role == "prefill" else ()),
                     shm_patterns=_shm_patterns(http[rank], queues[rank], cache[rank], share.gpus[own]),
                 )
@@ -200,8 +209,8 @@ class FastDeploy(Engine):
                 name = f"{worker.name}.{number}" if number else worker.name
                 yield replace(process, name=name, gpus=share.gpus[own], node_rank=0)
 
-    def _command(self, module: str, flags: Flags) -> tuple[str, ...]:
-        return (self.serving.python, "-m", f"fastdeploy.{module}", *spell_flags(flags, NEGATABLE.__contains__))
+    def _program(self, module: str) -> tuple[str, ...]:
+        return (self.serving.python, "-m", f"fastdeploy.{module}")
 
 
 def ipc_keys(queue_port: int, prefill_ranks: Iterable[int]) -> tuple[int, ...]:

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 
 from engines.adapter import Install, Serving
 from engines.checkpoints import block_fp8_problems
-from engines.fastdeploy.flags import GRAPH_FLAG, MAX_SEQS, PORT_FLAGS, QUANTISED_ON_LOAD, block_of, limits_of
-from engines.flags import json_map, managed_env_problems, managed_flag_problems, passed_flags, release
-from engines.model import Model
+from engines.fastdeploy.flags import FASTDEPLOY, GRAPH_FLAG, MAX_SEQS, METHODS, QUANTISED_ON_LOAD, block_of, limits_of
+from engines.flags import json_map, managed_flag_problems, passed_flags, release
 from engines.problems import BadInput, Problem
 from engines.process import Worker
-from engines.rules import on_load_problems, unequal_problems
+from engines.rules import draft_problems, on_load_problems, passed_problems, passed_warnings, unequal_problems
 from engines.topology import Role
 
 CHECKED = (2, 6)
@@ -23,32 +22,7 @@ RESERVED_BLOCKS = 2
 TRANSFERS = ("ipc", "rdma", "ipc,rdma")
 NATIVE_FAMILIES = ("deepseek_v3", "ernie4_5", "glm4_moe", "glm_moe_dsa", "gpt_oss", "qwen2", "qwen3")
 """How the model_type begins of those that it implements itself."""
-# Flags that placement and preflight depend on, and the key that sets each.
-MANAGED_FLAGS = {
-    "splitwise-role": "topology",
-    "tensor-parallel-size": "{role}.tp",
-    "tp": "{role}.tp",
-    "data-parallel-size": "{role}.dp",
-    "local-data-parallel-id": "{role}.dp",
-    "ips": "{role}.dp",
-    "enable-expert-parallel": "{role}.ep",
-    "gpu-memory-utilization": "{role}.gpu_memory_utilization",
-    "max-num-seqs": "{role}.max_num_seqs",
-    "max-num-batched-tokens": "{role}.max_num_batched_tokens",
-    "num-gpu-blocks-override": "{role}.kv_tokens",
-    "block-size": "{role}.block_size",
-    "enable-chunked-prefill": "{role}.chunked_prefill",
-    "enable-prefix-caching": "{role}.prefix_caching",
-    "model": "model.path",
-    "served-model-name": "model.path",
-    "max-model-len": "model.max_len",
-    "cache-transfer-protocol": "engine.transfer",
-    "config": "{role}.args",
-    "api-key": "a gateway in front of the router, which passes no key on",
-    **dict.fromkeys(("host", "port", "metrics-port", "controller-port", "router", *PORT_FLAGS), "launcher.port"),
-}
 MANAGED_ROUTER_FLAGS = {"host": "launcher.port", "port": "launcher.port", "splitwise": "topology"}
-MANAGED_ENV = ("FD_LOG_DIR", "FD_ENABLE_MULTI_API_SERVER", "FD_DISABLE_CHUNKED_PREFILL", "INFERENCE_MSG_QUEUE_ID")
 
 
 def setting_problems(serving: Serving) -> Iterator[Problem]:
@@ -69,8 +43,10 @@ def setting_problems(serving: Serving) -> Iterator[Problem]:
         cause = "FastDeploy has no way to empty its prefix cache."
         yield Problem("engine.flush_cache", cause, "remove it; prompts differ between points anyway.")
     yield from _model_problems(serving)
+    yield from passed_problems(FASTDEPLOY, serving, "gpu_memory_utilization")
+    yield from draft_problems(FASTDEPLOY, serving, METHODS)
     for name, role in serving.topology.roles.items():
-        yield from _worker_problems(serving.model, name, role)
+        yield from _worker_problems(name, role)
         yield from _limit_problems(serving, f"topology.{name}", role)
 
 
@@ -87,12 +63,13 @@ def transfer_problems(serving: Serving) -> Iterator[Problem]:
     if block_of(prefill) != block_of(decode):
         cause = f"prefill's blocks have {block_of(prefill)} tokens and decode's {block_of(decode)}."
         yield Problem("topology.decode.block_size", cause, "give both roles the same block_size.")
-    sent, read = (KV_DEFAULT | json_map(passed_flags(role.args).get("quantization")) for role in (prefill, decode))
+    sent, read = (KV_DEFAULT | json_map(FASTDEPLOY.given(role.args).get("quantization")) for role in (prefill, decode))
     yield from unequal_problems(KV_DEFAULT, sent, read)
 
 
 def setting_warnings(serving: Serving) -> Iterator[str]:
-    version, model = serving.version(DISTRIBUTION), serving.model
+    version, model = serving.version(DISTRIBUTION if serving.install else "fastdeploy"), serving.model
+    yield from passed_warnings(FASTDEPLOY, serving)
     if release(version) > CHECKED:
         yield f"FastDeploy {version} is newer than the 2.6 that pdrun's flags and IPC keys were checked against."
     if model.shape.family and not model.shape.family.startswith(NATIVE_FAMILIES):
@@ -140,28 +117,21 @@ def _model_problems(serving: Serving) -> Iterator[Problem]:
         )
 
 
-def _worker_problems(model: Model, name: str, role: Role) -> Iterator[Problem]:
-    key, passed = f"topology.{name}", passed_flags(role.args)
-    managed = MANAGED_FLAGS | ({"quantization": "model.quantization"} if model.quantised_on_load else {})
-    managed |= {"load-choices": "model.dummy_weights"} if model.dummy_weights else {}
-    yield from managed_flag_problems(f"{key}.args", passed, managed)
-    yield from managed_env_problems(f"{key}.env", role.env, MANAGED_ENV)
+def _worker_problems(name: str, role: Role) -> Iterator[Problem]:
+    key = f"topology.{name}"
     if role.pp > 1:
         yield Problem(f"{key}.pp", f"FastDeploy has no pipeline parallelism (pp={role.pp}).", "use tp in its place.")
     if role.tp > NODE_GPUS:
         cause = f"FastDeploy cannot run tp={role.tp}: a TP group must lie within {NODE_GPUS} GPUs of one node."
         yield Problem(f"{key}.tp", cause, "lower it, and grow with dp and ep.")
     yield from role.partial_ep_problems(key, "FastDeploy")
-    if name == "prefill" and role.eager is False:
+    if name == "prefill" and role.eager is False and GRAPH_FLAG not in FASTDEPLOY.given(role.args):
         cause = "FastDeploy turns CUDA graphs off on prefill."
         yield Problem(f"{key}.eager", cause, f"remove it; {key}.args.{GRAPH_FLAG} takes cudagraph_only_prefill.")
-    if not isinstance(passed.get(GRAPH_FLAG) or {}, dict):
-        cause = f"{GRAPH_FLAG} is merged into pdrun's own, so it cannot be text."
-        yield Problem(f"{key}.args", cause, "write it as a map, such as {graph_opt_level:1}.")
 
 
 def _limit_problems(serving: Serving, key: str, role: Role) -> Iterator[Problem]:
-    limits, context, block = limits_of(serving, role), serving.model.context_len, block_of(role)
+    limits, context, block = limits_of(serving, role), role.max_len or serving.model.context_len, block_of(role)
     if limits.seqs > MAX_SEQS:
         cause = f"FastDeploy runs at most {MAX_SEQS} sequences, not {limits.seqs:,}."
         yield Problem(f"{key}.max_num_seqs", cause, "lower it, or add workers.")

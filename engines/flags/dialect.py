@@ -115,7 +115,7 @@ class Dialect:
     def timing(self, role: Role) -> Timing:
         given = self.given(role.args)
         values = {key: count(value) for key, flag in self.timings.items() if (value := lookup(given, flag))}
-        read = {*(reading.flag for reading in self.readings), *self.timings.values()}
+        read = {*self._read_flags, *self.timings.values()}
         modelled = (typed for typed in role.args if self.name(typed) in read or self.name(typed).startswith("spec"))
         return Timing(**values, modelled=frozenset(modelled))
 
@@ -157,9 +157,13 @@ class Dialect:
     @cached_property
     def names(self) -> frozenset[str]:
         """Every flag that pdrun knows by name."""
-        paths = (*(reading.flag for reading in self.readings), *self.timings.values())
+        paths = (*self._read_flags, *self.timings.values())
         named = (*self.wiring, *self.aliases, *self.aliases.values(), *self.opposites, *self.known, *self.completed)
         return frozenset((*named, self.name_flag, *(path.partition(".")[0] for path in paths))) - {""}
+
+    @cached_property
+    def _read_flags(self) -> tuple[str, ...]:
+        return tuple(reading.flag for reading in self.readings_of(Role(), Model()))
 
     def _meaning(self, typed: str) -> tuple[str, bool]:
         """The flag's name, and whether this spelling turns it off."""
@@ -176,7 +180,7 @@ class Dialect:
             name, off = self._meaning(typed)
             if value is None or (off and value is False):
                 continue
-            value = False if off and value is True else json_map(value) or value
+            value = False if off and value is True else json_map(value) if _is_map(value) else value
             for key in reversed(typed.split(".")[1:]):
                 value = {key: value}
             yield name, value
@@ -197,6 +201,10 @@ def lookup(given: Flags, path: str) -> Any:
     for key in path.split("."):
         value = value.get(key) if isinstance(value, dict) else None
     return value
+
+
+def _is_map(value: Any) -> bool:
+    return bool(json_map(value)) or "".join(str(value).split()) == "{}"
 
 
 def _merged(first: Any, second: Any) -> Any:

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from engines.adapter import EngineSettings
 
 _SYNONYMS = {"fp8_e4m3": "fp8"}
-_ROPE_KEYS = ("rope_scaling", "rope_parameters")
 EXTENDED_CONTEXT = "model.shape.context"
 """A flag that is read as this key replaces the checkpoint's value, and so never disagrees with it."""
 
@@ -41,22 +40,13 @@ def read_back(
     for key, value in agreed.items():
         group, _, name = key.partition(".")
         if key == EXTENDED_CONTEXT:
-            model = replace(model, shape=replace(model.shape, context=value))
+            typed = list(dict.fromkeys([*model.typed_shape, "context"]))
+            model = replace(model, shape=replace(model.shape, context=value), typed_shape=typed)
         elif group == "model":
             model = replace(model, **{name: value})
         else:
             settings = replace(settings, **{name: value})
     return settings, *_with_contexts(model, replace(topology, **roles))
-
-
-def overridden_context(overrides: Any) -> int | None:
-    """The context that a map of changes to the checkpoint's config.json gives it, if they do."""
-    if not isinstance(overrides, dict):
-        raise ValueError("a map, or JSON text")
-    config = overrides | (overrides.get("text_config") or {})
-    rope = next((config[key] for key in _ROPE_KEYS if isinstance(config.get(key), dict)), {})
-    scaled = int(float(str(rope.get("factor", 0))) * count(rope.get("original_max_position_embeddings", 0)))
-    return max(scaled, count(config.get("max_position_embeddings", 0))) or None
 
 
 def _read_role(

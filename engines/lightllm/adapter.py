@@ -6,16 +6,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from engines.adapter import PORT_TAKEN_FIX, Counter, Engine, EngineSettings, Needs, Serving, Symptom, timer
-from engines.flags import TELEMETRY_OFF, Flags, gpu_env, passed_env, passed_flags, spell_flags
-from engines.lightllm.flags import is_old, passed_args, role_flags
-from engines.lightllm.rules import MPS_CONTROL, TRANSFER_PACKAGES, setting_problems, transfer_problems, version_warnings
+from engines.flags import Flags, gpu_env, spell_flags
+from engines.flags.dialect import Dialect
+from engines.flags.launch import Launch
+from engines.lightllm.flags import ADDITIONS, DEFAULT_FRACTION, ENV, LIGHTLLM, case_of, is_old, role_flags
+from engines.lightllm.rules import MPS_CONTROL, TRANSFER_PACKAGES, setting_problems, setting_warnings, transfer_problems
 from engines.problems import BadInput, Problem
 from engines.process import LOOPBACK, Network, Process, Worker, base_url
 from engines.proxy.launch import proxy_process
 from engines.proxy.routing import PIN_HEADER
 from engines.registration import MAX_PROBES, named_address, random_probes, require_ipv4, router_hosts
-from engines.routers import router_at
+from engines.routers import router_at, routers
 from engines.stack import STACKS
+from engines.topology import Role
 
 ACCEPTED_LOOPBACK = "127.0.0.2"
 """A prefill or decode worker kills itself, once loaded, if its host is spelt 127.0.0.1 or localhost."""
@@ -29,7 +32,6 @@ MASTER_FOLLOWS_PREFILL = ("max_image_pixels", "disable_image_resize", "tokenizer
 FOLLOWER_PORT_OFFSET = 100
 """The first node of a TP group hears from node r at multinode_httpmanager_port + 100 + r."""
 SPARE_PORTS = 32
-ENV = TELEMETRY_OFF | {"LIGHTLLM_LOG_LEVEL": "info"}
 SHM_ID = "[0-9a-f]" * 16
 
 
@@ -111,30 +113,43 @@ class LightLlm(Engine):
     def needs(cls, settings: EngineSettings) -> Needs:
         return Needs(("lightllm", *TRANSFER_PACKAGES.values()), programs=("hypercorn", MPS_CONTROL))
 
+    @classmethod
+    def dialect(cls, settings: EngineSettings) -> Dialect:
+        return LIGHTLLM
+
+    def as_launched(self, role: str) -> Role:
+        settings = super().as_launched(role)
+        static = settings.gpu_memory_utilization or DEFAULT_FRACTION
+        return replace(settings, gpu_memory_utilization=None, static_memory_fraction=static)
+
     def problems(self) -> Iterator[Problem]:
-        yield from self.unused_settings("mps", *(["router_args"] if self.serving.topology.disaggregated else []))
+        has_master = self.serving.topology.disaggregated
+        yield from self.unused_settings("mps", "router_env", "router_args" if has_master else "routers")
         yield from setting_problems(self.serving)
 
     def role_problems(self) -> Iterator[Problem]:
         return transfer_problems(self.serving)
 
     def warnings(self) -> Iterator[str]:
-        return version_warnings(self.serving)
+        return setting_warnings(self.serving)
 
     def processes(self, workers: Sequence[Worker], network: Network) -> list[Process]:
         require_ipv4("LightLLM", network)
         master = (*router_hosts(network), network.take_front_port()) if self.serving.topology.disaggregated else None
         groups = [list(self._servers(worker, network, master)) for worker in workers]
         servers = list(itertools.chain(*groups))
-        if master:
-            router = self._master(servers, network, master[0], master[2])
-        else:
-            router = proxy_process(servers, network, self.serving.engine.routing)
-        used = {node: set(router.ports if node == network.lead else ()) for node in network.bindings}
-        for server in servers:
+
+        def front(view: Network) -> Process:
+            if master:
+                return self._master(servers, view, master[0], master[2])
+            return proxy_process(servers, view, self.serving.engine.routing)
+
+        fronts = routers(self.serving.engine, network, front)
+        used: dict[str, set[int]] = {node: set() for node in network.bindings}
+        for server in (*fronts, *servers):
             used[server.node].update(server.ports)
         servers = [server for group in groups for server in _with_tp_ports(group, network, used)]
-        return [*(self._with_mps(servers, network) if self.serving.engine.mps else servers), router]
+        return [*(self._with_mps(servers, network) if self.serving.engine.mps else servers), *fronts]
 
     def probe_routes(self, workers: Sequence[Worker]) -> Iterable[dict[str, str]]:
         if not self.serving.topology.disaggregated:
@@ -172,12 +187,13 @@ class LightLlm(Engine):
             elif rank and role.dp == 1:
                 named_address(network, share.node, "LightLLM sends requests there")
             mode = "normal" if worker.role == "agg" else worker.role
-            process = worker.process(
+            flags = self._common(mode, host, ports[0]) | flags | role_flags(self.serving, role, nodes)
+            launch = Launch(LIGHTLLM, worker, rank, flags, gpu_env(share.gpus))
+            launch.add(ADDITIONS, case_of(self.serving, worker.role))
+            process = launch.process(
+                self._program,
                 base_url(host, ports[0]),
                 ports,
-                self._command(mode, host, ports[0], flags | role_flags(self.serving, role, nodes) | passed_args(role)),
-                ENV | gpu_env(share.gpus) | passed_env(role.env),
-                rank,
                 # An old master cannot count its workers, but they register as they come up, if it is there by then.
                 waits_for=("router",) if master and self._is_old else (),
                 shm_patterns=(f"{SHM_ID}_{rank}_*",),
@@ -187,14 +203,14 @@ class LightLlm(Engine):
 
     def _master(self, servers: Sequence[Process], network: Network, host: str, port: int) -> Process:
         prefill, decode = (sum(server.role == role for server in servers) for role in ("prefill", "decode"))
-        settings, prefill_flags = self.serving.engine, passed_args(self.serving.topology.prefill)
+        settings, prefill_flags = self.serving.engine, LIGHTLLM.given(self.serving.topology.prefill.args)
         flags = {
             "pd_master_mode": None if self._is_old else f"{prefill}p{decode}d",
             "select_p_d_node_strategy": STRATEGIES[settings.routing],
             **{name: prefill_flags.get(name) for name in MASTER_FOLLOWS_PREFILL},
-            **passed_flags(settings.router_args, "_"),
         }
-        argv, shm = self._command("pd_master", host, port, flags), (f"{SHM_ID}_pd_master_*",)
+        argv = (*self._program, *LIGHTLLM.spell(self._common("pd_master", host, port) | flags, settings.router_args))
+        shm = (f"{SHM_ID}_pd_master_*",)
         env = ENV | {"CUDA_VISIBLE_DEVICES": ""}
         # Or it would send a long output through prefill and transfer again every 2,048 tokens.
         env["LIGHTLLM_PD_SPLIT_MAX_NEW_TOKENS"] = str(self.serving.model.context_len)
@@ -214,18 +230,22 @@ class LightLlm(Engine):
                 seen = gpu_env(gpu if isinstance(gpu, str) else gpus.index(gpu) for gpu in client.gpus)
                 yield replace(client, env=client.env | env | seen, waits_for=(*client.waits_for, name))
 
-    def _command(self, mode: str, host: str, port: int, flags: Flags) -> tuple[str, ...]:
+    @property
+    def _program(self) -> tuple[str, ...]:
+        return (self.serving.python, "-m", "lightllm.server.api_server")
+
+    def _common(self, mode: str, host: str, port: int) -> Flags:
         serving, model = self.serving, self.serving.model
-        common = {
+        own = serving.topology.prefill.max_len if mode == "prefill" else None
+        return {
             "run_mode": mode,
             "host": host,
             "port": port,
             "model_dir": serving.weights,
-            "model_name": model.path,
-            "max_req_total_len": model.context_len,
+            "model_name": self.served_name,
+            "max_req_total_len": own or model.context_len,
             "trust_remote_code": model.trust_remote_code,
         }
-        return (serving.python, "-m", "lightllm.server.api_server", *spell_flags(common | flags))
 
 
 def _entries(worker: Worker) -> list[str]:

@@ -4,13 +4,23 @@ from collections.abc import Iterator
 
 from engines.adapter import Install, Serving
 from engines.checkpoints import block_fp8_problems
-from engines.flags import Flags, flag_owners, managed_env_problems, managed_flag_problems, passed_flags, release
+from engines.flags import Flags, managed_flag_problems, passed_flags, release
 from engines.hardware import GIB
-from engines.lightllm.flags import CHECKED, FP8_KV, QUANTISED_ON_LOAD, is_old, passed_args, role_flags, version
+from engines.lightllm.flags import (
+    CHECKED,
+    DEFAULT_FRACTION,
+    FP8_KV,
+    LIGHTLLM,
+    MTP_MODES,
+    QUANTISED_ON_LOAD,
+    is_old,
+    role_flags,
+    version,
+)
 from engines.memory import RUNTIME_BYTES
 from engines.problems import Problem
 from engines.proxy.launch import proxy_problems
-from engines.rules import unequal_problems
+from engines.rules import draft_problems, passed_problems, unequal_problems, version_warnings
 from engines.topology import Role
 
 OLDEST = (1, 1)
@@ -21,30 +31,6 @@ CALIBRATION = "kv_quant_calibration_config_path"
 KV_MARGIN_TOKENS = 36
 """LightLLM cuts a request short that comes nearer than this to filling the KV cache."""
 TRANSFER_DEFAULTS = {"pd_kv_page_size": 1024, "pd_kv_page_num": 16, "llm_kv_type": "None"}
-# Flags that placement and preflight depend on, and the key that sets each.
-MANAGED_FLAGS = flag_owners(
-    {
-        "topology": "run_mode pd_master_mode",
-        "{role}.tp": "tp nnodes node_rank",
-        "{role}.dp": "dp",
-        "{role}.ep": "enable_ep_moe",
-        "{role}.gpu_memory_utilization": "mem_fraction",
-        "{role}.max_num_seqs": "running_max_req_size performance_mode p_mode",
-        "{role}.max_num_batched_tokens": "batch_max_tokens",
-        "{role}.kv_tokens": "max_total_token_num",
-        "{role}.chunked_prefill": "disable_chunked_prefill",
-        "{role}.prefix_caching": "disable_dynamic_prompt_cache",
-        "{role}.eager": "disable_cudagraph",
-        "model.path": "model_dir model_name",
-        "model.max_len": "max_req_total_len",
-        "model.dtype": "data_type",
-        "engine.transfer": "pd_trans_mode",
-        "engine.routing": "select_p_d_node_strategy",
-        "engine.mps=true": "enable_mps",  # on its way out, that worker would stop MPS for the whole host
-        "launcher.port": "host port nccl_host nccl_port pd_master_ip pd_master_port "
-        "multinode_httpmanager_port multinode_router_gloo_port",
-    }
-)
 
 
 def setting_problems(serving: Serving) -> Iterator[Problem]:
@@ -54,6 +40,8 @@ def setting_problems(serving: Serving) -> Iterator[Problem]:
         yield from _install_problems(serving, serving.install)
     yield from _router_problems(serving)
     yield from _model_problems(serving)
+    yield from passed_problems(LIGHTLLM, serving, "gpu_memory_utilization")
+    yield from draft_problems(LIGHTLLM, serving, MTP_MODES)
     for name, role in serving.topology.roles.items():
         yield from _worker_problems(serving, name, role)
 
@@ -67,13 +55,17 @@ def transfer_problems(serving: Serving) -> Iterator[Problem]:
         )
         yield Problem("topology.decode.tp", cause, "make them equal, or use LightLLM 1.2 or later.")
     sent, read = _transfer_flags(serving, prefill), _transfer_flags(serving, decode)
-    yield from unequal_problems(("llm_kv_type", "pd_kv_page_size"), sent, read)
+    yield from unequal_problems(("llm_kv_type", "pd_kv_page_size", "pd_trans_mode", "data_type"), sent, read)
+    if (own := prefill.max_len or serving.model.context_len) != serving.model.context_len:
+        cause = f"prefill's context is {own:,} and decode's {serving.model.context_len:,}; its master wants them equal."
+        yield Problem("topology.prefill.max_len", cause, "set model.max_len alone.")
     if str(read["llm_kv_type"]).startswith("int"):
         cause = f"LightLLM does not transfer the scales of an {read['llm_kv_type']} cache."
         yield Problem("topology.decode.args", cause, "remove llm_kv_type, or use an aggregated topology.")
 
 
-def version_warnings(serving: Serving) -> Iterator[str]:
+def setting_warnings(serving: Serving) -> Iterator[str]:
+    yield from version_warnings("LightLLM", serving, "lightllm")
     if is_old(serving):
         yield (
             f"LightLLM {version(serving)} picks some ports itself, does not count its workers and gives no proof of "
@@ -81,11 +73,17 @@ def version_warnings(serving: Serving) -> Iterator[str]:
         )
     elif release(version(serving)) > CHECKED:
         yield f"LightLLM {version(serving)} is newer than the 1.2 that pdrun's flags were checked against."
+    elif release(version(serving), 3) == (*CHECKED, 0) and serving.topology.disaggregated:
+        yield (
+            "The release of LightLLM 1.2.0 can lose its master's connections under load. "
+            "A later commit of its main branch, with pull request 1463, has the fix."
+        )
 
 
 def _transfer_flags(serving: Serving, role: Role) -> Flags:
-    flags = role_flags(serving, role, 1) | passed_args(role)
-    return {name: flags.get(name) or default for name, default in TRANSFER_DEFAULTS.items()}
+    flags = role_flags(serving, role, 1) | LIGHTLLM.given(role.args)
+    defaults = TRANSFER_DEFAULTS | {"pd_trans_mode": serving.engine.transfer, "data_type": None}
+    return {name: flags.get(name) or default for name, default in defaults.items()}
 
 
 def _install_problems(serving: Serving, install: Install) -> Iterator[Problem]:
@@ -114,7 +112,7 @@ def _router_problems(serving: Serving) -> Iterator[Problem]:
     if settings.transfer not in TRANSFER_PACKAGES:
         yield Problem("engine.transfer", f"LightLLM has no '{settings.transfer}' transfer.", "use nccl or nixl.")
     if serving.topology.disaggregated:
-        yield from managed_flag_problems("engine.router_args", passed_flags(settings.router_args, "_"), MANAGED_FLAGS)
+        yield from managed_flag_problems("engine.router_args", passed_flags(settings.router_args, "_"), LIGHTLLM.wiring)
         if settings.router == "builtin":
             yield Problem("engine.router", "LightLLM's prefill and decode obey only its master.", "remove it.")
     else:
@@ -130,23 +128,22 @@ def _model_problems(serving: Serving) -> Iterator[Problem]:
         yield Problem("model.dummy_weights", "LightLLM cannot make up weights.", "remove it.")
     if model.quantization not in (QUANTISED_ON_LOAD if model.quantised_on_load else (None, *CHECKPOINT_FORMATS)):
         cause = f"LightLLM cannot load {model.name} as {model.quantization}."
-        yield Problem("model.quantization", cause, "quantise a bf16 checkpoint to fp8 or int8, or take an AWQ one.")
+        fix = "quantise a bf16 checkpoint to fp8 or int8, or take an AWQ one."
+        yield Problem("model.quantization", cause, fix, forceable=True)
     yield from block_fp8_problems("LightLLM", model)
-    if model.kv_dtype not in ("auto", model.dtype, *(() if model.shape.kv_lora_rank else FP8_KV)):
+    by_flag = all("llm_kv_type" in LIGHTLLM.given(role.args) for role in serving.topology.roles.values())
+    if not by_flag and model.kv_dtype not in ("auto", model.dtype, *(() if model.shape.kv_lora_rank else FP8_KV)):
         cause = f"LightLLM has no {model.kv_dtype} KV cache for {model.name} with model.dtype={model.dtype}."
         yield Problem("model.kv_dtype", cause, "remove it, and the cache follows model.dtype.")
 
 
 def _worker_problems(serving: Serving, name: str, role: Role) -> Iterator[Problem]:
-    key, model, passed = f"topology.{name}", serving.model, passed_args(role)
-    managed = MANAGED_FLAGS | ({"quant_type": "model.quantization"} if model.quantised_on_load else {})
-    yield from managed_flag_problems(f"{key}.args", passed, managed, whole=["mode"])  # a flag of 1.1
-    yield from managed_env_problems(f"{key}.env", role.env)
+    key, model, passed = f"topology.{name}", serving.model, LIGHTLLM.given(role.args)
     if role.pp > 1:
         yield Problem(f"{key}.pp", f"LightLLM has no pipeline parallelism (pp={role.pp}).", "use tp in its place.")
     if role.dp > 1 and not model.shape.experts:
         cause = f"LightLLM's dp is for attention in models with experts, and {model.name} has none."
-        yield Problem(f"{key}.dp", cause, "use more workers in its place.")
+        yield Problem(f"{key}.dp", cause, "use more workers in its place.", forceable=True)
     yield from role.partial_ep_problems(key, "LightLLM")
     if model.shape.family == "llama" and role.tp > model.shape.kv_heads:
         cause = f"LightLLM cannot split the {model.shape.kv_heads} KV heads of {model.name} over tp={role.tp}."
@@ -161,7 +158,7 @@ def _worker_problems(serving: Serving, name: str, role: Role) -> Iterator[Proble
         yield Problem(f"{key}.args", "LightLLM refuses enable_cpu_cache on decode.", "give it to prefill only.")
     if name == "decode" and str(role.env.get("LIGHTLLM_LOG_LEVEL", "info")).lower() not in ("info", "debug"):
         cause = "LightLLM's only proof of a transfer is a line in decode's log, which this level would hide."
-        yield Problem(f"{key}.env", cause, "set LIGHTLLM_LOG_LEVEL to info or debug.")
+        yield Problem(f"{key}.env", cause, "set LIGHTLLM_LOG_LEVEL to info or debug.", forceable=True)
     yield from _memory_problems(serving, name, role)
 
 
@@ -182,9 +179,11 @@ def _memory_problems(serving: Serving, name: str, role: Role) -> Iterator[Proble
             return
         # Every GPU's buffer holds all KV heads, and is filled by a second process with a CUDA context of its own.
         needed_gib = (int(pages) * int(size) * model.kv_bytes_per_token(1) + RUNTIME_BYTES) / GIB
-        if (left_gib := (1 - role.gpu_memory_utilization) * memory_gib) < needed_gib:
+        fraction = role.gpu_memory_utilization or DEFAULT_FRACTION
+        if (left_gib := (1 - fraction) * memory_gib) < needed_gib:
             cause = (
                 f"LightLLM's transfer needs {needed_gib:.1f} GiB of each GPU outside the memory fraction, "
-                f"and {role.gpu_memory_utilization:g} leaves {left_gib:.1f} GiB."
+                f"and {fraction:g} leaves {left_gib:.1f} GiB."
             )
-            yield Problem(f"{key}.gpu_memory_utilization", cause, f"lower it, or lower {key}.args.pd_kv_page_num.")
+            fix = f"lower it, or lower {key}.args.pd_kv_page_num."
+            yield Problem(f"{key}.gpu_memory_utilization", cause, fix, forceable=True)

@@ -4,16 +4,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from engines.adapter import PORT_TAKEN_FIX, Engine, EngineSettings, Needs, Serving, Symptom
-from engines.flags import spell_flags
+from engines.adapter import PORT_TAKEN_FIX, TRUST_REMOTE_CODE, Engine, EngineSettings, Needs, Serving, Symptom
+from engines.flags.dialect import Dialect
 from engines.problems import Problem
 from engines.process import Network, Process, Worker, base_url
 from engines.proxy.launch import pinned_routes
-from engines.sglang import router
+from engines.rules import shared_settings
+from engines.sglang import limits, router
+from engines.sglang.additions import SERVER
+from engines.sglang.dialect import SGLANG
 from engines.sglang.metrics import COUNTERS, FLUSH_PATH, GAUGES, KV_USAGE, SELF_REPORT_PATH
-from engines.sglang.rules import TRANSFERS, WATCHED_ENV, transfer_problems, worker_problems, worker_warnings
+from engines.sglang.rules import PACKAGES, WATCHED_ENV, transfer_problems, worker_problems, worker_warnings
 from engines.sglang.worker import SHM_PATTERNS, launches
 from engines.stack import STACKS
+from engines.topology import Role
 
 SYMPTOMS = (
     Symptom("The memory capacity is unbalanced", "free that GPU, or choose others with launcher.visible_devices."),
@@ -28,6 +32,12 @@ SYMPTOMS = (
     Symptom("is greater than the derived context_length", "lower model.max_len."),
     Symptom("Server error: .*ddress already in use", PORT_TAKEN_FIX, hangs=True),  # the bootstrap thread dies alone
     Symptom("Port is already in use|is used by a process already|ddress already in use|EADDRINUSE", PORT_TAKEN_FIX),
+    TRUST_REMOTE_CODE,
+    Symptom("DeepEP is not installed", "install DeepEP, or set the roles' args.moe-a2a-backend=null."),
+    Symptom(
+        "unrecognized arguments.*--(attn-dp-size|disaggregation-decode-first-token-stream)",
+        "this SGLang is older than pdrun took it to be; set engine.version.",
+    ),
     Symptom("Please install mooncake", "install mooncake-transfer-engine in the engine's environment."),
     Symptom("Please install NIXL", "install nixl in the engine's environment."),
     Symptom(
@@ -66,7 +76,6 @@ class Sglang(Engine):
     flush_path = FLUSH_PATH
     profile_paths = ("/start_profile", "/stop_profile")
     self_report_path = SELF_REPORT_PATH
-    reported = REPORTED
     stack = STACKS["sglang"]
     symptoms = SYMPTOMS
     parser = router.PARSER
@@ -75,14 +84,18 @@ class Sglang(Engine):
         super().__init__(serving)
         self.probe_entry = router.probe_entry(serving.engine)
         self.threaded_router = serving.engine.router == "native"
+        self.reported = shared_settings(serving, REPORTED)
 
     @classmethod
     def needs(cls, settings: EngineSettings) -> Needs:
-        transfers = dict.fromkeys(module for module, _ in TRANSFERS.values())
-        return Needs(("sglang", router.PACKAGE, *transfers, "torch"), command="sglang", watched_env=WATCHED_ENV)
+        return Needs(("sglang", router.PACKAGE, *PACKAGES), command="sglang", watched_env=WATCHED_ENV)
+
+    @classmethod
+    def dialect(cls, settings: EngineSettings) -> Dialect:
+        return SGLANG
 
     def problems(self) -> Iterator[Problem]:
-        yield from self.unused_settings("router_args")
+        yield from self.unused_settings("router_args", "routers", "router_env")
         yield from worker_problems(self.serving)
         yield from router.router_problems(self.serving)
 
@@ -96,15 +109,19 @@ class Sglang(Engine):
         servers, bootstrap_ports = [], {}
         program = (self.serving.python, "-m", "sglang.launch_server")
         for worker in workers:
-            for rank, launch in enumerate(launches(self.serving, worker, network)):
-                # Without the first of these, each event of /generate repeats all the output before it.
-                flags = {"incremental-streaming-output": True, "log-level-http": "warning"} | launch.flags
-                url = "" if rank else base_url(launch.host, launch.ports[0])  # the other ranks always say 200
-                argv = (*program, *spell_flags(flags))
-                servers.append(worker.process(url, launch.ports, argv, launch.env, rank, shm_patterns=SHM_PATTERNS))
+            for launch in launches(self.serving, worker, network):
+                launch.add(SERVER, limits.case_of(self.serving, worker.role))
+                url = base_url(launch.flags["host"], launch.flags["port"])  # later nodes serve their ranks' metrics
+                servers.append(launch.process(program, url, shm_patterns=SHM_PATTERNS))
                 if worker.role == "prefill":
                     bootstrap_ports[worker.name] = launch.flags["disaggregation-bootstrap-port"]
         return [*servers, *router.router_processes(self.serving, servers, bootstrap_ports, network)]
+
+    def as_launched(self, role: str) -> Role:
+        return limits.as_launched(limits.case_of(self.serving, role))
+
+    def graph_batch(self, role: str) -> int | None:
+        return limits.graph_batch(limits.case_of(self.serving, role))
 
     def is_ready(self, process: Process, health_reply: str) -> bool:
         return router.router_is_ready(self.serving, process, health_reply)

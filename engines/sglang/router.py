@@ -7,7 +7,7 @@ from engines.flags import TELEMETRY_OFF, Flags, json_map, managed_flag_problems,
 from engines.problems import Problem
 from engines.process import Network, Process
 from engines.proxy.launch import WARM_UP, proxy_problems, proxy_process, warm_up_proxy
-from engines.routers import LISTENING_FLAGS, rust_router
+from engines.routers import LISTENING_FLAGS, routers, rust_router
 
 PACKAGE = "sglang_router"
 MODULE = f"{PACKAGE}.launch_router"
@@ -48,9 +48,11 @@ def router_processes(
     serving: Serving, servers: Sequence[Process], bootstrap_ports: Mapping[str, int], network: Network
 ) -> list[Process]:
     """bootstrap_ports has the port of each prefill worker."""
-    if serving.engine.router != "native":
-        return [proxy_process(servers, network, serving.engine.routing, bootstrap_ports)]
-    return [_native(serving, servers, bootstrap_ports, network), warm_up_proxy(servers, network, bootstrap_ports)]
+    settings = serving.engine
+    if settings.router != "native":
+        return routers(settings, network, lambda view: proxy_process(servers, view, settings.routing, bootstrap_ports))
+    natives = routers(settings, network, lambda view: _native(serving, servers, bootstrap_ports, view))
+    return [*natives, warm_up_proxy(servers, network, bootstrap_ports)]
 
 
 def router_is_ready(serving: Serving, process: Process, health_reply: str) -> bool:

@@ -3,13 +3,26 @@
 from collections.abc import Iterator
 
 from engines.adapter import Install, Serving
-from engines.flags import flag_owners, managed_env_problems, managed_flag_problems, passed_flags
+from engines.flags.dialect import count
+from engines.flags.launch import Case
+from engines.memory import memory_fraction
 from engines.problems import Problem
-from engines.rules import on_load_problems, tp_ratio_problems, transfer_choice_problems, unequal_problems
-from engines.sglang.worker import NEWEST, OLDEST, attention_dp, dotted, installed_release
-from engines.topology import Role
+from engines.rules import (
+    cache_formats,
+    draft_problems,
+    on_load_problems,
+    passed_problems,
+    passed_warnings,
+    tp_ratio_problems,
+    transfer_choice_problems,
+    unequal_problems,
+    version_warnings,
+)
+from engines.sglang import limits
+from engines.sglang.dialect import ALGORITHMS, NEWEST, OLDEST, SGLANG
+from engines.sglang.limits import STAGING, case_of, installed_release, ranks
 
-REQUIREMENT = f"'sglang>={dotted(OLDEST)},<={dotted(NEWEST)}'"
+REQUIREMENT = "'sglang>={}.{}.{},<{}.{}'".format(*OLDEST, NEWEST[0], NEWEST[1] + 1)
 TRANSFERS = {
     "nixl": ("nixl", "nixl"),
     "mooncake": ("mooncake", "mooncake-transfer-engine"),
@@ -18,36 +31,8 @@ TRANSFERS = {
 }
 """The module that each back end imports, and the package that has it. None comes with SGLang."""
 WATCHED_ENV = ("SGLANG_RUST_SERVER",)
-
-# Flags that placement and preflight depend on, under all their names, and the key that sets each.
-MANAGED_FLAGS = flag_owners(
-    {
-        "{role}.tp": "tp-size tensor-parallel-size nnodes node-rank",
-        "{role}.pp": "pp-size pipeline-parallel-size",
-        "{role}.dp": "dp-size data-parallel-size attn-dp-size attention-data-parallel-size enable-dp-attention",
-        "{role}.ep": "ep ep-size expert-parallel-size",
-        "{role}.gpu_memory_utilization": "mem-fraction-static",
-        "{role}.kv_tokens": "max-total-tokens",
-        "{role}.max_num_seqs": "max-running-requests",
-        "{role}.max_num_batched_tokens": "chunked-prefill-size max-prefill-tokens",
-        "{role}.block_size": "page-size",
-        "{role}.prefix_caching": "disable-radix-cache",
-        "{role}.eager": "disable-cuda-graph disable-decode-cuda-graph disable-prefill-cuda-graph",
-        "{role}.args, flag by flag": "config",
-        "model.path": "model model-path served-model-name",
-        "model.max_len": "context-length",
-        "model.dtype": "dtype",
-        "model.kv_dtype": "kv-cache-dtype",
-        "model.quantization": "quantization",
-        "hardware": "device",
-        "topology": "disaggregation-mode",
-        "engine.transfer": "disaggregation-transfer-backend",
-        "launcher.visible_devices": "base-gpu-id gpu-id-step",
-        "launcher.port": "host port nccl-port dist-init-addr nccl-init-addr disaggregation-bootstrap-port",
-        "PDRUN_API_KEY in the environment, which no log shows": "api-key admin-api-key",
-    }
-)
-MANAGED_ENV = ("SGLANG_HOST_IP", "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE")
+PACKAGES = (*dict.fromkeys(module for module, _ in TRANSFERS.values()), "deep_ep", "torch")
+"""What a worker may need beside SGLang."""
 # Passed through, they change what the KV cache holds, and SGLang does not compare them.
 SHARED_ARGS = ("revision", "json-model-override-args", "quantization-param-path")
 
@@ -67,42 +52,56 @@ def worker_problems(serving: Serving) -> Iterator[Problem]:
     if ":" in (model.path or ""):
         cause = f"SGLang takes what follows the colon in {model.path} for a LoRA adapter."
         yield Problem("model.path", cause, "rename the folder, with no colon.")
-    for name, role in serving.topology.roles.items():
-        yield from _role_problems(serving, f"topology.{name}", role)
+    yield from passed_problems(SGLANG, serving, "gpu_memory_utilization", "static_memory_fraction")
+    yield from draft_problems(SGLANG, serving, ALGORITHMS)
+    for name in serving.topology.roles:
+        yield from _role_problems(case_of(serving, name))
 
 
 def worker_warnings(serving: Serving) -> Iterator[str]:
-    if not OLDEST <= installed_release(serving) <= NEWEST:
-        version = dotted(installed_release(serving))
-        yield f"SGLang {version} is outside the range that pdrun's flags were checked against ({REQUIREMENT})."
-    topology = serving.topology
-    if topology.disaggregated and topology.prefill.tp != topology.decode.tp and not serving.model.shape.kv_lora_rank:
-        yield "With unequal tp SGLang moves the KV cache head by head, which it warns may be slow."
+    version, topology = installed_release(serving), serving.topology
+    if not (version >= OLDEST and version[:2] <= NEWEST[:2]):
+        found = serving.version("sglang")
+        yield f"SGLang {found} is outside the range that pdrun's flags were checked against ({REQUIREMENT})."
+    yield from version_warnings("SGLang", serving, "sglang")
+    yield from passed_warnings(SGLANG, serving)
+    cases = [case_of(serving, name) for name in topology.roles]
+    for case in cases:
+        if case.wide_ep and not (limits.takes_deepep(case) or case.names(*limits.KERNEL_FLAGS)):
+            yield (
+                f"With ep={case.role.ep}, {case.name} gathers every token on every GPU, which is SGLang's default. "
+                f"Choose all-to-all kernels with topology.{case.name}.args.moe-a2a-backend."
+            )
+    if not topology.disaggregated:
+        return
+    unequal = topology.prefill.tp != topology.decode.tp and not serving.model.shape.kv_lora_rank
+    if unequal and not limits.stages(cases[0]):
+        yield f"With unequal tp and no {STAGING}, SGLang sends KV slowly, in a piece for each token and head."
+    if cases[0].transfers_in_a_rack and serving.engine.transfer == "nixl":
+        yield "SGLang's guide moves KV over NVLink between nodes only with Mooncake. Try engine.transfer=mooncake."
+    if topology.prefill.pp > 1 and version < OLDEST:
+        yield f"In SGLang {serving.version('sglang')}, prefill's pipeline stages may disagree on a failed transfer."
 
 
 def transfer_problems(serving: Serving) -> Iterator[Problem]:
     """SGLang finds these out at the first request, or never."""
     prefill, decode = serving.topology.prefill, serving.topology.decode
-    if prefill.block_size != decode.block_size:
-        sent, received = (role.block_size or "its attention back end's default" for role in (prefill, decode))
-        cause = f"prefill's page size is {sent} and decode's {received}; SGLang needs them equal."
+    # A size that only one role names may be the one that the other's attention back end chooses.
+    if prefill.block_size and decode.block_size and prefill.block_size != decode.block_size:
+        cause = f"prefill's page size is {prefill.block_size} and decode's {decode.block_size}; they must be equal."
         yield Problem("topology.decode.block_size", cause, "give both roles the same block_size.")
-    sent_with, read_with = passed_flags(prefill.args), passed_flags(decode.args)
-    yield from tp_ratio_problems("SGLang", serving.topology)
+    if not serving.model.shape.kv_lora_rank:  # every rank holds the whole of an MLA cache
+        yield from tp_ratio_problems("SGLang", serving.topology)
     if decode.pp not in (1, prefill.pp):
         cause = f"prefill has pp={prefill.pp} and decode pp={decode.pp}; decode's must be 1 or the same."
         yield Problem("topology.decode.pp", cause, f"set it to {' or '.join(map(str, sorted({1, prefill.pp})))}.")
-    if prefill.pp > 1 and (version := installed_release(serving)) < OLDEST:
-        cause = (
-            f"prefill has pp={prefill.pp} and decode pp={decode.pp}; in SGLang {dotted(version)} the pipeline's stages "
-            "are not known to agree on which transfers have failed."
-        )
-        yield Problem("topology.prefill.pp", cause, f"use SGLang {dotted(OLDEST)} or later, or tp in place of pp.")
-    for flag in ("attn-cp-size", "attention-context-parallel-size"):
-        if read_with.get(flag, 1) != 1:
-            cause = f"prefill has {flag} {sent_with.get(flag, 1)} and decode {read_with[flag]}; decode's must be 1."
-            yield Problem("topology.decode.args", cause, "remove it from decode.")
-    yield from unequal_problems(SHARED_ARGS, sent_with, read_with)
+    transfer = {"disaggregation-transfer-backend": serving.engine.transfer}
+    givens = (transfer | SGLANG.given(role.args) for role in (prefill, decode))
+    sent, read = (given | cache_formats(given, serving.model) for given in givens)
+    if str(read.get("attn-cp-size", 1)) != "1":
+        sizes = f"prefill has attn-cp-size {sent.get('attn-cp-size', 1)} and decode {read['attn-cp-size']}"
+        yield Problem("topology.decode.args", f"{sizes}; decode's must be 1.", "remove it from decode.")
+    yield from unequal_problems((*transfer, "dtype", "kv-cache-dtype", *SHARED_ARGS), sent, read)
 
 
 def _install_problems(serving: Serving, install: Install) -> Iterator[Problem]:
@@ -116,20 +115,52 @@ def _install_problems(serving: Serving, install: Install) -> Iterator[Problem]:
             yield Problem("engine.python", cause, f"{install.python} -m pip install {package}")
 
 
-def _role_problems(serving: Serving, key: str, role: Role) -> Iterator[Problem]:
-    passed, node_size = passed_flags(role.args), serving.hardware.node_size
-    dummy = {"load-format": "model.dummy_weights"} if serving.model.dummy_weights else {}
-    yield from managed_flag_problems(f"{key}.args", passed, MANAGED_FLAGS | dummy)
-    yield from managed_env_problems(f"{key}.env", role.env, MANAGED_ENV)
+def _role_problems(case: Case) -> Iterator[Problem]:
+    serving, role, key = case.serving, case.role, f"topology.{case.name}"
     if (serving.watched_env(role).get("SGLANG_RUST_SERVER") or "0").lower() not in ("0", "false", "no", "n"):
-        yield Problem("SGLANG_RUST_SERVER", "that server uses other ports than those that pdrun reserves.", "unset it.")
-    if role.dp > attention_dp(serving, role) and role.gpus_per_worker > node_size:
-        cause = f"SGLang keeps a dense model's replicas on one node: {role.gpus_per_worker} GPUs, of {node_size}."
+        cause = "that server uses other ports than those that pdrun reserves."
+        yield Problem("SGLANG_RUST_SERVER", cause, "unset it.", forceable=True)
+    if (group := count(case.given.get("tp-size", 0))) and group != role.tp * ranks(case):
+        cause = f"--tp-size {group} does not say whether it holds the dp={role.dp} ranks of this dense model."
+        yield Problem(f"{key}.args", cause, f"add dp-size={role.dp}, and enable-dp-attention=true if it holds them.")
+    if role.dp > ranks(case) and case.spans_nodes:
+        sizes = f"{role.gpus_per_worker} GPUs, of {serving.hardware.node_size}"
+        cause = f"without attention DP, SGLang keeps a worker's replicas on one node: {sizes}."
         yield Problem(f"{key}.dp", cause, f"use {key}.workers={role.workers * role.dp} with dp=1.")
     tokens, page = role.max_num_batched_tokens, role.block_size
-    if tokens and page and tokens % page and role.chunked_prefill and key != "topology.decode":
+    if tokens and page and tokens % page and case.name != "decode" and "chunked_prefill" not in case.said:
         cause = f"SGLang chunks prompts by whole pages, and {tokens:,} is no multiple of block_size={page}."
-        yield Problem(f"{key}.max_num_batched_tokens", cause, f"use {tokens - tokens % page + page}.")
-    if (backend := passed.get("moe-a2a-backend", "none")) != "none" and role.ep != role.tp * role.dp:
-        cause = f"with moe-a2a-backend {backend} SGLang spreads experts over all {role.tp * role.dp} GPUs."
-        yield Problem(f"{key}.ep", cause, f"set it to {role.tp * role.dp}, not {role.ep}.")
+        yield Problem(f"{key}.max_num_batched_tokens", cause, f"use {tokens - tokens % page + page}.", forceable=True)
+    yield from _expert_width_problems(case)
+    yield from _graph_memory_problems(case)
+
+
+def _expert_width_problems(case: Case) -> Iterator[Problem]:
+    model, role = case.serving.model, case.role
+    block, width, group = model.fp8_block, model.shape.expert_intermediate, role.tp * ranks(case)
+    exempt = "SGLANG_SHARED_EXPERT_TP1" in role.env or "moe-dp-size" in case.given
+    if not (block and model.shape.experts) or exempt or width % (block * max(1, group // role.ep)) == 0:
+        return
+    splits = (ep for ep in range(1, group + 1) if group % ep == 0 and model.shape.experts % ep == 0)
+    works = next((ep for ep in splits if width % (block * group // ep) == 0), None)
+    cause = (
+        f"SGLang cannot split experts {width:,} wide over {group // role.ep} GPUs: "
+        f"each part must be a multiple of the checkpoint's FP8 blocks of {block}."
+    )
+    fix = f"set topology.{case.name}.ep={works}." if works else "use another tp."
+    yield Problem(f"topology.{case.name}.ep", cause, fix, forceable=True)
+
+
+def _graph_memory_problems(case: Case) -> Iterator[Problem]:
+    """Under attention DP, graphs take far more than the estimate for any engine allows."""
+    role = case.role
+    if not case.on_gpus or ranks(case) == 1 or role.static_memory_fraction or not case.serving.model.known:
+        return
+    fractions = [limits.fraction_within(case, memory_fraction(role))]
+    fractions += [] if role.gpu_memory_utilization else [limits.own_fraction(case)]
+    if limits.holds_a_request(case, memory_fraction(role)) and not limits.holds_a_request(case, max(fractions)):
+        batch = f"{limits.graph_batch(case)} requests on each of {ranks(case)} DP ranks"
+        cause = f"CUDA graphs for {batch} would leave no room for the weights and a request's KV."
+        fix = f"lower topology.{case.name}.max_num_seqs."
+        if case.name != "prefill" and case.has_graphs:
+            yield Problem(f"topology.{case.name}.max_num_seqs", cause, fix, forceable=True)

@@ -1,16 +1,16 @@
 """An SGLang worker's flags, environment and ports, under its own server or under Dynamo."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from engines.adapter import Serving
-from engines.flags import TELEMETRY_OFF, Flags, gpu_env, passed_env, passed_flags, release
-from engines.hardware import GIB
+from engines.flags import Flags, gpu_env, passed_env, passed_flags
+from engines.flags.launch import Case, Launch
 from engines.memory import batch_limits, memory_budget
 from engines.process import Network, Worker, host_port
-from engines.topology import Role
+from engines.sglang.additions import WORKER
+from engines.sglang.dialect import ALGORITHMS, OLDEST, SGLANG, spreads_all_experts
+from engines.sglang.limits import case_of, fraction_within, ranks
 
-OLDEST, NEWEST = (0, 5, 19), (0, 5, 23)
 HAS_ATTN_DP_SIZE = (0, 5, 22)
 ATTENTION_DP_PORTS = 14  # the rendezvous, six sockets after it, and a handshake 13 after it
 SPARE_TOKENS = 8  # the scheduler serves requests that are up to 6 tokens shorter than its context
@@ -18,138 +18,109 @@ SHM_PATTERNS = ("sglang_loads_*.shm",)  # a worker that is stopped leaves one
 KV_DTYPES = {"auto": None, "fp8": "fp8_e4m3", "float16": None}
 """Where SGLang's name differs. It has float16 only as the model's own dtype."""
 
-CPU_FLAGS = {
-    "attention-backend": "torch_native",  # the default needs Intel AMX
-    "grammar-backend": "none",
-    "disable-overlap-schedule": True,
-    "sleep-on-idle": True,
-    "decode-log-interval": 1,  # the gauges are set only then, and would be seconds old
-}
-CPU_ENV = {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
-
-
-@dataclass(frozen=True)
-class Launch:
-    """How one node's share of a worker is started."""
-
-    host: str
-    ports: tuple[int, ...]
-    """The first is for HTTP."""
-    flags: Flags
-    """With the role's args merged in."""
-    env: dict[str, str]
-
-
-def installed_release(serving: Serving) -> tuple[int, ...]:
-    """The newest known one, where the install cannot be seen."""
-    return release(serving.version("sglang"), 3) or NEWEST
-
-
-def dotted(version: tuple[int, ...]) -> str:
-    return ".".join(map(str, version))
-
-
-def attention_dp(serving: Serving, role: Role) -> int:
-    """DP ranks share a model's experts, which is SGLang's attention DP. Those of a dense model are whole replicas."""
-    return role.dp if serving.model.shape.experts else 1
-
 
 def launches(serving: Serving, worker: Worker, network: Network) -> Iterator[Launch]:
-    role, spans = worker.settings, len(worker.shares) > 1
-    splits_attention = attention_dp(serving, role) > 1
-    common = model_flags(serving) | role_flags(serving, role)
+    """One for each node of the worker. The first of its ports is for HTTP, at the host in its flags."""
+    case, spans = case_of(serving, worker.role), len(worker.shares) > 1
+    splits_attention = ranks(case) > 1
+    common = _model_flags(case) | _speculative_flags(case) | _parallel_flags(case) | _role_flags(case)
     for rank, share in enumerate(worker.shares):
+        launch = Launch(SGLANG, worker, rank, env=_env(serving, worker, rank, network), serves=rank == 0)
         # The bootstrap server binds the HTTP host, and decode workers connect to it.
         host = network.host(share.node) if worker.role == "prefill" else network.http_host(share.node)
-        ports = network.take(share.node, 1)
-        flags: Flags = {"host": host, "port": ports[0]}
-        if role.dp == 1 or splits_attention:  # replicas would all take this one port, so they choose their own
-            ports += network.take(share.node, 1)
-            flags["nccl-port"] = ports[-1]
+        flags: Flags = {"host": host, "port": launch.take(network)}
+        if worker.settings.dp == ranks(case):  # replicas would all take this one port, so they choose their own
+            flags["nccl-port"] = launch.take(network)
         if rank == 0 and (spans or splits_attention):
-            rendezvous = network.take(share.node, ATTENTION_DP_PORTS if splits_attention else 1)
-            ports += rendezvous
-            common["dist-init-addr"] = host_port(network.host(share.node), rendezvous[0])
-        if rank == 0 and worker.role != "agg":
+            rendezvous = launch.take(network, ATTENTION_DP_PORTS if splits_attention else 1)
+            common["dist-init-addr"] = host_port(network.host(share.node), rendezvous)
+        if rank == 0 and case.transfers:
             common |= {"disaggregation-mode": worker.role, "disaggregation-transfer-backend": serving.engine.transfer}
             if worker.role == "prefill":
-                ports += network.take(share.node, 1)
-                common["disaggregation-bootstrap-port"] = ports[-1]
-            elif serving.hardware.is_cpu:  # the default pins memory through CUDA
-                common["disaggregation-decode-retraction-backup"] = "cpu_tensor"
+                common["disaggregation-bootstrap-port"] = launch.take(network)
         if spans:
             flags |= {"nnodes": len(worker.shares), "node-rank": rank}
-        env = _env(serving, worker, rank, network) | passed_env(role.env)
-        yield Launch(host, ports, flags | common | passed_flags(role.args), env)
+        launch.flags = flags | common
+        launch.add(WORKER, case)
+        launch.flags |= passed_flags(worker.settings.args)
+        launch.env |= passed_env(worker.settings.env)
+        yield launch
 
 
-def model_flags(serving: Serving) -> Flags:
-    model = serving.model
+def _model_flags(case: Case) -> Flags:
+    model = case.serving.model
     return {
-        "model-path": serving.weights,
-        "served-model-name": model.path,
-        "context-length": _context_length(serving),
+        "model-path": case.serving.weights,
+        "served-model-name": SGLANG.served_name(model, case.serving.topology),
+        "revision": model.revision,
+        "context-length": _context_length(case),
         "dtype": None if model.dtype == "auto" else model.dtype,
         "kv-cache-dtype": KV_DTYPES.get(model.kv_dtype, model.kv_dtype),
         "quantization": model.quantization if model.quantised_on_load else None,
         "load-format": "dummy" if model.dummy_weights else None,
         "trust-remote-code": model.trust_remote_code,
-        "random-seed": 0,
+        "device": None if case.on_gpus else "cpu",
     }
 
 
-def role_flags(serving: Serving, role: Role) -> Flags:
-    model, hardware = serving.model, serving.hardware
-    budget, ranks = memory_budget(model, hardware, role), attention_dp(serving, role)
-    eager = hardware.is_cpu if role.eager is None else role.eager
-    tokens = role.max_num_batched_tokens if role.chunked_prefill else batch_limits(model, hardware, role).tokens
-    # SGLang's fraction is for weights and KV alone; ours, like vLLM's, holds the activations too.
-    static = None if hardware.is_cpu else (budget.allowed - budget.activations) / ((hardware.memory_gib or 1) * GIB)
+def _speculative_flags(case: Case) -> Flags:
+    method, asked = case.serving.model.speculative.method, case.speculation
+    if not method:
+        return {}
+    chain = method in ("mtp", "eagle", "eagle3", "draft_model")
     return {
-        **_parallel_flags(serving, role),
-        "mem-fraction-static": static and round(static, 3),
-        "max-total-tokens": budget.fixed_kv_tokens and max(budget.fixed_kv_tokens, _context_length(serving)),
+        "speculative-algorithm": ALGORITHMS.get(method, method.upper()),
+        "speculative-draft-model-path": asked.draft,
+        "speculative-num-steps": asked.tokens if chain else None,
+        "speculative-eagle-topk": 1 if chain else None,  # one line of tokens, as on the other engines, and no tree
+        "speculative-num-draft-tokens": asked.tokens and asked.tokens + 1,
+    }
+
+
+def _parallel_flags(case: Case) -> Flags:
+    role, attention = case.role, ranks(case)
+    flags: Flags = {
+        "tp-size": role.tp * attention,  # attention DP splits the TP group
+        "pp-size": role.pp if role.pp > 1 else None,
+        "ep-size": role.ep if role.ep > 1 and not spreads_all_experts(case.given) else None,
+    }
+    if "attn-dp-size" in case.given:
+        return flags
+    if attention > 1 and case.release >= HAS_ATTN_DP_SIZE and not case.names("dp-size", "enable-dp-attention"):
+        return flags | {"attn-dp-size": attention}
+    return flags | {"dp-size": role.dp if role.dp > 1 else None, "enable-dp-attention": attention > 1}
+
+
+def _role_flags(case: Case) -> Flags:
+    model, hardware, role = case.serving.model, case.serving.hardware, case.role
+    kv_tokens = memory_budget(model, hardware, role).fixed_kv_tokens
+    eager = "eager" not in case.said and (hardware.is_cpu if role.eager is None else role.eager)
+    phases = ("decode-", "prefill-") if case.release >= OLDEST else ("",)
+    tokens = role.max_num_batched_tokens if role.chunked_prefill else batch_limits(model, hardware, role).tokens
+    utilization = role.gpu_memory_utilization and fraction_within(case, role.gpu_memory_utilization)
+    return {
+        "mem-fraction-static": (role.static_memory_fraction or utilization) if case.on_gpus else None,
+        "max-total-tokens": kv_tokens and max(kv_tokens, _context_length(case)),
         "page-size": role.block_size,
         # Our limits are those of one DP rank. SGLang divides these two among its attention DP ranks.
-        "max-running-requests": role.max_num_seqs and role.max_num_seqs * ranks,
-        "chunked-prefill-size": (tokens and tokens * ranks) if role.chunked_prefill else -1,
-        "max-prefill-tokens": tokens,
+        "max-running-requests": role.max_num_seqs and role.max_num_seqs * ranks(case),
+        "chunked-prefill-size": (tokens and tokens * ranks(case)) if role.chunked_prefill else -1,
+        "max-prefill-tokens": None if "chunked_prefill" in case.said else tokens,
         "disable-radix-cache": not role.prefix_caching,
-        "disable-decode-cuda-graph": eager,
-        "disable-prefill-cuda-graph": eager,
-        "enable-metrics": True,
-        "enable-cache-report": True,
-        **({"device": "cpu", **CPU_FLAGS} if hardware.is_cpu else {}),
+        **{f"disable-{phase}cuda-graph": eager for phase in phases},
     }
 
 
-def _parallel_flags(serving: Serving, role: Role) -> Flags:
-    ranks = attention_dp(serving, role)
-    flags: Flags = {
-        "tp-size": role.tp * ranks,  # attention DP splits the TP group
-        "pp-size": role.pp if role.pp > 1 else None,
-        "ep-size": role.ep if role.ep > 1 else None,
-    }
-    if ranks > 1 and installed_release(serving) >= HAS_ATTN_DP_SIZE:
-        return flags | {"attn-dp-size": ranks}
-    return flags | {"dp-size": role.dp if role.dp > 1 else None, "enable-dp-attention": ranks > 1}
-
-
-def _context_length(serving: Serving) -> int:
-    return min(serving.model.context_len + SPARE_TOKENS, serving.model.shape.context)
+def _context_length(case: Case) -> int:
+    model = case.serving.model
+    wanted = case.role.max_len or model.context_len
+    return max(wanted, min(wanted + SPARE_TOKENS, model.shape.context))
 
 
 def _env(serving: Serving, worker: Worker, rank: int, network: Network) -> dict[str, str]:
     share = worker.shares[rank]
     binding, on_cpu = network.bindings[share.node], serving.hardware.is_cpu
-    env = {
-        "SGLANG_HOST_IP": binding.host,
-        "SGLANG_TIMEOUT_KEEP_ALIVE": "600",  # longer than either router keeps an idle connection
-        # Otherwise each health check takes a second, and runs a token in the middle of the measurement.
-        "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
-        **TELEMETRY_OFF,
-        **(CPU_ENV if on_cpu else gpu_env(share.gpus)),
-    }
+    env = {"SGLANG_HOST_IP": binding.host, **({} if on_cpu else gpu_env(share.gpus))}
     if on_cpu or len(worker.shares) > 1:  # Gloo would take the address of the host's name, which may be loopback
         env["GLOO_SOCKET_IFNAME"] = binding.interface
     return env

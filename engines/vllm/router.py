@@ -7,7 +7,7 @@ from engines.flags import TELEMETRY_OFF, Flags, json_map, managed_flag_problems,
 from engines.problems import Problem
 from engines.process import Network, Process
 from engines.routers import LISTENING_FLAGS, rust_router
-from engines.vllm.worker import BOOTSTRAP_PORT_ENV
+from engines.vllm.dialect import BOOTSTRAP_PORT_ENV
 
 PACKAGE = "vllm_router"
 POLICIES = {"round_robin": "round_robin", "least_loaded": "power_of_two", "kv_aware": "cache_aware", "random": "random"}

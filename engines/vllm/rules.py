@@ -1,52 +1,48 @@
 """What vLLM cannot serve, and where its prefill and decode workers must match."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from engines.adapter import Install, Serving
-from engines.flags import flag_owners, json_map, managed_env_problems, managed_flag_problems, passed_flags, release
+from engines.flags import release
+from engines.flags.dialect import lookup
+from engines.flags.launch import Case
 from engines.memory import block_size
 from engines.problems import Problem
-from engines.rules import on_load_problems, tp_ratio_problems, transfer_choice_problems, unequal_problems
-from engines.topology import Role
-from engines.vllm.worker import BOOTSTRAP_PORT_ENV, CONNECTORS
-
-OLDEST, NEWEST = (0, 32), (0, 35)
-PULLS_FROM_A_PIPELINE = (0, 35)
-OLDEST_NIXL, NIXL_REQUIREMENT = (1, 5), "'nixl>=1.5'"
-REQUIREMENT = "'vllm>={}.{},<{}.{}' {}".format(*OLDEST, NEWEST[0], NEWEST[1] + 1, NIXL_REQUIREMENT)
-PACKAGES = ("vllm", "nixl", "mooncake", "torch")
-WATCHED_ENV = ("PYTORCH_CUDA_ALLOC_CONF",)
-
-# Flags that placement and preflight depend on, and the key that sets each.
-MANAGED_FLAGS = flag_owners(
-    {
-        "{role}.tp": "tensor-parallel-size tp prefill-context-parallel-size nnodes node-rank headless",
-        "{role}.pp": "pipeline-parallel-size pp",
-        "{role}.dp": "data-parallel-size dp data-parallel-size-local data-parallel-rank data-parallel-start-rank",
-        "{role}.ep": "enable-expert-parallel ep",
-        "{role}.gpu_memory_utilization": "gpu-memory-utilization",
-        "{role}.max_num_seqs": "max-num-seqs",
-        "{role}.max_num_batched_tokens": "max-num-batched-tokens",
-        "{role}.kv_tokens": "kv-cache-memory-bytes",
-        "{role}.block_size": "block-size",
-        "{role}.chunked_prefill": "enable-chunked-prefill",
-        "{role}.prefix_caching": "enable-prefix-caching",
-        "{role}.eager": "enforce-eager",
-        "model.path": "model served-model-name",
-        "model.max_len": "max-model-len",
-        "model.dtype": "dtype",
-        "model.kv_dtype": "kv-cache-dtype",
-        "model.quantization": "quantization",
-        "launcher.visible_devices": "device-ids",
-        "launcher.port": "host port master-addr master-port data-parallel-address data-parallel-rpc-port",
-    }
+from engines.rules import (
+    cache_formats,
+    draft_problems,
+    on_load_problems,
+    passed_problems,
+    passed_warnings,
+    tp_ratio_problems,
+    transfer_choice_problems,
+    unequal_problems,
+    version_warnings,
 )
-MANAGED_ENV = ("VLLM_NIXL_SIDE_CHANNEL_PORT", "VLLM_NIXL_SIDE_CHANNEL_HOST", BOOTSTRAP_PORT_ENV, "VLLM_HOST_IP")
-# Passed through, they change what the KV cache holds or how it is laid out.
+from engines.topology import Role, Topology
+from engines.vllm.additions import CHECKED_SINCE
+from engines.vllm.dialect import CONNECTOR, CONNECTORS, NEWEST, OLDEST, VLLM, connectors
+from engines.vllm.limits import (
+    ALL_TO_ALL_FLAGS,
+    CHOOSES_FOR_BLACKWELL,
+    added_all_to_all,
+    case_of,
+    installed_release,
+    suited_all_to_all,
+)
+from engines.vllm.worker import KV_SIZE_FLAGS
+
+PULLS_FROM_A_PIPELINE = NEEDS_NIXL_1_5 = (0, 35)
+NIXL = (1, 5)
+REQUIREMENT = "'vllm>={}.{},<{}.{}' 'nixl>=1.5'".format(*OLDEST, NEWEST[0], NEWEST[1] + 1)
+PACKAGES = ("vllm", "nixl", "mooncake", "deep_ep", "torch")
+WATCHED_ENV = ("PYTORCH_CUDA_ALLOC_CONF",)
+MANAGED_FLAGS = dict(VLLM.wiring)
+# They change what the KV cache holds or how it is laid out.
 SHARED_ARGS = ("revision", "hf-overrides", "disable-hybrid-kv-cache-manager")
-# How the names end of the speculative methods whose own KV is transferred with the model's.
 DRAFTERS_WITH_KV = ("eagle", "eagle3", "mtp", "dflash", "dspark")
-_CONNECTOR = "kv-transfer-config"
+"""The speculative methods whose own KV is transferred with the model's."""
 
 
 def worker_problems(serving: Serving) -> Iterator[Problem]:
@@ -54,18 +50,43 @@ def worker_problems(serving: Serving) -> Iterator[Problem]:
     yield from transfer_choice_problems("vLLM", serving, CONNECTORS)
     if serving.topology.disaggregated and serving.engine.transfer == "mooncake" and serving.hardware.is_cpu:
         yield Problem("engine.transfer", "vLLM's Mooncake connector needs an accelerator.", "use engine.transfer=nixl.")
-    for name, role in serving.topology.roles.items():
-        yield from _role_problems(serving, name, role)
+    yield from passed_problems(VLLM, serving, "gpu_memory_utilization")
+    yield from draft_problems(VLLM, serving)
+    for name in serving.topology.roles:
+        yield from _role_problems(case_of(serving, name))
 
 
 def worker_warnings(serving: Serving) -> Iterator[str]:
-    for name, role in serving.topology.roles.items():
-        if _connector(role).get("kv_load_failure_policy") == "recompute":
+    yield from version_warnings("vLLM", serving, "vllm")
+    yield from passed_warnings(VLLM, serving)
+    topology = serving.topology
+    for name in topology.roles:
+        case = case_of(serving, name)
+        if case.transfers and lookup(case.given, f"{CONNECTOR}.kv_load_failure_policy") == "recompute":
             yield f"With kv_load_failure_policy=recompute on {name}, only an audit shows a failed transfer."
+        yield from _all_to_all_warnings(case)
+    unequal = topology.disaggregated and topology.prefill.tp != topology.decode.tp
+    if unequal and serving.model.shape.linear_layers and topology.decode.prefix_caching:
+        yield (
+            "vLLM sizes a hybrid model's blocks by tp, and can pair some unequal sizes only with prefix caching off. "
+            "If the first request fails for that, set prefix_caching=false on both roles."
+        )
+
+
+def _all_to_all_warnings(case: Case) -> Iterator[str]:
+    suited = suited_all_to_all(case) or ""
+    chooses = suited.startswith("flashinfer") and case.release >= CHOOSES_FOR_BLACKWELL
+    if case.wide_ep and not (chooses or added_all_to_all(case) or case.names(*ALL_TO_ALL_FLAGS)):
+        lacking = suited.startswith("deepep") and case.serving.engine.tuning
+        advice = "Install DeepEP, or choose" if lacking else "Choose"
+        yield (
+            f"With ep={case.role.ep}, {case.name} gathers every token on every GPU, which is vLLM's default. "
+            f"{advice} all-to-all kernels with topology.{case.name}.args.all2all-backend."
+        )
 
 
 def install_problems(
-    serving: Serving, install: Install, requirement: str = REQUIREMENT, oldest_nixl: tuple[int, ...] = OLDEST_NIXL
+    serving: Serving, install: Install, requirement: str = REQUIREMENT, oldest_nixl: tuple[int, ...] = ()
 ) -> Iterator[Problem]:
     version, on_cpu = install.versions.get("vllm"), serving.hardware.is_cpu
     cpu_build = "install vLLM's own CPU build (docs.vllm.ai, Installation, CPU) and nixl, and set engine.python."
@@ -81,49 +102,64 @@ def install_problems(
     if not serving.topology.disaggregated or module not in CONNECTORS:
         return
     found = install.versions.get(module)
-    if found is None or (module == "nixl" and () < release(found) < oldest_nixl):
+    floor = oldest_nixl or (NIXL if release(version) >= NEEDS_NIXL_1_5 else ())
+    if found is None or (module == "nixl" and () < release(found) < floor):
         state = f"is too old ({found})" if found else "is not installed"
         cause = f"{module}, which moves the KV cache and does not come with vLLM, {state} for {install.python}."
-        package = "'nixl>={}.{}'".format(*oldest_nixl) if module == "nixl" else "mooncake-transfer-engine"
+        package = "'nixl>={}.{}'".format(*oldest_nixl or NIXL) if module == "nixl" else "mooncake-transfer-engine"
         yield Problem("engine.python", cause, f"{install.python} -m pip install {package}")
-
-
-def installed_release(serving: Serving) -> tuple[int, ...]:
-    """Empty where the install cannot be seen, so that the strictest rules hold."""
-    return release(serving.version("vllm"))
 
 
 def transfer_problems(serving: Serving) -> Iterator[Problem]:
     """vLLM finds most of these out only at the first request."""
-    prefill, decode = serving.topology.prefill, serving.topology.decode
-    uses_nixl = serving.engine.transfer != "mooncake"
-    connector = "NIXL" if uses_nixl else "Mooncake"
-    yield from tp_ratio_problems(connector, serving.topology)
-    if uses_nixl:
-        yield from _nixl_tp_problems(serving, prefill, decode)
-        yield from _nixl_pp_problems(serving, prefill, decode)
-        yield from _nixl_drafter_problems(prefill, decode)
-    sent, received = block_size(serving.hardware, prefill), block_size(serving.hardware, decode)
-    if received % sent or (sent != received and (serving.hardware.is_cpu or not uses_nixl)):
+    prefill, decode = case_of(serving, "prefill"), case_of(serving, "decode")
+    ours = CONNECTORS.get(serving.engine.transfer or "", "")
+    senders, receivers = (connectors(case.given.get(CONNECTOR)) or [ours] for case in (prefill, decode))
+    shared = [name for name in senders if name in receivers]
+    if not shared:
+        cause = f"prefill has the connector {' with '.join(senders)} and decode {' with '.join(receivers)}."
+        yield Problem("topology.decode.args", cause, "give both roles the same one.")
+    elif ours in shared:  # the rules of other connectors are not known
+        connector = "NIXL" if (uses_nixl := ours == CONNECTORS["nixl"]) else "Mooncake"
+        yield from tp_ratio_problems(connector, _without_context_ranks(serving))
+        yield from _block_problems(serving, connector)
+        if uses_nixl and prefill.release >= CHECKED_SINCE:
+            yield from _nixl_tp_problems(serving)
+            yield from _nixl_pp_problems(serving, prefill.role, decode.role)
+            yield from _nixl_drafter_problems(prefill, decode)
+    sent, received = (case.given | cache_formats(case.given, serving.model) for case in (prefill, decode))
+    # A back end that only one role names may be the one that the other chooses by itself.
+    named = ["attention-backend"] if sent.get("attention-backend") and received.get("attention-backend") else []
+    yield from unequal_problems(("dtype", "kv-cache-dtype", *SHARED_ARGS, *named), sent, received)
+
+
+def _without_context_ranks(serving: Serving) -> Topology:
+    roles = serving.topology.roles.values()
+    return Topology(None, *(replace(role, tp=role.tp // VLLM.context_ranks(role)) for role in roles))
+
+
+def _block_problems(serving: Serving, connector: str) -> Iterator[Problem]:
+    hardware, shape, roles = serving.hardware, serving.model.shape, serving.topology.roles.values()
+    # vLLM resizes a hybrid model's blocks, and an MLA back end has its own default.
+    if shape.linear_layers or (shape.kv_lora_rank and not all(role.block_size for role in roles)):
+        return
+    sent, received = (block_size(hardware, role) for role in roles)
+    if received % sent or (sent != received and (hardware.is_cpu or connector != "NIXL")):
         cause = f"{connector} cannot move prefill's blocks of {sent} tokens into decode's blocks of {received}."
         yield Problem("topology.decode.block_size", cause, "give both roles the same block_size.")
-    yield from _passed_mismatches(serving, prefill, decode)
 
 
-def _nixl_tp_problems(serving: Serving, prefill: Role, decode: Role) -> Iterator[Problem]:
-    shape, sizes = serving.model.shape, f"prefill has tp={prefill.tp} and decode tp={decode.tp}"
+def _nixl_tp_problems(serving: Serving) -> Iterator[Problem]:
+    shape, (sent, received) = serving.model.shape, (role.tp for role in _without_context_ranks(serving).roles.values())
+    sizes = f"prefill has tp={sent} and decode tp={received}"
     if shape.kv_lora_rank:  # every rank holds the whole of an MLA cache
         return
-    if prefill.tp != decode.tp and serving.model.kv_dtype == "nvfp4":
-        yield Problem(
-            "model.kv_dtype", f"{sizes}; an nvfp4 KV cache cannot be resplit.", "make them equal, or use fp8."
-        )
-    elif prefill.tp > max(decode.tp, shape.kv_heads):
-        yield Problem(
-            "topology.prefill.tp",
-            f"{sizes}; NIXL cannot gather from more ranks than the model's {shape.kv_heads} KV heads.",
-            f"use a prefill tp of at most {max(decode.tp, shape.kv_heads)}.",
-        )
+    if sent != received and serving.model.kv_dtype == "nvfp4":
+        cause = f"{sizes}; an nvfp4 KV cache cannot be resplit."
+        yield Problem("model.kv_dtype", cause, "make them equal, or use fp8.")
+    elif sent > max(received, shape.kv_heads) and not shape.linear_layers and serving.model.known:
+        cause = f"{sizes}; NIXL cannot gather from more ranks than the model's {shape.kv_heads} KV heads."
+        yield Problem("topology.prefill.tp", cause, f"use a prefill tp of at most {max(received, shape.kv_heads)}.")
 
 
 def _nixl_pp_problems(serving: Serving, prefill: Role, decode: Role) -> Iterator[Problem]:
@@ -134,61 +170,44 @@ def _nixl_pp_problems(serving: Serving, prefill: Role, decode: Role) -> Iterator
     elif prefill.pp > 1 and installed_release(serving) < PULLS_FROM_A_PIPELINE:
         first = "{}.{}".format(*PULLS_FROM_A_PIPELINE)
         cause = f"{sizes}; NixlConnector cannot pull KV from a worker with pipeline parallelism before vLLM {first}."
-        newer = f"vLLM {first}" if serving.install else f"engine.ignore_role_rules=true if the workers have {first}"
-        if serving.engine.backend:  # Dynamo pins an older one
-            newer = "engine.backend=sglang"
+        newer = "engine.backend=sglang" if serving.engine.backend else f"vLLM {first}"  # Dynamo pins an older one
         yield Problem("topology.prefill.pp", cause, f"use tp in its place, or {newer}.")
 
 
-def _nixl_drafter_problems(prefill: Role, decode: Role) -> Iterator[Problem]:
-    sent, received = _drafter(prefill), _drafter(decode)
-    if sent and received and sent != received:
-        cause = f"prefill's drafter is {sent} and decode's {received}; NIXL's handshake needs them equal."
-        fix = "give both roles the same method and model in speculative-config; num_speculative_tokens may differ."
+def _nixl_drafter_problems(prefill: Case, decode: Case) -> Iterator[Problem]:
+    drafters = [case.speculation for case in (prefill, decode)]
+    if "draft_model" in (drafter.method for drafter in drafters):  # vLLM may find in its config that it is EAGLE
+        return
+    sent, received = (
+        " from ".join(filter(None, (drafter.method, drafter.draft))) if drafter.method in DRAFTERS_WITH_KV else ""
+        for drafter in drafters
+    )
+    if sent != received:
+        sent, received = (f"speculates with {name}" if name else "has no such drafter" for name in (sent, received))
+        cause = f"prefill {sent}, and decode {received}. A drafter's KV moves with the model's, so both need it."
+        fix = "give both the same drafter, as model.speculative.method does; the number of tokens may differ."
         yield Problem("topology.decode.args", cause, fix)
 
 
-def _drafter(role: Role) -> str | None:
-    """None where vLLM works the method out from the draft model."""
-    passed = passed_flags(role.args)
-    config = json_map(passed.get("speculative-config") or passed.get("sc"))
-    method, model = (
-        config.get(name) or passed.get(f"speculative-config.{name}") or passed.get(f"spec-{name}")
-        for name in ("method", "model")
-    )
-    if model and not method:
-        return None
-    known = next((name for name in DRAFTERS_WITH_KV if str(method).endswith(name)), None)
-    return f"{known} with {model}" if known and model else known or "none that keeps KV"
-
-
-def _passed_mismatches(serving: Serving, prefill: Role, decode: Role) -> Iterator[Problem]:
-    defaults = {"kv_connector": CONNECTORS.get(serving.engine.transfer or "")}
-    sent, received = (defaults | passed_flags(role.args) | _connector(role) for role in (prefill, decode))
-    # A back end that only one role names may be the one that the other chooses by itself.
-    named = ["attention-backend"] if sent.get("attention-backend") and received.get("attention-backend") else []
-    yield from unequal_problems((*defaults, *SHARED_ARGS, *named), sent, received)
-
-
-def _connector(role: Role) -> dict[str, object]:
-    passed = passed_flags(role.args).get(_CONNECTOR)
-    return passed if isinstance(passed, dict) else {}
-
-
-def _role_problems(serving: Serving, name: str, role: Role) -> Iterator[Problem]:
-    key, passed, shape = f"topology.{name}", passed_flags(role.args), serving.model.shape
+def _role_problems(case: Case) -> Iterator[Problem]:
+    serving, role, given, key = case.serving, case.role, case.given, f"topology.{case.name}"
     yield from role.partial_ep_problems(key, "vLLM")
-    if role.dp > 1 and not shape.experts and role.tp * role.pp > serving.hardware.node_size:
+    if role.dp > 1 and not serving.model.shape.experts and role.tp * role.pp > serving.hardware.node_size:
         cause = "the DP ranks of a dense model would each span nodes, and vLLM gives them all one rendezvous address."
         yield Problem(f"{key}.dp", cause, f"use dp=1 and {role.dp * role.workers} workers.")
-    dummy = {"load-format": "model.dummy_weights"} if serving.model.dummy_weights else {}
-    yield from managed_flag_problems(f"{key}.args", passed, MANAGED_FLAGS | dummy)
-    yield from managed_env_problems(f"{key}.env", role.env, MANAGED_ENV)
-    if not isinstance(passed.get(_CONNECTOR, {}), dict) or any(flag.startswith(f"{_CONNECTOR}.") for flag in passed):
-        fix = "write it as a map, such as {kv_connector_extra_config:{num_threads:8}}."
-        yield Problem(f"{key}.args", f"{_CONNECTOR} is merged into pdrun's own, so it cannot be text.", fix)
-    env = serving.watched_env(role)
-    for variable in WATCHED_ENV if name != "agg" else ():
-        if "expandable_segments:True" in str(env.get(variable)) and not passed.get("enable-cumem-allocator"):
-            fix = f"unset it, or add {key}.args.enable-cumem-allocator=true."
-            yield Problem(variable, f"vLLM refuses expandable_segments:True on a {name} worker.", fix)
+    if given.get("data-parallel-hybrid-lb") and role.tp * role.pp > serving.hardware.node_size:
+        cause = "hybrid load balancing has a server on each node, and here one DP rank spans nodes."
+        yield Problem(f"{key}.args", cause, "remove data-parallel-hybrid-lb, or lower tp.")
+    if role.kv_tokens and (flags := sorted(given.keys() & KV_SIZE_FLAGS)):
+        yield Problem(f"{key}.args", f"--{flags[0]} and {key}.kv_tokens both size the KV cache.", "keep one of them.")
+    opposite = {"prefill": "kv_consumer", "decode": "kv_producer"}.get(case.name)
+    if opposite and lookup(given, f"{CONNECTOR}.kv_role") == opposite:
+        cause = f"a {case.name} worker cannot have the kv_role {opposite}."
+        yield Problem(f"{key}.args", cause, f"remove kv_role from {CONNECTOR}, or use kv_both.")
+    own_pool = given.get("enable-cumem-allocator") or given.get("enable-sleep-mode")
+    for variable in WATCHED_ENV if case.transfers and not own_pool and case.release >= CHECKED_SINCE else ():
+        if "expandable_segments:True" in serving.watched_env(role).get(variable, ""):
+            # Without an IMEX channel, which only a rack of NVLink has, that allocator's KV loses NVLink inside a node.
+            other = f", or add {key}.args.enable-cumem-allocator=true" if serving.hardware.multi_node_nvlink else ""
+            cause = f"vLLM refuses expandable_segments:True on a {case.name} worker."
+            yield Problem(variable, cause, f"unset it{other}.", forceable=True)

@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engines.adapter import Install
-from engines.fastdeploy.flags import PORT_FLAGS
-from engines.fastdeploy.rules import MANAGED_FLAGS
+from engines.fastdeploy.flags import FASTDEPLOY, PORT_FLAGS
 from engines.process import Share, Worker
 from orchestrator.node.shared_memory import Leftovers
 from tests.rigs.engines.adapters import Stack
@@ -28,7 +27,7 @@ def test_the_recorded_parser_accepts_the_grid_and_each_list_of_ports_has_its_len
             assert lengths == [ranks, ranks, ranks, ranks * args.tensor_parallel_size]
             assert args.max_num_seqs <= args.max_num_batched_tokens <= args.max_num_seqs * args.max_model_len
     assert roles == {"mixed", "prefill", "decode"}
-    assert set(MANAGED_FLAGS) - {"config"} <= parser.flags  # that one is read before the parser runs
+    assert FASTDEPLOY.names - {"config"} <= parser.flags  # that one is read before the parser runs
 
 
 @pytest.mark.parametrize(("prefill", "decode", "allowed"), [(2, 2, True), (4, 1, True), (4, 2, False), (1, 2, False)])
@@ -135,9 +134,8 @@ def test_eager_is_merged_with_the_users_graph_settings():
         ({"decode.block_size": 32}, ("64 tokens and decode's 32", "the same block_size")),
         ({"decode.args": {"quantization": {"kv_cache_quant_type": "int8"}}}, ("bfloat16 and decode int8", "same")),
         ({"decode.args": {"quantization": '{"kv_cache_quant_type": "int8"}'}}, ("bfloat16 and decode int8",)),
-        ({"decode.args": {"max_model_len": 99}}, ("topology.decode.args", "use model.max_len")),
         ({"decode.args": {"engine-worker": 99}}, ("topology.decode.args", "pdrun sets")),
-        ({"decode.args": {"graph_optimization_config": "{}"}}, ("as a map",)),
+        ({"decode.args": {"graph_optimization_config": "fast"}}, ("takes a map",)),
         ({"decode.env": {"INFERENCE_MSG_QUEUE_ID": 7}}, ("topology.decode.env",)),
         ({"decode.max_num_seqs": 513}, ("at most 512",)),
         ({"decode.max_num_seqs": 2, "decode.max_num_batched_tokens": 4096}, ("2,512, not 4,096",)),

@@ -7,7 +7,7 @@ import pytest
 
 from engines.adapter import Install
 from engines.lightllm import LightLlm
-from engines.lightllm.rules import MANAGED_FLAGS
+from engines.lightllm.flags import LIGHTLLM
 from engines.process import Front
 from engines.proxy.routing import PIN_HEADER
 from orchestrator.node.logs import count_in_log, find_symptom
@@ -27,21 +27,20 @@ def test_the_recorded_parser_accepts_the_grid():
     parser = RecordedParser("lightllm-1.2.0")
     modes = {parser.parse(process).run_mode for process in commands("lightllm")}
     assert modes == {"normal", "prefill", "decode", "pd_master"}
-    assert set(MANAGED_FLAGS) <= parser.flags
+    assert LIGHTLLM.names <= parser.flags
 
 
 @pytest.mark.parametrize("version", ["1.1.0", "1.2.0"])
 def test_every_flag_of_its_own_that_pdrun_does_not_set_can_be_passed(version):
-    own = RecordedParser(f"lightllm-{version}").flags - {"", "h", *MANAGED_FLAGS}
-    stack = Stack("lightllm", "agg", {"role.args": dict.fromkeys(own, 1)}, install=installed(version))
-    assert "pdrun sets" not in stack.refusal()
+    own = RecordedParser(f"lightllm-{version}").flags - {"", "h"}
+    assert [name for name in own if LIGHTLLM.name(name) != name] == []
 
 
 def test_mode_is_passed_to_release_1_1_and_an_abbreviation_of_model_dir_is_refused():
     stack = Stack("lightllm", "agg", {"role.args": {"mode": "triton_flashdecoding"}}, install=installed("1.1.0"))
     assert not stack.refusal()
     assert RecordedParser("lightllm-1.1.0").parse(stack.processes()["agg-0"]).mode == ["triton_flashdecoding"]
-    assert "pdrun sets --model_d itself" in Stack("lightllm", "agg", {"role.args": {"model_d": "x"}}).refusal()
+    assert "pdrun sets --model_dir itself" in Stack("lightllm", "agg", {"role.args": {"model_d": "x"}}).refusal()
 
 
 def test_release_1_1_gets_its_own_flags_and_waits_for_the_master():
@@ -169,7 +168,7 @@ def test_a_small_kv_cache_still_exceeds_the_batch():
         ({"decode.args": {"llm-kv-type": "fp8kv_spt"}}, ("llm_kv_type None and decode fp8kv_spt", "the same")),
         ({"role.args": {"llm_kv_type": "int8kv"}}, ("scales of an int8kv", "aggregated")),
         ({"decode.args": {"enable_cpu_cache": True}}, ("enable_cpu_cache", "prefill only")),
-        ({"decode.args": {"max_req_total_len": 99}}, ("topology.decode.args", "use model.max_len")),
+        ({"decode.args": {"max_req_total_len": 2048}, "prefill.max_len": 1500}, ("1,500 and decode's 2,048",)),
         ({"decode.args": {"enable_mps": True}}, ("use engine.mps=true",)),
         ({"decode.args": {"pd_kv_page_num": "many"}}, ("whole numbers",)),
         ({"decode.env": {"LIGHTLLM_LOG_LEVEL": "error"}}, ("proof of a transfer",)),

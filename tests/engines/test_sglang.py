@@ -76,7 +76,8 @@ def test_spanning_workers_meet_at_their_first_node_and_derived_ports_are_reserve
         host, _, port = flag(head, "--dist-init-addr").rpartition(":")
         assert host == head.env["SGLANG_HOST_IP"] != other.env["SGLANG_HOST_IP"]
         assert flag(other, "--dist-init-addr") == f"{host}:{port}"
-        assert (flag(other, "--nnodes"), flag(other, "--node-rank"), other.url) == ("2", "1", "")
+        assert (flag(other, "--nnodes"), flag(other, "--node-rank"), other.node_rank) == ("2", "1", 1)
+        assert other.url.endswith(flag(other, "--port"))  # for the metrics of its own ranks
     assert {int(port) + offset for offset in (0, 1, 6, 13)} <= set(workers[2].ports)
     assert flag(workers[0], "--host") == workers[0].env["SGLANG_HOST_IP"]  # its bootstrap server binds it
     assert len({flag(process, "--disaggregation-bootstrap-port") for process in workers[:2]}) == 1
@@ -94,7 +95,7 @@ def test_ipv6_addresses_have_brackets():
     ("line", "words"),
     [
         ("topology.prefill.block_size=16 topology.decode.block_size=64", ("16", "64", "same block_size")),
-        ("topology.prefill.block_size=16", ("16", "default", "same block_size")),
+        ("topology.decode.args.kv_cache_dtype=fp8_e5m2", ("auto", "fp8_e5m2", "same one")),
         ("model=tiny model.shape.heads=6 model.shape.kv_heads=6 topology=1p-tp2_1d-tp3", ("tp=2", "tp=3", "equal")),
         ("topology=1p-pp4_1d-pp2", ("pp=4", "pp=2", "1 or 4")),
         ("topology.decode.args.attn_cp_size=2", ("attn-cp-size 1", "decode 2", "remove it")),
@@ -110,8 +111,7 @@ def test_rules_between_the_roles_name_both_values_and_can_be_overridden(line, wo
 @pytest.mark.parametrize(
     ("line", "key", "fix"),
     [
-        ("topology.decode.args.kv_cache_dtype=fp8_e5m2", "topology.decode.args", "model.kv_dtype"),
-        ("topology.decode.args.context-len=99", "topology.decode.args", "model.max_len"),
+        ("topology.decode.args.dist-init=a:1", "topology.decode.args", "launcher.port"),
         ("topology.decode.env.SGLANG_RUST_SERVER=1", "SGLANG_RUST_SERVER", "unset"),
         ("engine.transfer=moonkake", "engine.transfer", "did you mean mooncake"),
         ("hardware=cpu model=tiny", "engine.transfer", "mooncake_tcp"),
@@ -123,7 +123,6 @@ def test_rules_between_the_roles_name_both_values_and_can_be_overridden(line, wo
             "topology.agg.max_num_batched_tokens",
             "1024",
         ),
-        (f"{EXPERTS} topology=agg-tp8 topology.agg.args.moe-a2a-backend=deepep", "topology.agg.ep", "8"),
         ("engine.router_args.policy=random", "engine.router_args", "engine.router=native"),
         ("engine.router=native engine.router_args.port=1", "engine.router_args", "launcher.port"),
         ("engine.routing=kv_aware", "engine.routing", "engine.router=native"),
@@ -142,9 +141,9 @@ def test_flags_and_rules_follow_the_installed_version():
     assert "--enable-dp-attention" in worker.argv
     assert not list(installed("topology=1p-pp2_1d", sglang="0.5.19").role_problems())
     older = installed("topology=1p-pp2_1d", sglang="0.5.9")
-    (problem,) = older.role_problems()
-    assert ("pp=2 and decode pp=1" in problem.cause, "0.5.19 or later" in problem.fix) == (True, True)
-    assert "0.5.9 is outside" in next(older.warnings())
+    assert not list(older.role_problems())
+    outside, stages = older.warnings()
+    assert ("0.5.9 is outside" in outside, "pipeline stages" in stages) == (True, True)
 
 
 def test_missing_packages_are_named():

@@ -57,7 +57,11 @@ def test_cpu_workers_on_several_nodes_use_the_nodes_interface():
     ("line", "key", "words"),
     [
         ("topology=1p_1d-pp2", "topology.decode.pp", ["pp=1 and decode pp=2", "use tp"]),
-        ("topology=1p-pp2_1d", "topology.prefill.pp", ["pp=2 and decode pp=1", "before vLLM 0.35", "use tp"]),
+        (
+            "topology=1p-pp2_1d engine.version=0.34",
+            "topology.prefill.pp",
+            ["decode pp=1", "before vLLM 0.35", "use tp"],
+        ),
         ("topology=1p-tp16_1d-tp2", "topology.prefill.tp", ["tp=16 and decode tp=2", "at most 8"]),
         ("topology=1p-tp2_1d model.kv_dtype=nvfp4", "model.kv_dtype", ["tp=2 and decode tp=1", "make them equal"]),
         (
@@ -93,11 +97,15 @@ def test_each_rule_between_the_roles_names_both_values_and_the_fix(line, key, wo
 @pytest.mark.parametrize(
     ("prefill", "decode", "words"),
     [
-        ({}, {"speculative-config": {"method": "deepseek_mtp"}}, "is none that keeps KV and decode's mtp"),
+        (
+            {},
+            {"speculative-config": {"method": "deepseek_mtp"}},
+            "prefill has no such drafter, and decode speculates with mtp",
+        ),
         (
             {"spec-method": "eagle3", "spec-model": "a"},
             {"speculative_config": '{"method": "eagle3", "model": "b"}'},
-            "is eagle3 with a and decode's eagle3 with b",
+            "speculates with eagle3 from a, and decode speculates with eagle3 from b",
         ),
         ({"speculative-config.method": "mtp"}, {"sc": {"method": "mtp", "num_speculative_tokens": 3}}, None),
         ({}, {"speculative-config": {"method": "ngram"}}, None),
@@ -106,7 +114,7 @@ def test_each_rule_between_the_roles_names_both_values_and_the_fix(line, key, wo
 )
 def test_a_drafter_that_keeps_kv_is_on_both_roles(prefill, decode, words):
     refusal = Stack("vllm", settings={"prefill.args": prefill, "decode.args": decode}).refusal()
-    assert words in refusal and "Fix: give both roles" in refusal if words else not refusal
+    assert words in refusal and "Fix: give both the same drafter" in refusal if words else not refusal
 
 
 def test_on_a_cpu_the_blocks_must_be_equal_and_not_only_divide():
@@ -118,13 +126,16 @@ def test_on_a_cpu_the_blocks_must_be_equal_and_not_only_divide():
 
 @pytest.mark.parametrize("name", SHARED_ARGS)
 def test_each_flag_that_shapes_the_kv_must_be_equal(name):
-    stack = Stack("vllm", settings={"prefill.args": {name: "a"}, "decode.args": {name: "b"}})
+    stack = Stack("vllm", settings={"prefill.args": {name: {"a": 1}}, "decode.args": {name: {"a": 2}}})
     (problem,) = stack.adapter.role_problems()
-    assert (f"prefill has {name} a and decode b" in problem.cause, "both" in problem.fix) == (True, True)
+    assert (f'prefill has {name} {{"a":1}} and decode {{"a":2}}' in problem.cause, "both" in problem.fix) == (
+        True,
+        True,
+    )
 
 
 def test_the_rules_can_be_overridden():
-    assert "pp=2" in job_for(f"{VLLM} topology=1p-pp2_1d engine.ignore_role_rules=true").warnings[-1]
+    assert "pp=2" in job_for(f"{VLLM} topology=1p_1d-pp2 engine.ignore_role_rules=true").warnings[-1]
 
 
 def test_what_running_workers_report_is_read_from_their_metrics():

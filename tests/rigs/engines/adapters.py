@@ -8,6 +8,7 @@ from pkgutil import resolve_name
 from omegaconf import OmegaConf
 
 from engines.adapter import EngineSettings, Serving
+from engines.flags.read_back import read_back
 from engines.hardware import Hardware
 from engines.model import Model
 from engines.problems import BadInput
@@ -16,6 +17,7 @@ from engines.topology import Role, Topology, parse_name
 from orchestrator.facts.checkpoint import resolve_model
 from orchestrator.job.placement import lay_out, place
 from orchestrator.job.plan import make_plan, placeholder_bindings
+from orchestrator.preflight.doubts import Doubt
 from orchestrator.preflight.fit import fit_problems
 from tests.rigs.command import ROOT
 
@@ -42,6 +44,8 @@ class Stack:
             for owner in self.topology.roles.values() if group == "role" else [owners[group]]:
                 assert hasattr(owner, name), key
                 setattr(owner, name, value)
+        dialect = resolve_name(self.engine._target_).dialect(self.engine)
+        self.engine, self.model, self.topology = read_back(dialect, self.engine, self.model, self.topology)
         self.hardware.gpus_per_node, self.model = node_size, resolve_model(self.model, LONGEST_REQUEST)
         serving = Serving(self.model, self.hardware, self.topology, self.engine, self.model.path, install)
         self.adapter = resolve_name(self.engine._target_)(serving)
@@ -61,6 +65,7 @@ class Stack:
     def problems(self, **changes):
         """Every reason why it would be refused."""
         found = [*fit_problems(self.model, self.hardware, self.topology, None), *self.adapter.problems()]
+        found = [problem for problem in found if not isinstance(problem, Doubt)]
         found += self.adapter.role_problems() if self.topology.disaggregated else []
         if not found:
             try:
