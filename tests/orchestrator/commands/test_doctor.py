@@ -7,9 +7,11 @@ from pathlib import Path
 import psutil
 import pytest
 
+from engines.hardware import Hardware
 from engines.hf_config import dummy_llama_files
 from engines.problems import BadInput
 from orchestrator.commands.doctor.command import doctor
+from orchestrator.commands.doctor.machine import fabric_findings
 from orchestrator.facts import nvml
 from tests.rigs.fake_gpus import UUIDS
 from tests.rigs.planning import job_for
@@ -143,3 +145,11 @@ def test_a_folder_that_lacks_its_weights_fails(check, machine):
     assert "lacks some or all of its weights" in check(*arguments, expect=1)
     Path("model/model.safetensors").touch()
     assert "holds all the weights" in check(*arguments)
+
+
+def test_nvlink_between_nodes_needs_an_imex_channel(tmp_path, monkeypatch):
+    monkeypatch.setattr("orchestrator.commands.doctor.machine.IMEX_CHANNELS", tmp_path)
+    rack = Hardware(multi_node_nvlink=True)
+    assert [finding.outcome for finding in fabric_findings(rack, on_login_node=False)] == ["warning"]
+    (tmp_path / "channel0").touch()
+    assert [finding.outcome for finding in fabric_findings(rack, on_login_node=False)] == ["ok"]
