@@ -141,7 +141,7 @@ def _overlaid(model: Model, shape: Shape, stored_as: str, stored: Stored) -> Mod
         model,
         shape=replace(shape, **typed),
         checkpoint_format=model.checkpoint_format or stored_as,
-        stored=replace(stored, **_changed(model.stored, Stored()) | {"path": model.path}),
+        stored=replace(stored, **_changed(replace(model.stored, path=model.path), Stored())),
     )
 
 

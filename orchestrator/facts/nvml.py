@@ -70,7 +70,8 @@ def slices(index: int) -> list[tuple[str, str, float | None, float | None]]:
 
 
 def driver_version() -> str | None:
-    return _ask(pynvml.nvmlSystemGetDriverVersion)
+    version: str | None = _ask(pynvml.nvmlSystemGetDriverVersion)
+    return version
 
 
 def _ask(query: Callable[..., Any], *arguments: Any) -> Any:

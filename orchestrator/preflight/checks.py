@@ -18,6 +18,7 @@ from orchestrator.job.job import Job
 from orchestrator.job.plan import Plan
 from orchestrator.launchers import launcher_for
 from orchestrator.node.ports import is_free
+from orchestrator.preflight.accuracy import accuracy_problems
 from orchestrator.preflight.attach import attach
 from orchestrator.preflight.doubts import judge
 from orchestrator.preflight.fit import unknown_memory
@@ -75,7 +76,7 @@ def check_machine(job: Job, gpus: list[Gpu]) -> Iterator[Problem]:
     if not config.dry_run:
         quick += missing_for_container(config.launcher, here=not launcher.remote) if engine else ()
         quick += () if launcher.remote else _local_problems(job)
-    if refusals := quick or list(launcher.check(job)):
+    if refusals := quick or list(launcher.check(job)) or list(accuracy_problems(job)):
         yield from refusals
     elif engine and not config.dry_run:
         if job.pool and not job.simulated:

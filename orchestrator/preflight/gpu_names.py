@@ -36,7 +36,7 @@ def preset_for_gres(composer: Composer, kind: str) -> str | None:
     for name, preset in _uncalibrated(composer).items():
         own = set(_SIZE.sub("", _spaced(name)).split())
         implied = {"pcie"} if own.intersection(_ONLY_ON_PCIE) else set()
-        memory_gib = preset.get("memory_gib") or size
+        memory_gib = preset.get("memory_gib") or size or 1
         as_large = abs(size / memory_gib - 1) < SIZE_TOLERANCE if size else not memory_in_name(name)
         if own and own <= words and words & _VARIANTS <= own | implied and as_large:
             matching.append(name)

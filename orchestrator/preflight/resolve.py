@@ -16,14 +16,16 @@ from orchestrator.config.checks import config_problems, config_warnings
 from orchestrator.config.schema import Config
 from orchestrator.facts.checkpoint import STAND_IN, Purpose, is_placeholder, model_warnings, resolve_model
 from orchestrator.facts.endpoint import Endpoint
-from orchestrator.job.containers import Mount, container_problems
+from orchestrator.job.containers import container_problems
 from orchestrator.job.job import Allocation, Job
+from orchestrator.job.mounts import Mount
 from orchestrator.job.placement import Placement, lay_out
 from orchestrator.job.plan import LOCAL_NODE
 from orchestrator.job.profiling import profile_problems
 from orchestrator.preflight.doubts import Doubt, judge
 from orchestrator.preflight.fit import context_problems, fit_problems, size_problems, speculative_problems
 from orchestrator.preflight.memory import with_room_for_kv
+from orchestrator.terminal import step
 from sweeps.traffic.material import Material, load_material
 
 _SIZES = ("topology", "model", "hardware", "endpoint", "workload", "launcher.")
@@ -70,11 +72,11 @@ def read_inputs(config: Config, serve: bool, found: list[Problem], predicted: bo
     if workload.seed is None:
         workload = replace(workload, seed=secrets.randbelow(2**31) if config.endpoint else 0)
     facts = Facts(problems + found, None if serve else Material(workload), config.hardware, purpose)
-    with facts.collecting():
+    with facts.collecting(), step("Reading the workload"):
         facts.material = facts.material and load_material(workload)
     if not config.endpoint:
         with facts.collecting():
-            longest = facts.material.longest_request[0] if facts.material else None
+            longest = max(facts.material.longest_request[0], config.accuracy.context) if facts.material else None
             model = resolve_model(config.model, longest, purpose, mounted_folders(config))
             model = with_engine_kv_dtype(model, config.hardware)
             emulates_half = config.hardware.is_cpu and model.dtype == "auto"  # as most CPUs do
@@ -102,6 +104,7 @@ def resolve(config: Config, facts: Facts) -> Job:
     config = replace(config, workload=replace(config.workload, seed=seed))
     facts, job = replace(facts, problems=[*facts.problems]), None
     with facts.collecting():
+        config = replace(config, load=facts.material.load_for(config.load)) if facts.material else config
         job = _endpoint_job(config, facts) if config.endpoint else _engine_job(config, facts)
     refusals, warnings = judge(facts.problems, config.force)
     refuse_if_any(refusals)
