@@ -17,6 +17,7 @@ from sweeps.client.stream import Piece, Reply
 from sweeps.client.tls import Tls
 
 READ_BYTES = 32768
+REFUSED = "could not connect: the connection was refused"
 READS_PER_PARSE = 64  # bounds both a stream's memory and the pause that parsing it causes
 _END_OF_CHUNKS = b"\r\n\r\n"
 # Waking up costs more than reading. So the middle of a slow stream is read in rounds, with the others; its stamps are
@@ -45,6 +46,8 @@ class Exchange:
     sent_ns: int
     """When its first byte was written; until then, when it was handed over."""
     expected_chunks: int = 0
+    server: int = 0
+    """Which of the pool's it goes to."""
     ended_ns: int = 0
     broken: str | None = None
     pieces: list[Piece] = field(default_factory=list)
@@ -54,6 +57,10 @@ class Exchange:
         self.reply.feed(self.pieces)
         self.pieces.clear()
         return self.reply
+
+
+def could_not_connect(error: OSError) -> str:
+    return REFUSED if isinstance(error, ConnectionRefusedError) else f"could not connect: {error}"
 
 
 class Pollers:
@@ -159,7 +166,7 @@ class Connection:
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             return self.close(f"not HTTP: {error}")
         except OSError as error:
-            return self.close(f"{'connection lost' if self.ready else 'could not connect'}: {error}")
+            return self.close(f"connection lost: {error}" if self.ready else could_not_connect(error))
 
     def _unframe(self) -> bool:
         """Gives the reads so far to the HTTP parser. Returns whether some came when there was no request."""
@@ -268,8 +275,13 @@ class Connection:
     # The parser's callbacks.
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._chunked |= name.lower() == b"transfer-encoding" and b"chunked" in value.lower()
-        self._framed |= self._chunked or name.lower() == b"content-length"
+        assert self.exchange
+        if (name := name.lower()) == b"transfer-encoding":
+            self._chunked = self._framed = b"chunked" in value.lower()
+        elif name == b"content-length":
+            self._framed = True
+        elif name in (b"location", b"retry-after"):
+            self.exchange.reply.headers[name] = value
 
     def on_headers_complete(self) -> None:
         assert self.exchange

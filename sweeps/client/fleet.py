@@ -1,7 +1,9 @@
 """Runs a phase in this process, or splits it over several when one would not keep up."""
 
+import math
 import multiprocessing
 import os
+import resource
 import signal
 import sys
 import time
@@ -9,30 +11,37 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from sweeps.client.driver import Driver, Tick
+from sweeps.client.driver import Driver, Opening
 from sweeps.client.phase import Phase, Shard, no_collections
 from sweeps.client.pool import Pool
+from sweeps.client.progress import Progress, Tick, combined
 from sweeps.client.records import Recording
 from sweeps.client.target import Target
-from sweeps.traffic.request_spec import Session
 
 STREAMS_PER_CLIENT = 512
+STREAMS_PER_CORE = 2048
+SPARE_FILES = 256
 START_LEAD_NS = 20_000_000
 
 
+def cores_for(streams: float) -> int:
+    """How many a job should ask for, for the client of that many streams."""
+    return max(1, math.ceil(streams / STREAMS_PER_CORE))
+
+
 def clients_for(streams: float) -> int:
-    """At most half of the cores: the router, and perhaps the engines, need the rest."""
+    """At most half of the cores, since the router and the engines need the rest; but enough to open every socket."""
     if sys.platform != "linux":  # forking is not safe there
         return 1
-    return max(1, min(-int(-streams // STREAMS_PER_CLIENT), len(os.sched_getaffinity(0)) // 2))
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    for_sockets = math.ceil(streams / max(files - SPARE_FILES, files / 2)) if files > 0 else 1
+    return max(1, for_sockets, min(math.ceil(streams / STREAMS_PER_CLIENT), len(os.sched_getaffinity(0)) // 2))
 
 
-def run_phase(
-    phase: Phase, target: Target, sessions: Callable[[int], Session], clients: int, origin_ns: int, tick: Tick
-) -> Recording:
+def run_phase(phase: Phase, target: Target, opening: Opening, clients: int, origin_ns: int, tick: Tick) -> Recording:
     def drive(shard: Shard, tick: Tick, start: Callable[[], int]) -> Recording:
-        with Pool(target.url) as pool, no_collections():
-            driver = Driver(phase, shard, target, pool, sessions, origin_ns, tick)
+        with Pool(target.urls) as pool, no_collections():
+            driver = Driver(phase, shard, target, pool, opening, origin_ns, tick)
             driver.get_ready()
             return driver.run(start())
 
@@ -63,7 +72,7 @@ def _in_processes(drive: _Drive, count: int, tick: Tick) -> Recording:
 
 
 def _collect(pipes: list[Any], tick: Tick) -> Recording:
-    counts, unready = dict.fromkeys(pipes, (0, 0)), len(pipes)
+    counts, unready = dict.fromkeys(pipes, Progress()), len(pipes)
     recordings: dict[Any, Recording] = {}
     while working := [pipe for pipe in pipes if pipe not in recordings]:
         ready: list[Any] = wait(working, timeout=0.1)
@@ -80,7 +89,7 @@ def _collect(pipes: list[Any], tick: Tick) -> Recording:
                 start_ns = time.time_ns() + START_LEAD_NS
                 for each in pipes:
                     each.send(start_ns)
-        tick(*map(sum, zip(*counts.values(), strict=True)))
+        tick(combined(list(counts.values())))
     _, merged = recordings.popitem()
     while recordings:
         merged.merge(recordings.popitem()[1])
@@ -95,10 +104,10 @@ def _child(drive: _Drive, shard: Shard, pipe: Connection, parent: int) -> None:
         if os.getppid() != parent:
             os._exit(1)
 
-    def tick(ended: int, failed: int) -> None:
+    def tick(progress: Progress) -> None:
         exit_if_orphaned()
-        if ended:
-            pipe.send((ended, failed))
+        if progress.ended or progress.in_flight:
+            pipe.send(progress)
 
     def start() -> int:
         pipe.send(None)

@@ -26,6 +26,9 @@ class Phase:
     idle_timeout_s: float = float("inf")
     request_timeout_s: float | None = None
     first_turns_only: bool = False
+    keep_replies: bool = False
+    ends_if_refused: bool = False
+    """No more is sent once a connection is refused, since the phase will be run again."""
 
     @property
     def schedule_s(self) -> float:

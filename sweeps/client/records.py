@@ -2,12 +2,15 @@
 
 import math
 from array import array
+from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sweeps.client.connection import Exchange
+from sweeps.client.progress import Progress, median
+from sweeps.client.token_times import Doubt, token_times
 from sweeps.traffic.request_spec import RequestSpec
 
 NUMBERS = (
@@ -29,6 +32,7 @@ NUMBERS = (
 )
 NAN = math.nan
 MAX_DISTINCT_ERRORS = 10_000
+RECENT_REQUESTS = 64
 
 
 class Gaps:
@@ -78,7 +82,12 @@ class Recording:
     """Row after row, in the order of NUMBERS."""
     errors: list[str | None] = field(default_factory=list)
     gaps: Gaps = field(default_factory=Gaps)
+    doubts: Counter[Doubt] = field(default_factory=Counter)
+    """How many streams left each about their tokens' times."""
+    replies: list[tuple[float, str]] = field(default_factory=list)
+    """If they are kept: each request's start_s, and the text of its reply."""
     failures: int = 0
+    output_tokens: int = 0
     next_session: int = 0
     """One more than the last that was started."""
     cut_short: bool = False
@@ -95,8 +104,7 @@ class Recording:
     def add(self, ask: RequestSpec, exchange: Exchange, start_ns: int, free_ns: int) -> None:
         """The clock starts at start_ns. From free_ns on, only the client kept the request from being sent."""
         reply, sent_ns = exchange.reply, exchange.sent_ns
-        times = reply.chunk_times_ns
-        tokens = len(times) if reply.output_tokens is None else reply.output_tokens
+        times, tokens = reply.chunk_times_ns, reply.tokens
         ttft = tpot = e2e = first_gap = NAN
         if error := reply.error:
             self.failures += 1
@@ -104,8 +112,11 @@ class Recording:
                 self._distinct_errors.setdefault(error, error)
             error = self._distinct_errors.get(error) or self._distinct_errors.setdefault(error[:12], error[:12])
         else:
-            ttft, e2e = (times[0] - start_ns) / 1e6, (times[-1] - start_ns) / 1e6
-            tpot = (e2e - ttft) / (tokens - 1) if tokens > 1 else NAN
+            times, last_ns, tpot_ns, doubt = token_times(reply, start_ns)
+            ttft, tpot, e2e = (times[0] - start_ns) / 1e6, tpot_ns / 1e6, (last_ns - start_ns) / 1e6
+            self.output_tokens += tokens
+            if doubt:
+                self.doubts[doubt] += 1
             if len(times) > 1:
                 first_gap = (times[1] - times[0]) / 1e6
                 self.gaps.add(times)
@@ -123,6 +134,11 @@ class Recording:
             )
         )
 
+    def progress(self, in_flight: int) -> Progress:
+        recent = self.numbers[-RECENT_REQUESTS * len(NUMBERS) :]
+        ttft_ms, tpot_ms = (median(recent[NUMBERS.index(name) :: len(NUMBERS)]) for name in ("ttft_ms", "tpot_ms"))
+        return Progress(len(self.errors), self.failures, in_flight, self.output_tokens, ttft_ms, tpot_ms)
+
     def add_pause(self, start_ns: int, end_ns: int) -> None:
         self.pauses.append(((start_ns - self.origin_ns) / 1e9, (end_ns - self.origin_ns) / 1e9))
 
@@ -130,7 +146,10 @@ class Recording:
         self.numbers += other.numbers
         self.errors += other.errors
         self.gaps.merge(other.gaps)
+        self.doubts += other.doubts
+        self.replies += other.replies
         self.failures += other.failures
+        self.output_tokens += other.output_tokens
         self.next_session = max(self.next_session, other.next_session)
         self.cut_short |= other.cut_short
         self.cpu_share = max(self.cpu_share, other.cpu_share)

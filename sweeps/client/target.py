@@ -1,9 +1,10 @@
 """The server under test, and the dialect of the OpenAI API that it speaks."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import orjson
 
@@ -14,7 +15,9 @@ SAMPLING_FIELDS = frozenset(
     | {"stop", "stop_token_ids", "ignore_eos", "skip_special_tokens"}
 )
 """Those of the OpenAI API that SGLang's /generate has too, among its sampling_params."""
-_PATHS = {"completions": "/v1/completions", "chat": "/v1/chat/completions", "generate": "/generate"}
+ROUTES = {"chat": "/chat/completions", "completions": "/completions"}
+LIMITS = ("max_tokens", "max_completion_tokens")
+CERTIFICATE_FIX = "export SSL_CERT_FILE=FILE, with the server's certificate or its authority's in that PEM file."
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,12 @@ class Target:
     """It accepts ignore_eos and then drops it, so each request also names its least length."""
     more_urls: tuple[str, ...] = ()
     """Of further routers in front of the same workers. The load is spread over them all."""
+    root: str = "/v1"
+    """What lies between the URL and OpenAI's routes."""
+
+    @property
+    def urls(self) -> tuple[str, ...]:
+        return (self.url, *self.more_urls)
 
     def request(self, path: str, body: dict[str, Any]) -> bytes:
         content = orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
@@ -41,7 +50,9 @@ class Target:
     def _head(self) -> tuple[str, str]:
         address = urlsplit(self.url)
         headers = {"host": address.netloc, "content-type": "application/json", "accept-encoding": "identity"}
-        return address.path, "".join(f"{name}: {value}\r\n" for name, value in (headers | self.headers).items())
+        return quote(address.path, safe="%/:=@+,;"), "".join(
+            f"{name}: {value}\r\n" for name, value in (headers | self.headers).items()
+        )
 
 
 @dataclass(frozen=True)
@@ -55,14 +66,20 @@ class Dialect:
     """For text prompts: words that are one token each on this server."""
     overhead: int = 0
     """Tokens in a text prompt beyond its words: BOS, the chat template, the opening word."""
+    limit: str = LIMITS[0]
+    greedy: bool = True
+    """Whether the server takes a temperature of 0."""
 
-    def request(self, target: Target, prompt: Any, max_tokens: int) -> bytes:
-        """The prompt is text or token ids; for chat, text or a list of messages."""
+    def request(self, target: Target, prompt: Any, max_tokens: int, fields: Mapping[str, Any] | None = None) -> bytes:
+        """The prompt is text or token ids; for chat, text or a list of messages. fields are a request's own."""
+        more = {**fields, **target.extra_body} if fields else target.extra_body
         if self.api == "generate":
-            sampling = {"max_new_tokens": max_tokens, "temperature": 0, "ignore_eos": True} | target.extra_body
+            sampling = {"max_new_tokens": max_tokens, "temperature": 0, "ignore_eos": True} | more
             key = "text" if isinstance(prompt, str) else "input_ids"
-            return target.request(self.path, {key: prompt, "stream": True, "sampling_params": sampling})
-        body = {"model": target.model, "max_tokens": max_tokens, "temperature": 0, "stream": True}
+            return target.request(self.path(target), {key: prompt, "stream": True, "sampling_params": sampling})
+        body = {"model": target.model, self.limit: max_tokens, "temperature": 0, "stream": True}
+        if not self.greedy:
+            del body["temperature"]
         if self.api == "chat":
             body["messages"] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         else:
@@ -77,8 +94,7 @@ class Dialect:
             # A running count is what tells a token with empty text from a chunk with no token.
             running = {"continuous_usage_stats": True} if "running_usage" in self.extensions else {}
             body["stream_options"] = {"include_usage": True, **running}
-        return target.request(self.path, body | target.extra_body)
+        return target.request(self.path(target), body | more)
 
-    @property
-    def path(self) -> str:
-        return _PATHS[self.api]
+    def path(self, target: Target) -> str:
+        return "/generate" if self.api == "generate" else target.root + ROUTES[self.api]

@@ -103,10 +103,9 @@ async def case(seed, ports):
             await asyncio.sleep(random.random() / 50)
             writer.transport.abort()
             return
-        with contextlib.suppress(*[TimeoutError] * (harm == "http")):
-            async with asyncio.timeout(0.1 if harm == "http" else 60):
-                while more := await reader.read(2**16):
-                    received += more
+        with contextlib.suppress(*[asyncio.TimeoutError] * (harm == "http")):
+            while more := await asyncio.wait_for(reader.read(2**16), 0.1 if harm == "http" else 60):
+                received += more
     if harm != "worker":  # whose damage may be relayed
         seen = statuses(received)
         assert 500 not in seen, (harm, seen)

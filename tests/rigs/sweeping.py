@@ -22,6 +22,7 @@ LOAD = Load(
     warmup_per_user=0,
     ramp_s=0,
     probe=False,
+    outage_s=10,
 )
 
 
@@ -30,6 +31,7 @@ class Quiet:
 
     def __init__(self, snapshot=Snapshot, flush_caches=lambda: None, sleep=lambda seconds: None):
         self.snapshot, self.flush_caches, self.sleep = snapshot, flush_caches, sleep
+        self.waits = []
 
     def recording(self, point):
         return nullcontext()
@@ -39,6 +41,15 @@ class Quiet:
 
     def progress(self, *counts):
         pass
+
+    def live(self, figures):
+        self.figures = figures
+
+    def waiting(self, what):
+        self.waits += [what] if what else []
+
+    def replies(self, point, replies):
+        self.texts = [text for _, text in replies]
 
 
 def measure(subject, workload=WORKLOAD, observer=None, on_ready=lambda: None, slo=LAX, salt=(), **load):

@@ -17,7 +17,7 @@ from sweeps.client import connection, pool, tls
 from sweeps.client.fleet import run_phase
 from sweeps.client.phase import Phase
 from sweeps.client.target import Target
-from sweeps.traffic.request_spec import RequestSpec
+from sweeps.sweep import _Step as RequestSpec
 from tests.conftest import require
 from tests.rigs.clients import client
 from tests.rigs.command import ROOT, wait_until
@@ -36,7 +36,7 @@ def slow(seconds):
 def run(url, phase, tokens=1, tick=lambda *counts: None):
     target = Target(url, "m")
     request = target.request("/v1/completions", {"prompt": [1], "max_tokens": tokens, "stream": True})
-    return run_phase(phase, target, lambda number: iter([RequestSpec(request, 1, tokens)]), 1, 0, tick)
+    return run_phase(phase, target, lambda number: [RequestSpec(request, 1, tokens)], 1, 0, tick)
 
 
 @pytest.mark.parametrize("through", ["directly", "the proxy"])
