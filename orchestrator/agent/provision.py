@@ -142,7 +142,7 @@ def _findings(job: Job, info: dict[str, Any], nodes: list[Node], claims: list[Cl
             f"Slurm gave the job different GPUs, {' and '.join(found)}, and one result would mix them.\n"
             "  Fix: choose one kind with launcher.gpu_type or launcher.constraint; or measure anyway with force=true."
         )
-    if any((hardware.matches or hardware.name) not in name for name in found):
+    if not all(map(hardware.describes, found)):
         findings["hardware"] = " and ".join(found)
         warnings.append(f"The plan was checked for hardware={hardware.name}, and the GPUs are {findings['hardware']}.")
     return findings | {"warnings": list(dict.fromkeys([*info["warnings"], *warnings]))}

@@ -35,7 +35,8 @@ class LauncherSettings:
     """GPU indices or UUIDs, as a list or as in CUDA_VISIBLE_DEVICES, which they may only narrow."""
     port: int | None = setting(None, at_least=1, at_most=65535)
     """Where the router listens. Default: a free port."""
-    startup_timeout_s: float = setting(1800.0, above=0)
+    startup_timeout_s: float | None = setting(None, above=0)
+    """Default: 1,800, or more for weights of over 150 GB."""
     stall_timeout_s: float = setting(300.0, at_least=1)
     """How long a process may be frozen, or once it is ready, fail its health check."""
     gpu_wait_s: float = setting(20.0, at_least=0)

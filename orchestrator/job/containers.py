@@ -15,7 +15,6 @@ from pathlib import Path
 from engines.problems import Problem
 from engines.process import Process
 from orchestrator.config.launcher import LauncherSettings
-from orchestrator.config.schema import Config
 from orchestrator.job.mounts import Mount, in_order
 from orchestrator.node.environment import CACHES
 
@@ -40,14 +39,6 @@ def with_absolute_paths(launcher: LauncherSettings) -> LauncherSettings:
         image = str(Path(image).absolute())
     mounts = [str(m) if (m := Mount.parse(text)) and ":" not in m.source else text for text in launcher.mounts]
     return replace(launcher, container=image, mounts=mounts)
-
-
-def with_host_paths(config: Config) -> Config:
-    """A model.path that exists only in the container becomes the folder that is mounted there."""
-    launcher, path = with_absolute_paths(config.launcher), config.model.path or ""
-    mounts = in_order(filter(None, map(Mount.parse, launcher.mounts)))
-    behind = next((found for mount in reversed(mounts) if (found := mount.on_host(path))), config.model.path)
-    return replace(config, launcher=launcher, model=replace(config.model, path=behind))
 
 
 def _is_file(image: str) -> bool:

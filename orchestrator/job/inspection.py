@@ -56,7 +56,7 @@ def command_problems(job: Job) -> Iterator[Problem]:
 def inspected_on_node(job: Job, node: str) -> tuple[Job, list[Problem]]:
     """Does on this node of a job what the login node could not. Raises BadInput if engine.python does not run."""
     assert job.engine
-    config, warnings = job.config, [*job.warnings]
+    config, warnings, refusals = job.config, [*job.warnings], list[Problem]()
     if job.needs.packages and not job.engine.serving.install:
         try:
             if config.launcher.container:
@@ -67,9 +67,14 @@ def inspected_on_node(job: Job, node: str) -> tuple[Job, list[Problem]]:
             return replace(job, warnings=[*warnings, _unseen(job, str(error))]), []
         engine = type(job.engine)(replace(job.engine.serving, install=install))
         job = replace(job, engine=engine)
-        checks_roles = config.topology.disaggregated and not config.engine.ignore_role_rules
-        found = [*engine.problems(), *(engine.role_problems() if checks_roles else ())]
-        if refusals := [problem for problem in found if not (problem.forceable and config.force)]:
+        mismatches = list(engine.role_problems()) if config.topology.disaggregated else []
+        for problem in [*engine.problems(), *mismatches]:
+            is_rule = problem in mismatches
+            if (config.force and (problem.forceable or is_rule)) or (is_rule and config.engine.ignore_role_rules):
+                warnings.append(f"A refusal was overridden. {problem.key}: {problem.cause}")
+            else:
+                refusals.append(problem)
+        if refusals:
             return job, refusals
         warnings += engine.warnings()
     try:

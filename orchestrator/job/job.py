@@ -56,8 +56,6 @@ class Job:
     """The GPUs that a local run may choose from, if its first choice is busy."""
     allocation: Allocation | None = None
     """What it needs of Slurm."""
-    forced: list[str] = field(default_factory=list)
-    """Those of the warnings that would be refusals without force=true."""
     model_mounts: tuple[Mount, ...] = ()
     owner: str = "JOB"
     """The Slurm step that carries it out, once there is one."""

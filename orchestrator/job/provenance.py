@@ -51,7 +51,8 @@ def describe_run(config: Config, job: Job | None, command: str, varied: list[str
         "working_directory": str(Path.cwd()),
         "serve": bool(job and job.serve),
         "warnings": job.warnings if job else [],
-        "forced": job.forced if job else [],
+        "forced": [warning for warning in job.warnings if warning.startswith("force=true")] if job else [],
+        "inputs": job.material.hashes if job and job.material else {},
         "started": now(),
         "hosts": [platform.node()],
         "versions": {

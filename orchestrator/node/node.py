@@ -68,7 +68,7 @@ class Node:
     def claim_gpus(self, pool: Sequence[Device] | None, fractions: Sequence[float], as_indices: bool) -> Claim:
         """From the pool, or else from all that there are. Raises Busy."""
         gpus = detect_gpus(even_if_hidden=True)
-        pool = [gpu.index for gpu in gpus] if pool is None else pool
+        pool = [gpu.device for gpu in gpus] if pool is None else pool
         devices, passed_over = gpu_claims.claim(pool, fractions, gpus, self._held)
         names = [gpu.name for device in devices if (gpu := find_gpu(device, gpus))]
         if as_indices:
