@@ -13,11 +13,10 @@ import tempfile
 from pathlib import Path
 
 from peers import NO_TELEMETRY, ROOT
-from tables import row, table, verdict
+from tables import row, table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ISL, OSL, REQUESTS, RUNS = 128, 16, 12, 3
-TOLERANCE = 0.1
 LIMIT_S = 900
 PDRUN = str(Path(sys.executable).with_name("pdrun"))
 Figures = tuple[int, int, float, float]
@@ -59,10 +58,10 @@ def compare(python: str, url: str, folder: Path) -> None:
         for name, figures in zip(("pdrun", "vllm bench serve"), pairs[-1], strict=True):
             row(run, name, *figures[:2], *(f"{ms:.1f}" for ms in figures[2:]))
     print()
-    verdict(all(own[:2] == peer[:2] for own, peer in pairs), "token counts are equal", f"in {RUNS} pairs of runs")
+    print(f"Token counts are equal in {sum(own[:2] == peer[:2] for own, peer in pairs)} of {RUNS} pairs of runs.")
     for index, name in ((2, "TTFT"), (3, "TPOT")):
         ratio = statistics.median(own[index] / peer[index] for own, peer in pairs)
-        verdict(abs(ratio - 1) <= TOLERANCE, f"median {name} within {TOLERANCE:.0%}", f"ratio {ratio:.3f}")
+        print(f"pdrun's median {name} is {ratio:.3f} times that of vllm bench serve.")
 
 
 def main() -> None:

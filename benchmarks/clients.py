@@ -22,6 +22,8 @@ class Load:
     isl: int = 128
     osl: int = 128
     limit_s: float = 300
+    at_scale: bool = False
+    """vLLM's bench then sends token ids as pdrun does, and saves each request's times so that runs can be pooled."""
 
     @property
     def requests(self) -> int:
@@ -63,6 +65,7 @@ def vllm_command(url: str, load: Load) -> list[str]:
         --dataset-name random --random-input-len {load.isl} --random-output-len {load.osl}
         --max-concurrency {load.streams} --num-prompts {load.requests} --disable-tqdm --percentile-metrics ttft,tpot
         --metric-percentiles 50,99 --save-result --result-filename result.json""".split(),
+        *(["--prompt-token-ids", "--save-detailed"] if load.at_scale else []),
     ]
 
 

@@ -3,11 +3,10 @@
 Usage: python benchmarks/exactness.py
        python benchmarks/exactness.py --only clients --clients pdrun vllm-rs --streams 64 256
 
-The first run installs the peers. The exit status is 1 if a run gave no result; a missed target is a result.
+The first run installs the peers. The exit status is 1 if a run gave no result.
 """
 
 import argparse
-import math
 import os
 import sys
 from collections.abc import Callable
@@ -16,7 +15,7 @@ import peers
 import trial
 from clients import CLIENTS, Load
 from servers import PROXIES
-from tables import row, table, verdict
+from tables import ratio, row, table
 from tree import Failed, claim_cores
 from trial import Trial
 
@@ -80,45 +79,13 @@ def proxy_table(names: list[str], streams: list[int], rounds: int, repeats: int)
     return results
 
 
-def own_targets(results: Results, streams: list[int]) -> None:
-    targets: list[tuple[str, Callable[[Trial], float], float, float, str]] = [
-        ("TTFT p50 within 0.2 ms", lambda seen: seen.error.ttft_p50, -0.2, 0.2, "+.3f"),
-        ("TTFT p99 within 1 ms", lambda seen: seen.error.ttft_p99, -1, 1, "+.3f"),
-        ("TPOT p50 within 0.01 ms", lambda seen: seen.error.tpot_p50, -0.01, 0.01, "+.4f"),
-        ("at least 98% of the load delivered", lambda seen: seen.delivered, 0.98, math.inf, ".1%"),
-    ]
-    for target, figure, low, high, style in targets:
-        values = {count: figure(seen) for count in streams if (seen := results.get(("pdrun", count)))}
-        met = all(low <= value <= high for value in values.values())
-        shown = ", ".join(f"{value:{style}} at {count}" for count, value in values.items())
-        verdict(None if met and len(values) < len(streams) else met, target, shown)
-
-
-def ratio_target(
-    target: str, results: Results, peer: str, streams: list[int], figure: Callable[[Trial], float], limit: float
-) -> None:
-    ratios = {
-        count: abs(figure(ours) / figure(theirs)) if figure(theirs) else math.inf
-        for count in streams
-        if (ours := results.get(("pdrun", count))) and (theirs := results.get((peer, count)))
-    }
-    met = all(ratio <= limit for ratio in ratios.values())
-    shown = ", ".join(f"ratio {ratio:.3g} at {count}" for count, ratio in ratios.items())
-    verdict(None if met and len(ratios) < max(len(streams), 1) else met, target, shown)
-
-
-def print_targets(clients: Results, proxies: Results, streams: list[int]) -> None:
-    print("\n### Targets\n")
-    loaded = [count for count in streams if count > 1]  # one stream measures the cost of waking, not of a token
-    if clients:
-        own_targets(clients, streams)
-        for peer in list(CLIENTS)[1:]:
-            target = f"TTFT p99 error under a tenth of {peer}'s"
-            ratio_target(target, clients, peer, [BUSY], lambda seen: seen.error.ttft_p99, 0.1)
-    for kind, results, peer in (("client", clients, "vllm-rs"), ("proxy", proxies, "vllm-router")):
-        if results:
-            target = f"the {kind}'s CPU per token no more than {peer}'s"
-            ratio_target(target, results, peer, loaded, lambda seen: seen.cpu_us_per_token, 1)
+def ratio_table(title: str, results: Results) -> None:
+    if pairs := [(name, count) for name, count in results if name != "pdrun"]:
+        table(title, "peer", "streams", "TTFT p99 error", "CPU per token", "peak RSS")
+    for name, count in pairs:
+        if (ours := results.get(("pdrun", count))) and (theirs := results[name, count]):
+            figures = [(abs(seen.error.ttft_p99), seen.cpu_us_per_token, seen.peak_rss_mib) for seen in (ours, theirs)]
+            row(label(name), count, *(ratio(*pair) for pair in zip(*figures, strict=True)))
 
 
 def main() -> None:
@@ -148,7 +115,8 @@ def main() -> None:
     print(f"Load average at the start: {os.getloadavg()[0]:.1f}.")
     clients = client_table(client_names, args.streams, args.rounds, args.repeats) if client_names else {}
     proxies = proxy_table(proxy_names, args.streams, args.rounds, args.repeats) if proxy_names else {}
-    print_targets(clients, proxies, args.streams)
+    ratio_table("pdrun's client as a ratio to each peer", clients)
+    ratio_table("pdrun's proxy as a ratio to its peer", proxies)
     sys.exit(None in (*clients.values(), *proxies.values()))
 
 

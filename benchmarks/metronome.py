@@ -1,6 +1,7 @@
 """An OpenAI-compatible loopback server that keeps time and records what it really did.
 
-Token i is due at arrival + ttft + i * tpot; it may go out late, never early. GET /truth has the
+Token i is due at arrival + ttft + i * tpot; it may go out late, never early. With --chunk-tokens, a
+chunk goes when its last token is due, and the first chunk is due at ttft. GET /truth has the
 real times: arrival is the kernel's receive stamp of the request's last bytes (Linux; elsewhere the
 time of the read), and a token's time is taken just before its send. Text prompts are counted in
 words. Request bodies need a Content-Length.
@@ -20,6 +21,7 @@ import sys
 import time
 from typing import Any
 
+import orjson
 import uvloop
 
 WORDS = (" one", " two", " three", " four")  # each is one gpt2 token
@@ -42,7 +44,7 @@ class Reply:
     """The chunk writer of one request."""
 
     def __init__(self, conn: "Connection", body: Json, chat: bool) -> None:
-        self.conn, self.server, self.body, self.chat, self.arrival = conn, conn.server, body, chat, conn.stamp
+        self.conn, self.server, self.chat, self.arrival = conn, conn.server, chat, conn.stamp
         limits = (body.get("max_completion_tokens"), body.get("max_tokens"), 16)
         self.total: int = next(limit for limit in limits if limit is not None)
         if not isinstance(self.total, int) or self.total < 1:
@@ -60,19 +62,25 @@ class Reply:
         }
         self.sent, self.first, self.last = 0, 0.0, 0.0
         self.cache: dict[int, bytes] = {}
+        self.step = min(self.server.chunk_tokens, self.total)
 
     def due(self, i: int) -> float:
-        return self.arrival + self.server.ttft + i * self.server.tpot
+        return self.arrival + self.server.ttft + (i + 1 - self.step) * self.server.tpot
 
     def encode(self, **fields: Any) -> bytes:
-        return json.dumps(self.base | fields, separators=(",", ":")).encode()
+        return orjson.dumps(self.base | fields)
+
+    def next_chunk_ends(self) -> int:
+        """The index of its last token."""
+        return min(self.sent + self.step, self.total) - 1 if self.stream else self.total - 1
 
     def event(self, i: int) -> bytes:
-        """Return the JSON payload of token i. Those between the first and the last repeat."""
-        key = i % len(WORDS) if 0 < i < self.total - 1 else -1 - i
+        """Return the JSON payload of the chunk that ends with token i. Those between the first and the last repeat."""
+        key = i % len(WORDS) if self.sent and i < self.total - 1 else -1 - i
         if key not in self.cache:
-            word, role = WORDS[i % len(WORDS)], {"role": "assistant"} if i == 0 else {}
-            content: Json = {"delta": role | {"content": word}} if self.chat else {"text": word}
+            text = "".join([WORDS[each % len(WORDS)] for each in range(self.sent, i + 1)])
+            role = {} if self.sent else {"role": "assistant"}
+            content: Json = {"delta": role | {"content": text}} if self.chat else {"text": text}
             finish = "length" if i == self.total - 1 else None
             self.cache[key] = self.encode(choices=[dict(index=0, **content, finish_reason=finish)])
         return self.cache[key]
@@ -97,12 +105,13 @@ class Reply:
         self.conn.respond(dict(self.base, choices=[dict(index=0, **content, finish_reason="length")], usage=self.usage))
 
     def truth(self) -> Json:
+        timed = self.sent - self.step if self.stream else 0
         return {
             "id": self.base["id"],
             "arrival": self.arrival,
             "complete": self.sent == self.total,
             "ttft_ms": (self.first - self.arrival) * 1e3 if self.sent else None,
-            "tpot_ms": (self.last - self.first) * 1e3 / (self.sent - 1) if self.stream and self.sent > 1 else None,
+            "tpot_ms": (self.last - self.first) * 1e3 / timed if timed > 0 else None,
             "prompt_tokens": self.usage["prompt_tokens"],
             "output_tokens": self.sent,
             "max_tokens": self.total,
@@ -193,34 +202,41 @@ class Connection:
 class Server:
     """The routes, the record of what happened, and one heap of deadlines for all streams."""
 
-    def __init__(self, port: int, ttft_ms: float, tpot_ms: float, model: str, keep_truth: bool) -> None:
-        self.ttft, self.tpot, self.model, self.keep_truth = ttft_ms / 1e3, tpot_ms / 1e3, model, keep_truth
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.ttft, self.tpot, self.chunk_tokens = args.ttft_ms / 1e3, args.tpot_ms / 1e3, args.chunk_tokens
+        self.model, self.keep_truth = args.model, not args.no_truth
         self.loop, self.served, self.peak = asyncio.get_running_loop(), 0, 0
         self.heap: list[tuple[float, int, Reply]] = []
         self.replies: list[Reply] = []
         self.active: set[Connection] = set()
         self.timer = self.loop.call_later(0, self.tick)
-        self.listener = socket.create_server(("127.0.0.1", port), backlog=BACKLOG)
-        self.listener.setblocking(False)
-        if sys.platform == "linux":  # accepted sockets inherit it
-            self.listener.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
-        self.loop.add_reader(self.listener.fileno(), self.accept)
+        self.listener = self.listen(args.port, shared=False)
+        if args.shared_port:
+            self.listen(args.shared_port, shared=True)
 
-    def accept(self) -> None:
+    def listen(self, port: int, shared: bool) -> socket.socket:
+        listener = socket.create_server(("127.0.0.1", port), backlog=BACKLOG, reuse_port=shared)
+        listener.setblocking(False)
+        if sys.platform == "linux":  # accepted sockets inherit it
+            listener.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
+        self.loop.add_reader(listener.fileno(), self.accept, listener)
+        return listener
+
+    def accept(self, listener: socket.socket) -> None:
         with contextlib.suppress(BlockingIOError, ConnectionError):
             for _ in range(BACKLOG):
-                Connection(self, self.listener.accept()[0])
+                Connection(self, listener.accept()[0])
 
     def route(self, conn: Connection, route: str, body: bytes) -> None:
         if route in ("POST /v1/completions", "POST /v1/chat/completions"):
-            reply = Reply(conn, json.loads(body), "chat" in route)
+            reply = Reply(conn, orjson.loads(body), "chat" in route)
             if self.keep_truth:
                 self.replies.append(reply)
             self.active.add(conn)
             self.served, self.peak = self.served + 1, max(self.peak, len(self.active))
             if reply.stream:
                 reply.write_head()
-            heapq.heappush(self.heap, (reply.due(0 if reply.stream else reply.total - 1), reply.number, reply))
+            heapq.heappush(self.heap, (reply.due(reply.next_chunk_ends()), reply.number, reply))
             if self.heap[0][2] is reply:
                 self.arm()
         elif route == "GET /health":
@@ -248,15 +264,15 @@ class Server:
             reply.last = time.monotonic()
             reply.first = reply.first or reply.last
             if reply.stream:
-                reply.write_token(reply.sent)
-                reply.sent += 1
+                reply.write_token(last := reply.next_chunk_ends())
+                reply.sent = last + 1
                 if reply.sent < reply.total:
-                    heapq.heappush(heap, (reply.due(reply.sent), reply.number, reply))
+                    heapq.heappush(heap, (reply.due(reply.next_chunk_ends()), reply.number, reply))
                     continue
                 reply.write_end()
             else:
                 reply.write_whole()
-            reply.sent, reply.body, reply.cache = reply.total, {}, {}
+            reply.sent, reply.cache = reply.total, {}
             self.active.discard(reply.conn)
             reply.conn.advance()
         self.arm()
@@ -267,6 +283,8 @@ def main() -> None:
     parser.add_argument("--port", type=int, default=0, help="0 picks a free port")
     parser.add_argument("--ttft-ms", type=float, default=50, help="time to the first token")
     parser.add_argument("--tpot-ms", type=float, default=10, help="time between tokens")
+    parser.add_argument("--chunk-tokens", type=int, default=1, help="tokens in each chunk, the first included")
+    parser.add_argument("--shared-port", type=int, help="also listen here, together with other processes")
     parser.add_argument("--lifetime-s", type=float, default=600, help="stop after this long")
     parser.add_argument("--model", default="openai-community/gpt2", help="the served name")
     parser.add_argument("--no-truth", action="store_true", help="keep only counts, so that memory does not grow")
@@ -276,7 +294,7 @@ def main() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MAX_FILES)), hard))
 
     async def serve() -> None:
-        server = Server(args.port, args.ttft_ms, args.tpot_ms, args.model, not args.no_truth)
+        server = Server(args)
         print(f"listening on http://127.0.0.1:{server.listener.getsockname()[1]}", flush=True)
         await asyncio.sleep(args.lifetime_s)
 

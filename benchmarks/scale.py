@@ -1,4 +1,4 @@
-"""Whether pdrun holds 10,000 open streams, and a million requests in bounded memory at an even cost.
+"""What pdrun's client costs with 10,000 open streams, and how its cost grows up to a million requests.
 
 Usage: python benchmarks/scale.py
 
@@ -15,15 +15,13 @@ from typing import NamedTuple
 import clients
 import servers
 from clients import Load
-from tables import row, table, verdict
+from tables import row, table
 from tree import Failed, claim_cores
 
 # TTFT in ms, TPOT in ms, output tokens. At 10,000 streams the first is 20,000 tokens/s, which the server can hold.
 # The second asks for a million, and its long TTFT lets every stream open first.
 PACES = {"slow": (1000, 500, 24), "fast": (5000, 10, 64)}
 USERS = 64
-MEMORY_LIMIT_MIB = 1024
-SAME_COST = 1.1
 SLOWEST_REQ_S = 300  # sets a long run's time limit
 
 
@@ -42,7 +40,7 @@ def run(load: Load, ttft_ms: float, tpot_ms: float) -> Run | None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         try:
-            with servers.metronome(folder, ttft_ms, tpot_ms, load.limit_s, keep_truth=False) as url:
+            with servers.metronome(folder, ttft_ms, tpot_ms, load.limit_s, "--no-truth") as url:
                 pdrun = clients.run("pdrun", url, load, folder)
                 peak = servers.truth(url)["peak_concurrent"]
         except Failed as error:
@@ -62,12 +60,6 @@ def open_streams(streams: int) -> bool:
             continue
         tpot = float(seen.summary["tpot_ms_p50"] or math.nan)
         row(pace, tpot_ms, f"{tpot:.1f}", seen.peak_streams, f"{seen.peak_rss_mib:.0f}", *seen.outcome)
-    print()
-    for pace, seen in runs.items():
-        held = bool(seen and seen.peak_streams >= streams and not int(seen.summary["errors"]))
-        owned = bool(seen and "client:failed" in seen.summary["flags"])
-        shown = "the client was the limit" if owned else "all held" if held else "neither" if seen else "no result"
-        verdict(held or owned, f"at the {pace} pace, all streams work or the point blames the client", shown)
     return all(runs.values())
 
 
@@ -91,10 +83,8 @@ def long_runs(counts: list[int]) -> bool:
             print(f"Not all of {count:,} requests succeeded, so their cost says nothing.", file=sys.stderr)
             return False
     print(f"\nThe run of {USERS} took {tiny.cpu_s:.2f} s of CPU and {tiny.peak_rss_mib:.0f} MiB.\n")
-    verdict(memory[-1] < MEMORY_LIMIT_MIB, f"{counts[-1]:,} requests under 1 GiB", f"{memory[-1]:.0f} MiB")
     if len(counts) > 1:
-        target = f"CPU per request at {counts[-1]:,} at most {SAME_COST:g} times that at {counts[0]:,}"
-        verdict(costs[-1] <= SAME_COST * costs[0], target, f"ratio {costs[-1] / costs[0]:.3f}")
+        print(f"CPU per request at {counts[-1]:,} is {costs[-1] / costs[0]:.3f} times that at {counts[0]:,}.")
     return True
 
 

@@ -52,10 +52,10 @@ def ready(server: Tree, port: int) -> str:
 
 
 @contextmanager
-def metronome(folder: Path, ttft_ms: float, tpot_ms: float, limit_s: float, keep_truth: bool = True) -> Iterator[str]:
+def metronome(folder: Path, ttft_ms: float, tpot_ms: float, limit_s: float, *options: str) -> Iterator[str]:
     port, script = free_port(), Path(__file__).resolve().with_name("metronome.py")
     argv = [sys.executable, str(script), f"--port={port}", f"--ttft-ms={ttft_ms}", f"--tpot-ms={tpot_ms}"]
-    argv += [f"--lifetime-s={limit_s + START_S}", *([] if keep_truth else ["--no-truth"])]
+    argv += [f"--lifetime-s={limit_s + START_S}", *options]
     with Tree(argv, SERVER_CORE, folder / "metronome.log", 0) as server:  # its cost is not sampled
         yield ready(server, port)
 

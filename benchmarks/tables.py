@@ -11,5 +11,9 @@ def table(title: str, *columns: str) -> None:
     print("|---" * len(columns) + "|", flush=True)
 
 
+def ratio(ours: float, theirs: float) -> str:
+    return f"{ours / theirs:.3g}" if theirs else "-"
+
+
 def verdict(met: bool | None, target: str, seen: str) -> None:
     print(f"- {'not measured' if met is None else 'pass' if met else 'MISS'}: {target}{seen and f' ({seen})'}")

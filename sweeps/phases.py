@@ -18,7 +18,7 @@ def measured_phase(load: Load, level: Level, trace: Trace | None, mean_turns: fl
     requests, due = load.requests_at(level), None
     sessions = None if requests is None else math.ceil(requests / mean_turns)
     if level.speed and trace:
-        due = trace.arrival_s[:requests] / level.speed
+        due = trace.arrival_s[:sessions] / level.speed
         due = due[due < (load.duration_s or math.inf)]
     elif level.rate:
         rate = level.rate / mean_turns  # of conversations, so that requests come at the asked rate
@@ -32,6 +32,7 @@ def measured_phase(load: Load, level: Level, trace: Trace | None, mean_turns: fl
         arrivals_s=due,
         duration_s=None if level.open_loop else load.duration_s,  # the arrivals already end in time
         ramp_s=load.ramp_s or 0.0,
+        mean_turns=mean_turns,
         timeout_s=load.timeout_s,
         idle_timeout_s=load.idle_timeout_s,
         request_timeout_s=load.request_timeout_s,

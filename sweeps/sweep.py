@@ -3,8 +3,8 @@
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import pandas as pd
 
@@ -26,7 +26,6 @@ from sweeps.stats.metrics import PERCENTILES
 from sweeps.store.results import Point, request_table
 from sweeps.traffic.material import Material
 from sweeps.traffic.rendering import Salt, Traffic
-from sweeps.traffic.request_spec import RequestSpec
 
 TRIES_OF_A_POINT = 3
 SETTLE_POLL_S = 0.2
@@ -75,12 +74,6 @@ class _Try:
     measured: pd.DataFrame
     before: Snapshot
     after: Snapshot
-
-
-@dataclass
-class _Step(RequestSpec):
-    follow: Any = None
-    keep_reply: bool = True
 
 
 class Sweep:
@@ -181,18 +174,9 @@ class Sweep:
             self._observer.tick()
 
         phase, clients = replace(phase, ends_if_refused=self._may_go_away), clients or clients_for(phase.users or 1)
-        recording = run_phase(phase, self._subject.target, self._opening, clients, self._origin_ns, tick)
+        recording = run_phase(phase, self._subject.target, self._traffic.opening, clients, self._origin_ns, tick)
         self._traffic.end_phase(recording.next_session)
         return recording
-
-    def _opening(self, number: int) -> list[RequestSpec]:
-        session = self._traffic.session(number)
-
-        def step(spec: RequestSpec) -> list[RequestSpec]:
-            follow = None if spec.last else lambda reply: step(session.send(reply))
-            return [_Step(*(getattr(spec, each.name) for each in fields(spec)), follow)]
-
-        return step(next(session))
 
     def _settle(self) -> Snapshot:
         """Waits, within a bound, for the workers to free the KV of requests that have ended."""

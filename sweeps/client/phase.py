@@ -26,6 +26,8 @@ class Phase:
     idle_timeout_s: float = float("inf")
     request_timeout_s: float | None = None
     first_turns_only: bool = False
+    mean_turns: float = 1.0
+    """Requests in a session."""
     keep_replies: bool = False
     ends_if_refused: bool = False
     """No more is sent once a connection is refused, since the phase will be run again."""

@@ -17,7 +17,7 @@ from sweeps.client import connection, pool, tls
 from sweeps.client.fleet import run_phase
 from sweeps.client.phase import Phase
 from sweeps.client.target import Target
-from sweeps.sweep import _Step as RequestSpec
+from sweeps.traffic.request_spec import RequestSpec
 from tests.conftest import require
 from tests.rigs.clients import client
 from tests.rigs.command import ROOT, wait_until
