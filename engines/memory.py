@@ -78,8 +78,11 @@ def memory_budget(model: Model, hardware: Hardware, role: Role) -> MemoryBudget:
     memory, static, kv_tokens = (hardware.memory_gib or 0) * GIB, role.static_memory_fraction, role.kv_tokens
     if kv_tokens is None and hardware.is_cpu:  # workers share the machine's memory, so none may take "the rest"
         kv_tokens = max(CPU_KV_TOKENS, 2 * model.context_len)
+    allowed = memory * static + activations if static else memory * memory_fraction(role)
+    if role.free_memory_fraction:  # of what the weights and activations leave
+        allowed = min(memory, weights + activations + role.free_memory_fraction * (memory - weights - activations))
     return MemoryBudget(
-        allowed=memory * static + activations if static else memory * memory_fraction(role),
+        allowed=allowed,
         weights=weights,
         activations=activations,
         kv_per_token=model.kv_bytes_per_token(role.tp) * math.ceil(shape.layers / role.pp) / shape.layers,

@@ -30,15 +30,17 @@ def gpu_memory_problems(key: str, model: Model, hardware: Hardware, role: Role, 
     budget, tokens = memory_budget(model, hardware, role), role.kv_tokens or role.max_len or model.context_len
     static = role.static_memory_fraction
     share = f"static_memory_fraction={static:g}" if static else f"gpu_memory_utilization={memory_fraction(role):g}"
+    share = f"free_memory_fraction={role.free_memory_fraction:g}" if role.free_memory_fraction else share
     cause = (
         f"Each {hardware.name} needs {_gib(budget.needed_for(tokens))} of memory (weights {_gib(budget.weights)}, "
         f"activations {_gib(budget.activations)}, KV for {tokens:,} tokens {_gib(budget.kv_per_token * tokens)}), "
         f"and {share} of {hardware.memory_gib:.1f} GiB allows {_gib(budget.allowed)}."
     )
     if model.known:
-        least = budget.needed_for(least_tokens) - (0 if static else max(0, budget.activations - LEAST_ACTIVATIONS))
+        doubtful = 0 if static else max(0, budget.activations - LEAST_ACTIVATIONS)
+        least = budget.needed_for(least_tokens) - doubtful
         # With no share given, newer engines measure what they need and may take the whole GPU.
-        given = static or role.gpu_memory_utilization
+        given = (static or role.gpu_memory_utilization) and not role.free_memory_fraction
         sure = least > (budget.allowed if given else (hardware.memory_gib or 0) * GIB)
     else:  # only the checkpoint's own size is a fact
         stored = 0 if model.quantised_on_load else model.stored.bytes or 0

@@ -10,7 +10,7 @@ import pytest
 
 from engines.hardware import Hardware
 from engines.hf_config import read_shape, read_storage
-from engines.memory import with_engine_kv_dtype
+from engines.memory import memory_budget, with_engine_kv_dtype
 from engines.model import Model
 from engines.problems import BadInput
 from engines.topology import Role, Topology
@@ -170,3 +170,14 @@ def test_an_unreachable_hub_stops_a_run_but_not_a_dry_run(monkeypatch):
     assert "stand-in" in resolve_model(Model(path="a/b"), 1000, "dry run").stored.guesses[0]
     with pytest.raises(hub.Unreachable):
         resolve_model(Model(path="a/b"), 1000)
+
+
+def test_each_engines_memory_share_gives_the_pool_that_it_means():
+    model, gpu = resolved(PLAIN), Hardware(memory_gib=80)
+    unset, static, free = (
+        memory_budget(model, gpu, Role(**{"gpu_memory_utilization": None} | share))
+        for share in ({}, {"static_memory_fraction": 0.5}, {"free_memory_fraction": 0.5})
+    )
+    total, taken = 80 * 2**30, unset.weights + unset.activations
+    pools = [0.92 * total - taken, 0.5 * total - unset.weights, 0.5 * (total - taken)]
+    assert [each.kv_tokens for each in (unset, static, free)] == pytest.approx([pool / 131072 for pool in pools], abs=1)

@@ -19,11 +19,10 @@ from tests.rigs.planning import VLLM_DRY_RUN, job_for, refusal_for
         ("model=tiny workload.isl=9000", "workload.isl", "8,192"),
         ("model.max_len=200000", "model.max_len", "131,072"),
         ("topology=agg-tp2-ep2", "topology.agg.ep", "no experts"),
-        ("topology=1p-pp2_1d", "topology.prefill.pp", "NixlConnector"),
+        ("topology=1p-pp2_1d engine.version=0.34", "topology.prefill.pp", "NixlConnector"),
         ("topology.prefill.block_size=32", "topology.decode.block_size", "blocks of 32"),
         ("topology=1p-tp16_1d hardware.gpus_per_node=32", "topology.prefill.tp", "8 KV heads"),
-        ("topology.decode.args.tensor_parallel_size=2", "topology.decode.args", "use topology.decode.tp"),
-        ("topology.decode.args.tensor-parallel=2", "topology.decode.args", "use topology.decode.tp"),
+        ("topology.decode.tp=4 topology.decode.args.tensor_parallel_size=2", "topology.decode.args", "agree"),
         ("topology.decode.env.PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True", "PYTORCH_CUDA_ALLOC_CONF", "unset"),
         ("topology.decode.env.CUDA_VISIBLE_DEVICES=3", "topology.decode.env", "launcher.visible_devices"),
         (
