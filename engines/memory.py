@@ -53,6 +53,8 @@ class MemoryBudget:
     activations: float
     kv_per_token: float
     fixed_kv_tokens: int | None
+    per_sequence: float = 0
+    """Its windows and recurrent states, which come out of the pool too."""
 
     @property
     def kv_tokens(self) -> int:
@@ -60,7 +62,8 @@ class MemoryBudget:
         return self.fixed_kv_tokens or max(0, int((self.allowed - self.weights - self.activations) / self.kv_per_token))
 
     def needed_for(self, tokens: int) -> float:
-        return self.weights + self.activations + self.kv_per_token * (self.fixed_kv_tokens or tokens)
+        cache = self.kv_per_token * (self.fixed_kv_tokens or tokens) + self.per_sequence
+        return self.weights + self.activations + cache
 
 
 def memory_budget(model: Model, hardware: Hardware, role: Role) -> MemoryBudget:
@@ -87,6 +90,7 @@ def memory_budget(model: Model, hardware: Hardware, role: Role) -> MemoryBudget:
         activations=activations,
         kv_per_token=model.kv_bytes_per_token(role.tp) * math.ceil(shape.layers / role.pp) / shape.layers,
         fixed_kv_tokens=kv_tokens,
+        per_sequence=model.sequence_bytes(role.tp) / role.pp,
     )
 
 

@@ -1,5 +1,6 @@
 """Preflight: finds out about the machine, resolves the job, and checks that it could start. Nothing is started."""
 
+import math
 import os
 import resource
 import shutil
@@ -10,7 +11,7 @@ from engines.adapter import with_flags_read
 from engines.problems import Problem, refuse_if_any
 from engines.process import API_KEY_ENV, LOOPBACK, is_own_program
 from orchestrator.config.schema import Config
-from orchestrator.facts.endpoint import Endpoint, base_of, describe
+from orchestrator.facts.endpoint import Endpoint, base_of, describe, with_pasted_api
 from orchestrator.facts.gpus import Gpu, find_gpu, indices_of
 from orchestrator.job.containers import missing_for_container, with_absolute_paths
 from orchestrator.job.inspection import command_problems, find_engine
@@ -31,6 +32,7 @@ SPARE_FILES = 64
 def preflight(config: Config, gpus: list[Gpu], serve: bool, found: list[Problem]) -> Job:
     """found holds problems that the caller already knows of, to be reported with the rest."""
     config = with_flags_read(attach(config))
+    config = replace(config, workload=with_pasted_api(config.workload, config.endpoint))
     facts = read_inputs(config, serve, found)
     with facts.collecting():
         if not config.endpoint:
@@ -117,10 +119,13 @@ def _key_problems(job: Job, plan: Plan) -> Iterator[Problem]:
 
 def _file_limit_problems(config: Config) -> Iterator[Problem]:
     users = config.load.highest_level.concurrency or 0
-    # The router holds the client's connection, and one to each role.
-    per_user = 1 if config.endpoint else 1 + len(config.topology.roles)
-    hard, needed = resource.getrlimit(resource.RLIMIT_NOFILE)[1], per_user * users + SPARE_FILES
+    # The limit is of each process. A router holds the client's connection, and one to each role.
+    if config.endpoint:  # unless their number is given, there are as many clients as it takes
+        files, more = users / config.load.clients if config.load.clients else 0, "load.clients"
+    else:
+        files, more = (1 + len(config.topology.roles)) * users / (config.engine.routers or 1), "engine.routers"
+    hard, needed = resource.getrlimit(resource.RLIMIT_NOFILE)[1], math.ceil(files) + SPARE_FILES
     if hard != resource.RLIM_INFINITY and hard < needed:
-        cause = f"{users} users need {needed} open files, and the hard limit here is {hard}."
+        cause = f"{users} users need {needed} open files in one process, and the hard limit here is {hard}."
         key = "load.search_max" if config.load.search else "load.concurrency"
-        yield Problem(key, cause, "raise the limit (ulimit -Hn), or lower the concurrency.")
+        yield Problem(key, cause, f"raise the limit (ulimit -Hn) or {more}, or lower the concurrency.")

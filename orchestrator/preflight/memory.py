@@ -33,7 +33,7 @@ def gpu_memory_problems(key: str, model: Model, hardware: Hardware, role: Role, 
     share = f"free_memory_fraction={role.free_memory_fraction:g}" if role.free_memory_fraction else share
     cause = (
         f"Each {hardware.name} needs {_gib(budget.needed_for(tokens))} of memory (weights {_gib(budget.weights)}, "
-        f"activations {_gib(budget.activations)}, KV for {tokens:,} tokens {_gib(budget.kv_per_token * tokens)}), "
+        f"activations {_gib(budget.activations)}, KV for {tokens:,} tokens {_gib(budget.kv_per_token * tokens + budget.per_sequence)}), "
         f"and {share} of {hardware.memory_gib:.1f} GiB allows {_gib(budget.allowed)}."
     )
     if model.known:
@@ -60,7 +60,8 @@ def _ways_to_fit(key: str, model: Model, hardware: Hardware, role: Role) -> str:
         fixes.append(f"{key}.gpu_memory_utilization=0.95")
     if model.quantization == "bf16" and fits(replace(model, quantization="fp8"), hardware, role):
         fixes.append("model.quantization=fp8")
-    if (room := int((budget.allowed - budget.weights - budget.activations) / budget.kv_per_token)) >= 1024:
+    left = budget.allowed - budget.weights - budget.activations - budget.per_sequence
+    if (room := int(left / budget.kv_per_token)) >= 1024:
         limit = f"{key}.max_len" if role.max_len else "model.max_len"
         fixes.append(f"{key}.kv_tokens={room}" if role.kv_tokens else f"{limit}={room}")
     return f"it would fit with {' or '.join(fixes)}." if fixes else "use larger GPUs, or add pp."

@@ -51,7 +51,7 @@ def test_all_problems_are_reported_at_once(machine):
     [
         ({}, "", "pip install 'vllm>=0.32,<0.36' 'nixl>=1.5'"),
         ({"vllm": "0.33.0"}, "", "pip install 'nixl>=1.5'"),
-        ({"vllm": "0.33.0", "nixl": "0.7.1"}, "", "too old"),
+        ({"vllm": "0.35.0", "nixl": "0.7.1"}, "", "too old"),
         ({"vllm": "0.33.0+cpu", "nixl": "1.5"}, "", "not a GPU build"),
         ({"vllm": "0.33.0", "nixl": "1.5"}, "hardware=cpu model=tiny", "not a CPU build"),
     ],
@@ -72,6 +72,6 @@ def test_a_trace_that_outgrows_the_context_is_named_by_its_line(tmp_path):
     (tmp_path / "t.csv").write_text(
         "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-01-01 00:00:00,9,9\n2024-01-01 00:00:01,9000,9\n"
     )
-    assert "line 3 of t.csv" in str(refusal_for("model=tiny workload.trace=t.csv"))
+    assert "t.csv, line 3" in str(refusal_for("model=tiny workload.trace=t.csv"))
     config = job_for("model=tiny workload.trace=t.csv workload.isl_max=4000").config
     assert (config.model.max_len, config.load.speed) == (4009 + 256, [1])
