@@ -28,12 +28,13 @@ def gpu_memory_problems(key: str, model: Model, hardware: Hardware, role: Role, 
     if fits(model, hardware, role):
         return
     budget, tokens = memory_budget(model, hardware, role), role.kv_tokens or role.max_len or model.context_len
+    cache = budget.kv_per_token * tokens + budget.per_sequence
     static = role.static_memory_fraction
     share = f"static_memory_fraction={static:g}" if static else f"gpu_memory_utilization={memory_fraction(role):g}"
     share = f"free_memory_fraction={role.free_memory_fraction:g}" if role.free_memory_fraction else share
     cause = (
         f"Each {hardware.name} needs {_gib(budget.needed_for(tokens))} of memory (weights {_gib(budget.weights)}, "
-        f"activations {_gib(budget.activations)}, KV for {tokens:,} tokens {_gib(budget.kv_per_token * tokens + budget.per_sequence)}), "
+        f"activations {_gib(budget.activations)}, KV for {tokens:,} tokens {_gib(cache)}), "
         f"and {share} of {hardware.memory_gib:.1f} GiB allows {_gib(budget.allowed)}."
     )
     if model.known:

@@ -153,3 +153,10 @@ def test_nvlink_between_nodes_needs_an_imex_channel(tmp_path, monkeypatch):
     assert [finding.outcome for finding in fabric_findings(rack, on_login_node=False)] == ["warning"]
     (tmp_path / "channel0").touch()
     assert [finding.outcome for finding in fabric_findings(rack, on_login_node=False)] == ["ok"]
+
+
+def test_an_unsupported_query_is_no_error_with_old_bindings(machine, monkeypatch):
+    machine.set_gpus(1)
+    machine.set_activity(watts=None)
+    monkeypatch.delattr("pynvml.NVMLLibraryMismatchError", raising=False)
+    assert nvml.sample([0])[0]["power_w"] is None

@@ -31,3 +31,14 @@ def test_a_revisions_format_and_size_are_known_before_its_weights_are_downloaded
 def test_the_commit_that_was_fetched_becomes_the_revision():
     assert hub.pinned(Model(path="a/b", revision="main"), "/cache/models--a--b/snapshots/12fd").revision == "12fd"
     assert hub.pinned(Model(path="/cache/snapshots/12fd"), "/cache/snapshots/12fd").revision is None
+
+
+def test_a_download_draws_no_bar_of_its_own(tmp_path, monkeypatch, capfd):
+    def download(path, tqdm_class, **options):
+        tqdm_class(total=10, unit="B").update(5)  # and leaves it open, as the hub does
+        return tmp_path
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *arguments, **options: None)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert hub.fetch(Model(path="a/b", dummy_weights=True)) == str(tmp_path)
+    assert capfd.readouterr().err == ""

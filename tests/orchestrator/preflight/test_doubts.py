@@ -25,6 +25,7 @@ def test_a_forced_prediction_has_room_for_its_requests():
 def test_an_estimate_too_close_to_call_only_warns():
     job = job_for(f"{VLLM_DRY_RUN} topology=agg model=llama70b_fp8 topology.agg.gpu_memory_utilization=0.9")
     assert "by pdrun's estimate" in job.warnings[0]
+    assert not job_for(f"{VLLM_DRY_RUN} topology=agg model=llama70b_fp8").warnings
 
 
 def test_a_made_up_architecture_plans_with_a_warning_unless_its_files_are_too_large():
