@@ -1,5 +1,6 @@
 """The pdrun command. Imports wait until a command needs them, so that --help and a dry run stay quick."""
 
+import errno
 import gc
 import os
 import pkgutil
@@ -15,6 +16,8 @@ COMMANDS = {
     "status": "orchestrator.commands.status:status",
     "logs": "orchestrator.commands.status:logs",
     "stop": "orchestrator.commands.status:stop",
+    "list": "orchestrator.commands.history:list_runs",
+    "rerun": "orchestrator.commands.history:rerun",
     "doctor": "orchestrator.commands.doctor.command:doctor",
     "predict": "orchestrator.commands.predict:predict",
     "plan": "orchestrator.commands.plan:plan",
@@ -22,10 +25,15 @@ COMMANDS = {
     "calibrate": "orchestrator.commands.calibrate:calibrate",
 }
 """Each takes its arguments and the Interrupts, and returns the exit status."""
+_FIXES: dict[int | None, str] = {
+    **dict.fromkeys((errno.EACCES, errno.EROFS), "copy the folder to a place where you may write, or set out= to one."),
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "free some space there, or set out= to another disk."),
+}
 
 
 def main() -> None:
     interrupts = Interrupts()
+    _steady_streams()
     gc.set_threshold(100_000)  # imports and drawing make many objects and little garbage
     try:
         status = _dispatch(sys.argv[1:], interrupts)
@@ -39,6 +47,16 @@ def main() -> None:
     sys.exit(128 + interrupts.received if interrupts.received else status)
 
 
+def _steady_streams() -> None:
+    """One that the shell closed, or whose encoding lacks a letter, must not end a run."""
+    for name in ("stdin", "stdout", "stderr"):
+        if (stream := getattr(sys, name)) is None:
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: PTH123, SIM115  (it takes the closed descriptor)
+            os.set_inheritable(getattr(sys, name).fileno(), True)
+        elif stream.errors == "strict" or stream.encoding == "ascii":
+            stream.reconfigure(errors="replace")
+
+
 def _dispatch(argv: list[str], interrupts: Interrupts) -> int:
     from engines.problems import BadInput
 
@@ -46,18 +64,28 @@ def _dispatch(argv: list[str], interrupts: Interrupts) -> int:
         return _command(argv, interrupts)
     except BadInput as error:
         count = len(error.problems)
-        print(f"Error: {error}" if count == 1 else f"{count} problems; nothing was started.\n{error}", file=sys.stderr)
+        _complain(f"Error: {error}" if count == 1 else f"{count} problems; nothing was started.\n{error}")
         return BAD_INPUT
     except BrokenPipeError:  # as in `pdrun --help | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
     except OSError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        cause = f"{error.filename}: {error.strerror}." if error.filename and error.strerror else str(error)
+        _complain(f"Error: {cause}" + (f"\n  Fix: {_FIXES[error.errno]}" if error.errno in _FIXES else ""))
+        return FAILED
+    except MemoryError:
+        _complain("Error: pdrun ran out of memory.\n  Fix: use fewer requests a point, or workload.trace_limit.")
         return FAILED
 
 
+def _complain(text: str) -> None:
+    from orchestrator.masking import masked
+
+    print(masked(text), file=sys.stderr)
+
+
 def _command(argv: list[str], interrupts: Interrupts) -> int:
-    if argv == ["--version"]:
+    if "--version" in argv:
         from importlib.metadata import version
 
         print(f"pdrun {version('pdrun')}")

@@ -1,15 +1,19 @@
 """What the commands that take a config share: reading it from the command line, and making a multirun's folders."""
 
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig
 
 from engines.problems import BadInput, Problem, refuse_if_any
+from orchestrator import terminal
 from orchestrator.config.checks import config_problems
 from orchestrator.config.compose import Composer
+from orchestrator.config.saved import FROM, changes, derived, user_name
 from orchestrator.config.schema import Config
 from orchestrator.exit_status import DONE
 from orchestrator.facts.gpus import Gpu, detect_gpus
@@ -19,7 +23,7 @@ from orchestrator.preflight.auto import ResolvedConfig, resolve_auto
 from orchestrator.preflight.prediction import resolve_for_prediction
 from sweeps.store.multirun import create_members, member_name
 from sweeps.store.run_folder import RunFolder, out_problems
-from sweeps.store.run_info import Status
+from sweeps.store.run_info import Status, swept_values
 
 
 @dataclass(frozen=True)
@@ -32,10 +36,13 @@ class CommandLine:
 
 
 def read_command_line(
-    argv: list[str], why_no_multirun: str = "", is_prediction: Callable[[DictConfig], bool] = lambda _: False
+    argv: list[str],
+    why_no_multirun: str = "",
+    is_prediction: Callable[[DictConfig], bool] = lambda _: False,
+    command: str = "",
 ) -> CommandLine:
     """As argparse does, it exits once it has answered --help, --cfg or tab completion."""
-    composer = Composer(argv)
+    composer = Composer(argv, command)
     if composer.show_hydra_output():
         raise SystemExit(DONE)
     multirun, composed = composer.jobs()
@@ -55,9 +62,33 @@ def read_command_line(
 
 def run_record(config: Config, checked: Job | BadInput, command: str, varied: list[str]) -> dict[str, Any]:
     """The first run.json of a run that preflight passed or refused."""
-    if isinstance(checked, Job):
-        return describe_run(checked.config, checked, command, varied)
-    return describe_run(config, None, command, varied) | {"status": Status.REFUSED, "error": str(checked)}
+    if not isinstance(checked, Job):
+        return describe_run(config, None, command, varied) | {
+            "status": Status.REFUSED,
+            "error": str(checked),
+            "user": user_name(),
+        }
+    info = describe_run(checked.config, checked, command, varied)
+    info |= {"user": user_name(), "derived": derived(config, checked.config)}
+    info["inputs"] = checked.material.hashes if checked.material else {}
+    if origin := _origin(shlex.split(command)):
+        info["rerun_of"] = str(origin.path)
+        if changed := list(changes(origin.info(), info)):
+            info["warnings"] = [*info["warnings"], f"Since {origin.path.name}, {'; '.join(changed)}."]
+            terminal.say(f"Warning: {info['warnings'][-1]}", "yellow")
+    return info
+
+
+def folder_hint(*records: dict[str, Any], swept: Iterable[str] = ()) -> str:
+    """What the runs have in common, and the keys in which they differ."""
+    values = ({str(record.get(key) or "") for record in records} for key in ("name", "topology", "model", "engine"))
+    shared = [value.rpartition("/")[2] for each in values if len(each) == 1 for value in each if value]
+    keys = "-".join(dict.fromkeys(key.rpartition(".")[2] for key in swept))
+    return "_".join(dict.fromkeys([*shared, f"by-{keys}"] if keys else shared))
+
+
+def _origin(words: list[str]) -> RunFolder | None:
+    return next((RunFolder(Path(word.removeprefix(FROM))) for word in words if word.startswith(FROM)), None)
 
 
 def attempt(check: Callable[..., Job], *arguments: Any) -> Job | BadInput:
@@ -76,8 +107,9 @@ class Multirun:
             if len(set(map(attrgetter(key), configs))) > 1:
                 raise BadInput(Problem("--multirun", f"{key} applies to the whole multirun.", f"give {key} one value."))
         refuse_if_any([*out_problems(self._out), *(p for config in configs for p in config_problems(config))])
-        shared = set.intersection(*(set(request.arguments) for request in requests))
-        self.varied = [[word.lstrip("+") for word in request.arguments if word not in shared] for request in requests]
+        arguments = [_with_saved_overrides(request.arguments) for request in requests]
+        shared = set.intersection(*map(set, arguments))
+        self.varied = [[word.lstrip("+") for word in words if word not in shared] for words in arguments]
         self.titles = [f"Run {i + 1} of {len(requests)}: {' '.join(words)}" for i, words in enumerate(self.varied)]
 
     def create(self, hint: str, command: str, records: list[dict[str, Any]]) -> RunFolder:
@@ -85,6 +117,17 @@ class Multirun:
         dry_run = any(record["status"] == Status.DRY_RUN for record in records)
         planned = {member_name(index, record["varied"]): record for index, record in enumerate(records)}
         info = {"status": Status.DRY_RUN if dry_run else Status.RUNNING, "command": command, "started": now()}
-        root = RunFolder.create(self._out, hint, info | {"runs": [], "planned": planned})
+        info |= {key: records[0][key] for key in ("name", "note") if len({record[key] for record in records}) == 1}
+        hint = f"{hint}_{folder_hint(*records, swept=swept_values(records[0]))}"
+        root = RunFolder.create(self._out, hint, info | {"user": user_name()} | {"runs": [], "planned": planned})
         create_members(root)
         return root
+
+
+def _with_saved_overrides(words: list[str]) -> list[str]:
+    """A multirun's members differ again as they did when they were saved."""
+    origin = _origin(words)
+    saved = origin.info().get("varied", []) if origin else []
+    return list(
+        {word.lstrip("+").partition("=")[0]: word for word in [*saved, *words] if not word.startswith(FROM)}.values()
+    )

@@ -2,7 +2,7 @@
 
 from engines.problems import BadInput, refuse_if_any
 from orchestrator import display
-from orchestrator.commands.common import Multirun, attempt, read_command_line, run_record
+from orchestrator.commands.common import Multirun, attempt, folder_hint, read_command_line, run_record
 from orchestrator.config.schema import Config
 from orchestrator.exit_status import BAD_INPUT, DONE
 from orchestrator.facts.gpus import Gpu
@@ -15,6 +15,7 @@ from orchestrator.launch.sharing import share_deployments
 from orchestrator.launchers import launcher_for
 from orchestrator.preflight.auto import ResolvedConfig
 from orchestrator.preflight.checks import preflight
+from orchestrator.terminal import step
 from sweeps.store.multirun import members
 from sweeps.store.run_folder import RunFolder, out_problems, write_json
 
@@ -26,7 +27,7 @@ def serve(argv: list[str], interrupts: Interrupts) -> int:
 
 
 def run(argv: list[str], interrupts: Interrupts, serve: bool = False) -> int:
-    line = read_command_line(argv, "serve keeps one deployment up." if serve else "")
+    line = read_command_line(argv, "serve keeps one deployment up." if serve else "", command="serve" if serve else "")
     if line.multirun:
         return _multirun(line.requests, command_line(argv), line.gpus, interrupts)
     return _single(line.requests[0], line.gpus, serve, interrupts)
@@ -39,7 +40,7 @@ def _single(request: ResolvedConfig, gpus: list[Gpu], serve: bool, interrupts: I
     with interrupts.deferred():
         command = command_line(["serve", *request.arguments] if serve else request.arguments)
         info = run_record(request.config, job, command, varied=[])
-        folder = RunFolder.create(request.config.out, f"{info['topology']}_{info['model']}", info)
+        folder = RunFolder.create(request.config.out, ("serve_" if serve else "") + folder_hint(info), info)
         runs = [PendingRun(job, folder)]
         return _dry_run(folder, runs) if job.config.dry_run else run_all(folder, runs, interrupts)
 
@@ -69,7 +70,8 @@ def _multirun(requests: list[ResolvedConfig], command: str, gpus: list[Gpu], int
 
 def check_all(configs: dict[int, Config], gpus: list[Gpu]) -> tuple[dict[int, tuple[int, Job]], dict[int, BadInput]]:
     """The jobs, each with the number of its deployment, and the refusals. No download begins until all are checked."""
-    checked = {index: attempt(preflight, config, gpus, False, []) for index, config in configs.items()}
+    with step(f"Checking {len(configs)} runs"):
+        checked = {index: attempt(preflight, config, gpus, False, []) for index, config in configs.items()}
     checked |= {index: attempt(with_weights, job) for index, job in checked.items() if isinstance(job, Job)}
     jobs = {index: job for index, job in checked.items() if isinstance(job, Job)}
     refusals = {index: refusal for index, refusal in checked.items() if isinstance(refusal, BadInput)}

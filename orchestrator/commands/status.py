@@ -16,8 +16,9 @@ from orchestrator.launch.live import activity
 from orchestrator.launch.submission import Submission
 from orchestrator.masking import masked
 from orchestrator.node.logs import tail
+from sweeps.store.journal import saved_points
 from sweeps.store.multirun import info_if_readable, members
-from sweeps.store.run_folder import RunFolder, read_json
+from sweeps.store.run_folder import RunFolder
 from sweeps.store.run_info import Kind, Status, kind
 
 POLL_S = 0.2
@@ -32,8 +33,8 @@ def status(argv: list[str], interrupts: Interrupts) -> int:
     submissions, infos = live_submissions(folder), [(run, info_if_readable(run)) for run in members(folder)]
     for run, info in infos:
         has_points = run.points_file.exists() and info["status"] != Status.UNREADABLE
-        points = len(read_json(run.points_file)) if has_points else 0
-        job = f", Slurm job {info['slurm_job']} on {', '.join(info['hosts'])}" if "slurm_job" in info else ""
+        points = len(saved_points(run)) if has_points else 0
+        job = f", Slurm job {info['slurm_job']} on {', '.join(info.get('hosts', []))}" if "slurm_job" in info else ""
         source = f", {info['source']}" if info.get("source", "measured") != "measured" else ""
         finished = "" if kind(info) == Kind.SERVER else f", {display.counted(points, 'finished point')}"
         display.say(f"{run.path.name}: {info['status']}{finished}{source}{job}", "bold")
@@ -102,8 +103,12 @@ def logs(argv: list[str], interrupts: Interrupts) -> int:
 
 def live_submissions(folder: RunFolder) -> list[Submission]:
     """Settles those that have ended unobserved, so that no status is left saying `running`."""
-    alive = []
-    for submission in Submission.find(_root_of(folder)):
+    alive: list[Submission] = []
+    root = _root_of(folder)
+    if kind(root.info()) == Kind.COMPARISON or not jobs_folder(root).exists():
+        return []
+    root.refuse_outside_links()
+    for submission in Submission.find(root):
         if submission.is_alive():
             alive.append(submission)
         elif os.access(submission.channel.path, os.W_OK):
@@ -119,6 +124,10 @@ def _parser(name: str, description: str) -> argparse.ArgumentParser:
 
 def _folder(path: str) -> RunFolder:
     folder = RunFolder(Path(path).expanduser().resolve())
+    if not folder.info_file.exists() and any(folder.path.glob("*/run.json")):
+        raise BadInput(
+            Problem(str(folder.path), "it is a folder of runs.", f"choose one of those in `pdrun list {path}`.")
+        )
     folder.info()
     return folder
 

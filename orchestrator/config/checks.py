@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterator
-from typing import Any
 from urllib.parse import urlsplit
 
 from engines.problems import Problem
@@ -11,30 +10,19 @@ from engines.process import API_KEY_ENV
 from engines.settings import limit_problems
 from engines.topology import ROLES, Role
 from orchestrator.config.schema import Config
-from orchestrator.masking import SECRET_NAME, is_secret
+from orchestrator.config.secrets import secret_problems
+from orchestrator.masking import expanded
 from sweeps.settings import Workload
-
-_URL_WITH_PASSWORD = re.compile(r"://[^/\s]*:[^/\s]*@")
-_SECRET_IN_CONFIG = "this looks like a secret, and the config is written to the run folder."
-_ASSIGNMENT = re.compile(r"""([\w-]+)=(?!["']?[$`])(?=(\S+))""")  # not one that reads its value when it runs
 
 
 def config_problems(config: Config) -> Iterator[Problem]:
     yield from limit_problems(config)
     yield from config.workload.problems()
     yield from config.load.problems(config.workload)
-    yield from _secret_problems("workload.extra_body", config.workload.extra_body)
-    yield from _secret_problems("engine.router_args", config.engine.router_args)
     yield from config.launcher.problems()
-    yield from _secret_problems("launcher.sbatch", config.launcher.sbatch)
-    for key in ("setup", "container_args", "container_env"):
-        for line in getattr(config.launcher, key):
-            yield from _secret_problems(f"launcher.{key}", dict(_ASSIGNMENT.findall(line)))
+    yield from secret_problems(config)
     yield from _header_problems(config.workload)
-    for name in ROLES:
-        role = getattr(config.topology, name)
-        yield from _secret_problems(f"topology.{name}.args", role.args)
-        yield from _secret_problems(f"topology.{name}.env", role.env)
+    yield from config.sizing.problems(bool(config.workload.trace))
     if config.endpoint is not None:
         yield from _endpoint_problems(config.endpoint)
         return
@@ -51,21 +39,9 @@ def config_warnings(config: Config) -> Iterator[str]:
             yield f"topology.{name}.* has no effect on {config.topology.label}, which has no {name} workers."
 
 
-def _secret_problems(key: str, values: dict[str, Any]) -> Iterator[Problem]:
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from _secret_problems(f"{key}.{name}", value)
-        elif is_secret(str(name), value) or _URL_WITH_PASSWORD.search(str(value)):
-            fix = "export it in your shell (HF_TOKEN, VLLM_API_KEY, ...); workers inherit the environment."
-            yield Problem(f"{key}.{name}", _SECRET_IN_CONFIG, fix)
-
-
 def _header_problems(workload: Workload) -> Iterator[Problem]:
     for name, value in workload.headers.items():
-        if SECRET_NAME.search(name) or re.search("auth|cookie|-key$", name, re.I):
-            fix = f"export it, and name its variable: workload.header_env.{name}=MY_VARIABLE."
-            yield Problem(f"workload.headers.{name}", _SECRET_IN_CONFIG, fix)
-        elif not is_header_value(value):
+        if not is_header_value(expanded(value) or value):
             fix = "remove its line breaks, and percent-encode other characters."
             yield Problem(f"workload.headers.{name}", "a header's value must be one line of ASCII.", fix)
     for name in (*workload.headers, *workload.header_env):

@@ -20,6 +20,8 @@ _KINDS = {
     "dict": "a map, such as {name:value}",
     "str": "text; quote it if it holds brackets or commas",
 }
+_KEY_UNITS = {"_ms": ("milliseconds", 1e-3), "_s": ("seconds", 1.0), ".time_min": ("minutes", 60.0)}
+_SECONDS = {"ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
 def _keys(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -74,7 +76,35 @@ def explain(error: Exception, options: Callable[[str], list[str]]) -> Problem:
     declared = KEYS.get(key.partition("[")[0], "")
     kind = re.match(r"\w*", getattr(declared, "__name__", None) or str(declared))
     expected = _KINDS.get(kind[0] if kind else "")
-    return Problem(key + where, f"{reason.rstrip('.')}.", f"give {expected}." if expected else "see pdrun --cfg job.")
+    fix = _unit_fix(key, str(cause.value)) or (f"give {expected}." if expected else "see pdrun --cfg job.")
+    return Problem(key + where, f"{reason.rstrip('.')}.", fix)
+
+
+def _unit_fix(key: str, text: str) -> str | None:
+    """The number that 2s, 1:00:00, 90% or 8k stands for."""
+    unit, seconds = next(
+        (
+            (name, size)
+            for ending, (name, size) in _KEY_UNITS.items()
+            if key.endswith(ending) and not key.endswith("_gb_s")
+        ),
+        ("", 0.0),
+    )
+    if unit and (clock := re.fullmatch(r"(?:(\d{1,3})-)?(\d{1,4}):(\d\d):(\d\d)", text)):
+        total = sum(int(part or 0) * size for part, size in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
+        return f"the key counts {unit}, so write {total / seconds:.10g}."
+    if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([a-z%]+)", text.lower())):
+        return f"give a number of {unit}." if unit else None
+    number, suffix = float(match[1]), match[2]
+    if unit:
+        size = _SECONDS.get(suffix)
+        return (
+            f"the key counts {unit}, so write {number * size / seconds:.10g}." if size else f"give a number of {unit}."
+        )
+    if suffix in ("k", "m"):
+        power = 1 if suffix == "k" else 2
+        return f"write it out: {number * 1024**power:.0f} or {number * 1000**power:.0f}."
+    return f"write a share of 1: {number / 100:g}." if suffix == "%" else f"write the number alone: {number:g}."
 
 
 def _omegaconf_cause(error: BaseException | None) -> OmegaConfBaseException | None:

@@ -112,6 +112,7 @@ def write_run(path: Path, name: str, sweep: list[Result], slo: Slo, gpus: int | 
         writer = ResultWriter(folder)
         for index, (point, result) in enumerate(zip(points, sweep, strict=True)):
             writer.add(point, [] if result.requests is None else [result.requests.assign(point=index)])
+        writer.close()
     folder.update(status=Status.DONE)
     return folder
 

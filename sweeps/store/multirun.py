@@ -3,7 +3,7 @@
 from typing import Any
 
 from engines.problems import BadInput
-from sweeps.store.run_folder import RunFolder, file_name
+from sweeps.store.run_folder import RunFolder, damaged, file_name, reading
 from sweeps.store.run_info import RESUMABLE, UNDER_WAY, Kind, Status, kind
 
 ON_REQUEST = "It was stopped on request."
@@ -27,15 +27,24 @@ def create_members(root: RunFolder) -> None:
     if "planned" in info:
         planned = info.pop("planned")
         for name, member in planned.items():
-            if not RunFolder(root.path / name).info_file.exists():
-                RunFolder.create(root.path / name, name, member)
+            if not (folder := _member(root, name)).info_file.exists():
+                with reading(root.info_file):
+                    RunFolder.create(folder.path, name, member)
         root.replace(info | {"runs": list(planned)})
 
 
 def members(root: RunFolder) -> list[RunFolder]:
     """A single run is its own only member."""
     info = root.info()
-    return [RunFolder(root.path / name) for name in info["runs"]] if "runs" in info else [root]
+    if kind(info) == Kind.COMPARISON:  # it only points to its runs
+        return [RunFolder(root.path / name) for name in info["runs"]]
+    return [_member(root, name) for name in info["runs"]] if "runs" in info else [root]
+
+
+def _member(root: RunFolder, name: str) -> RunFolder:
+    if name != file_name(name) or not name.strip("."):
+        raise damaged(root.info_file, f"not as pdrun wrote it: its run {name!r} is not a folder inside it")
+    return RunFolder(root.path / name)
 
 
 def info_if_readable(folder: RunFolder) -> dict[str, Any]:

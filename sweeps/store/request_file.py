@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from sweeps.client.records import NUMBERS, Recording
 from sweeps.settings import Figures
+from sweeps.store.journal import entries
 from sweeps.store.run_folder import damaged, replacing
 
 _FIRST = ("start_s", "ttft_ms", "tpot_ms", "e2e_ms", "input_tokens", "output_tokens")
@@ -25,6 +26,7 @@ REQUEST_SCHEMA = pa.schema(
     | _TYPES
 )
 ROWS_PER_GROUP = 2**16
+LEAST_ROWS_PER_GROUP = 2**11  # every read goes through the list of groups
 
 
 def request_table(recording: Recording, point: int, warmup: bool) -> pd.DataFrame:
@@ -39,10 +41,16 @@ def request_table(recording: Recording, point: int, warmup: bool) -> pd.DataFram
 def write_requests(file: Path, kept_points: int, tables: Sequence[pd.DataFrame]) -> None:
     """The rows of the file's first kept_points points, and then the tables."""
     with replacing(file) as scratch, pq.ParquetWriter(scratch, REQUEST_SCHEMA) as writer:
+        small: list[pa.Table] = []
         for group in _groups(file, None, range(kept_points)) if kept_points else ():
             added = {field.name: pa.nulls(len(group), field.type) for field in REQUEST_SCHEMA}
             columns = added | dict(zip(group.column_names, group.columns, strict=True))
-            writer.write_table(pa.table(columns).select(REQUEST_SCHEMA.names).cast(REQUEST_SCHEMA))
+            small.append(pa.table(columns).select(REQUEST_SCHEMA.names).cast(REQUEST_SCHEMA))
+            if sum(map(len, small)) >= LEAST_ROWS_PER_GROUP:
+                writer.write_table(pa.concat_tables(small))
+                small.clear()
+        if small:
+            writer.write_table(pa.concat_tables(small))
         for table in tables:
             for start in range(0, len(table), ROWS_PER_GROUP):
                 rows = table[start : start + ROWS_PER_GROUP].astype({"error": object})
@@ -87,6 +95,21 @@ def _groups(
     file: Path, columns: list[str] | None, points: Collection[int] | None, warmup: bool = True
 ) -> Iterator[pa.Table]:
     """Those rows of each group that belong to the points, where there are any."""
+    waiting = entries(file)
+    # A kill while the journal is merged leaves its points in both places.
+    yield from _groups_in(file, columns, points if not waiting else _outside(points, waiting), warmup)
+    for point, path in waiting.items():
+        if points is None or point in points:
+            yield from _groups_in(path, columns, None if warmup else [point], warmup)
+
+
+def _outside(points: Collection[int] | None, journal: Collection[int]) -> list[int]:
+    return [point for point in (range(max(journal)) if points is None else points) if point not in journal]
+
+
+def _groups_in(
+    file: Path, columns: list[str] | None, points: Collection[int] | None, warmup: bool
+) -> Iterator[pa.Table]:
     with _reading(file), pq.ParquetFile(file, read_dictionary=["error"]) as source:
         schema = source.schema_arrow
         for name in ("point", "warmup", "duration_s", *_FIRST):

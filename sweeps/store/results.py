@@ -1,8 +1,8 @@
 """A run's measurements in its folder. points.json and requests.parquet are the record; summary.csv is a view."""
 
 import contextlib
-import csv
-import re
+import secrets
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -17,40 +17,21 @@ from sweeps.audits.evidence import Audit, Counters
 from sweeps.search.capacity import Capacity, capacity
 from sweeps.search.levels import by_level, is_evidence
 from sweeps.settings import Slo
-from sweeps.stats.error_bands import ERRORS
 from sweeps.stats.figures import scored
-from sweeps.stats.metrics import BOUNDED, STATISTICS, Figures
+from sweeps.stats.metrics import Figures
 from sweeps.stats.pooling import POOLED_COLUMNS, pool
+from sweeps.store.journal import JOURNAL, REWRITTEN_POINTS, entry, saved_points
 from sweeps.store.request_file import REQUEST_SCHEMA as REQUEST_SCHEMA
 from sweeps.store.request_file import check_requests, last_point, read_requests, write_requests
 from sweeps.store.request_file import request_table as request_table
-from sweeps.store.run_folder import RunFolder, read_json, reading, replacing, write_json
-from sweeps.store.run_info import NOT_STARTED, Status
+from sweeps.store.run_folder import RunFolder, read_json, reading, write_json
+from sweeps.store.run_info import NOT_STARTED, Status, swept_values
+from sweeps.store.summary_file import CONTRACT_FIGURES as CONTRACT_FIGURES
+from sweeps.store.summary_file import IDENTITY, append_row, write_rows
+from sweeps.store.summary_file import SUMMARY_COLUMNS as SUMMARY_COLUMNS
+from sweeps.store.summary_file import csv_cell as csv_cell
+from sweeps.store.telemetry_file import merge_telemetry
 
-_FORMULA = re.compile(r"^(?=[\t\r])|(^|[;\t\r\n])(?=\s*[=+@-])")
-IDENTITY = ("topology", "engine", "model", "source", "gpus")
-CONTRACT_FIGURES = (
-    *("concurrency", "rate", "requests", "errors"),
-    *(f"{latency}_ms_{statistic}" for latency in ("ttft", "tpot", "itl", "e2e") for statistic in STATISTICS),
-    *("output_tok_s", "output_tok_s_per_gpu", "goodput_req_s", "valid", "flags"),
-)
-SUMMARY_COLUMNS = (
-    *IDENTITY,
-    *CONTRACT_FIGURES,
-    *("goodput_req_s_per_gpu", "slo_attainment", "req_s", "output_tok_s_per_user"),
-    *(f"{latency}_ms_{statistic}" for latency in ("first_gap", "send_delay") for statistic in STATISTICS),
-    *("steady_requests", "steady_duration_s", "steady_req_s", "steady_output_tok_s", "steady_goodput_req_s"),
-    *(f"steady_{latency}_ms_{statistic}" for latency in ("ttft", "tpot") for statistic in STATISTICS),
-    *("input_tokens_mean", "output_tokens_mean", "tokens_per_chunk", "peak_concurrency"),
-    *("speed", "ramp_s", "clients", "duration_s", "point", "run"),
-)
-LATER_COLUMNS = (
-    *("repeat", "p99_reliable", "served_share", "slo_scale", "slo_scale_typical", *ERRORS),
-    *(f"{name}_{side}" for name in BOUNDED for side in ("low", "high")),
-)
-"""Left out when every point was written before they existed, so that an old summary is rebuilt as it was."""
-OPTIONAL_COLUMNS = ("cache_hit_rate", "accept_length", "joules_per_token")
-"""Left out in the same way."""
 _INFO_KINDS: dict[str, Any] = {"topology": str, "status": str, "gpus": int | None, "versions": dict}
 _INFO_KINDS |= dict.fromkeys(("hosts", "warnings", "varied"), list)
 _PROCESS_KINDS = {"gpus": list, "argv": list, "env": dict}
@@ -120,10 +101,12 @@ class Run:
 
 
 class ResultWriter:
-    """Adds points to a run folder, after any that it already has."""
+    """Adds points to a run folder, after any that it already has. Close it when the sweep ends."""
 
     def __init__(self, folder: RunFolder) -> None:
+        merge_points(folder)
         self._run = run = load_run(folder)
+        self._columns: list[str] = []
         self.elapsed_s = 0.0
         """When the last request of the earlier points ended."""
         if not run.points:
@@ -134,19 +117,39 @@ class ResultWriter:
         self.elapsed_s = float((last.start_s + last.duration_s).to_numpy().max(initial=0))
         if last_point(folder.requests_file) >= len(run.points):
             write_requests(folder.requests_file, len(run.points), [])
-        write_summary(folder.summary_file, [run])
+        self._columns = write_summary(folder.summary_file, [run])
 
     @property
     def figures(self) -> list[Figures]:
         return [point.figures for point in self._run.points]
 
     def add(self, point: Point, requests: Sequence[pd.DataFrame]) -> None:
-        """Requests go first: a point exists once points.json lists it."""
-        folder = self._run.folder
-        write_requests(folder.requests_file, len(self._run.points), requests)
-        self._run.points.append(point)
-        write_json(folder.points_file, [asdict(point) for point in self._run.points])
-        write_summary(folder.summary_file, [self._run])
+        """Requests go first: a point exists once its figures are saved."""
+        run, folder, index = self._run, self._run.folder, len(self._run.points)
+        if index < REWRITTEN_POINTS:
+            write_requests(folder.requests_file, index, requests)
+            write_json(folder.points_file, [asdict(each) for each in (*run.points, point)])
+        else:
+            write_requests(entry(folder.requests_file, index), 0, requests)
+            write_json(entry(folder.points_file, index), asdict(point))
+        run.points.append(point)
+        [row] = replace(run, points=[point]).rows()
+        if index < REWRITTEN_POINTS or not append_row(folder.summary_file, self._columns, row):
+            self._columns = write_summary(folder.summary_file, [run])
+
+    def close(self) -> None:
+        merge_points(self._run.folder)
+
+
+def merge_points(folder: RunFolder) -> None:
+    """Moves the journal into the run's files. Only for a folder that nothing else writes to."""
+    if (journal := folder.path / JOURNAL).is_dir():
+        points = saved_points(folder)
+        write_requests(folder.requests_file, len(points), [])
+        merge_telemetry(folder)
+        write_json(folder.points_file, points)
+        merged = journal.rename(journal.with_name(f"{JOURNAL}.{secrets.token_hex(4)}"))  # so that it goes all at once
+        shutil.rmtree(merged, ignore_errors=True)
 
 
 def load_runs(path: Path, tolerant: bool = False) -> Iterator[Run]:
@@ -194,7 +197,7 @@ def load_run(folder: RunFolder) -> Run:
     # A finished sweep's summary must not be rebuilt from nothing.
     if folder.points_file.exists() or (info["status"] == Status.DONE and info.get("workload")):
         with reading(folder.points_file):
-            run.points.extend(_points(read_json(folder.points_file)))
+            run.points.extend(_points(saved_points(folder)))
     if any(point.counters for point in run.points):  # the bottleneck rules read them beside these settings
         with reading(folder.info_file):
             _require(info["config"], ("topology", "engine", "hardware", "model"), {})
@@ -224,8 +227,6 @@ def _blank_info(folder: RunFolder) -> dict[str, Any]:
 
 
 def _points(content: Any) -> Iterator[Point]:
-    if not isinstance(content, list):
-        raise TypeError("it is not a list of points")
     for point in content:
         _require(point, ("figures", "audits", "counters"), {"counters": dict})
         figures = point["figures"]
@@ -251,20 +252,13 @@ def _require(content: dict[str, Any], keys: Iterable[str], kinds: dict[str, Any]
             raise TypeError(f"'{key}' has the wrong type")
 
 
-def write_summary(path: Path, runs: Iterable[Run]) -> None:
-    rows = [row for run in runs for row in run.rows()]
-    columns = [*SUMMARY_COLUMNS]
-    for added in (LATER_COLUMNS, OPTIONAL_COLUMNS):
-        if not rows or any(column in row for row in rows for column in added):
-            columns += added
-    with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(columns)
-        writer.writerows([csv_cell(row.get(column)) for column in columns] for row in rows)
-
-
-def csv_cell(value: Any) -> Any:
-    """Text that a spreadsheet would run as a formula gets a ' in front, also after a mark that may split a cell."""
-    if isinstance(value, float):
-        return round(value, 6)
-    return _FORMULA.sub(r"\g<0>'", value) if isinstance(value, str) else value
+def write_summary(path: Path, runs: Iterable[Run]) -> list[str]:
+    """Returns its columns. That of several runs has one for each key that was swept."""
+    return write_rows(
+        path,
+        [
+            (row, {} if run.folder.summary_file == path else swept_values(run.info))
+            for run in runs
+            for row in run.rows()
+        ],
+    )

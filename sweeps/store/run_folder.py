@@ -19,6 +19,9 @@ _OURS = (
     *("run.json", "plan.json", "points.json", "summary.csv", "requests.parquet", "telemetry.parquet"),
     *("report.html", "answer.txt", "verdict.json", "job.sbatch", "replies.jsonl", "figures", "logs", "profiles"),
 )
+_KINDS: dict[str, Any] = dict.fromkeys(("runs", "hosts", "warnings", "varied", "resumed"), list)
+_KINDS |= dict.fromkeys(("planned", "plan", "config", "versions", "inputs"), dict)
+_KINDS |= dict.fromkeys(("command", "started", "working_directory", "deployment_of"), str)
 
 
 @contextlib.contextmanager
@@ -69,6 +72,8 @@ def out_problems(out: str | None) -> Iterator[Problem]:
         yield Problem("out", f"submitit would replace the % in {out} with a job's number.", fix)
     elif os.path.isfile(out):  # noqa: PTH113  (Path.is_file raises on a name that is too long)
         yield Problem("out", f"{out} is a file.", fix)
+    elif "\0" in out:
+        yield Problem("out", "it holds a NUL character.", fix)
     elif held := [name for name in _OURS if os.path.lexists(Path(out, name))]:
         yield Problem("out", f"{out} already holds a run ({held[0]}), which is never overwritten.", fix)
 
@@ -128,7 +133,22 @@ class RunFolder:
         if version > FORMAT_VERSION:
             cause = f"format {version} is newer than this pdrun's ({FORMAT_VERSION})."
             raise BadInput(Problem(str(self.info_file), cause, "upgrade pdrun."))
+        if not isinstance(info.get("status"), str):
+            raise damaged(self.info_file, "not as pdrun wrote it: it has no status")
+        for key, kind in _KINDS.items():
+            value = info.get(key, kind())
+            if not isinstance(value, kind) or (kind is list and not all(isinstance(each, str) for each in value)):
+                raise damaged(self.info_file, f"not as pdrun wrote it: '{key}' has the wrong type")
         return dict(info)
+
+    def refuse_outside_links(self) -> None:
+        """Call it before writing into a folder that may have come from elsewhere."""
+        inside = self.path.resolve()
+        for parent, folders, files in os.walk(inside):
+            for path in (Path(parent, name) for name in (*folders, *files)):
+                if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(inside):
+                    cause = "it is a link that leads out of the run folder, and pdrun writes only inside one."
+                    raise BadInput(Problem(str(path), cause, "remove the link, or put a copy in its place."))
 
     def update(self, **changes: Any) -> None:
         self.replace(self.info() | changes)

@@ -1,5 +1,6 @@
 """What run.json says of its folder: how far it is, and which command made it."""
 
+import re
 from enum import Enum
 from typing import Any
 
@@ -47,3 +48,9 @@ def kind(info: dict[str, Any]) -> Kind:
         return Kind.COMPARISON
     # The folder of several predictions has no source of its own.
     return Kind.PREDICTION if str(info.get("command")).startswith("pdrun predict ") else Kind.MULTIRUN
+
+
+def swept_values(info: dict[str, Any]) -> dict[str, str]:
+    """The overrides that set a multirun's member apart, by key, without the quotes that Hydra needs."""
+    pairs = (str(word).lstrip("+").partition("=") for word in info.get("varied") or ())
+    return {key: re.sub(r"^'(.*)'$", r"\1", value, flags=re.S) for key, equals, value in pairs if equals}

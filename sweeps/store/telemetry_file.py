@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from engines.problems import BadInput, Problem
+from sweeps.store.journal import REWRITTEN_POINTS, entries, entry
 from sweeps.store.run_folder import RunFolder, replacing
 
+ROWS_PER_GROUP = 2**16
 _NAME = pa.dictionary(pa.int32(), pa.string())
 SCHEMA = pa.schema(
     {"point": pa.int64(), "time_s": pa.float64()}
@@ -37,13 +40,28 @@ def save_telemetry(folder: RunFolder, point: int, readings: Iterable[Reading]) -
     """Keeps the other points' rows, and replaces those of an earlier attempt at this one."""
     if not (rows := [{"point": point, **reading._asdict()} for reading in readings]):
         return
-    file = telemetry_file(folder)
-    try:
-        tables = [pq.read_table(file, schema=SCHEMA, filters=[("point", "!=", point)], use_threads=False)]
-    except (OSError, pa.ArrowException):  # there is none yet; and a damaged one must not end a sweep
-        tables = []
+    file, table = telemetry_file(folder), pa.Table.from_pylist(rows, SCHEMA)
+    _replace_points(file if point < REWRITTEN_POINTS else entry(file, point), {point: table})
+
+
+def merge_telemetry(folder: RunFolder) -> None:
+    if waiting := entries(file := telemetry_file(folder)):
+        _replace_points(file, {point: _readable(path) for point, path in waiting.items()})
+
+
+def _replace_points(file: Path, tables: dict[int, pa.Table]) -> None:
+    kept = _readable(file)
+    kept = kept.filter(~pc.field("point").isin(list(tables)))
     with replacing(file) as scratch:
-        pq.write_table(pa.concat_tables([*tables, pa.Table.from_pylist(rows, SCHEMA)]), scratch)
+        merged = pa.concat_tables([kept, *tables.values()]).unify_dictionaries().combine_chunks()
+        pq.write_table(merged, scratch, row_group_size=ROWS_PER_GROUP)
+
+
+def _readable(file: Path) -> pa.Table:
+    try:
+        return pq.read_table(file, schema=SCHEMA, use_threads=False)
+    except (OSError, pa.ArrowException):  # there is none yet; and a damaged one must not end a sweep
+        return SCHEMA.empty_table()
 
 
 def load_telemetry(folder: RunFolder, point: int | None = None) -> pd.DataFrame:
