@@ -6,6 +6,7 @@ import os
 import pkgutil
 import sys
 
+from orchestrator.commands.usage import COMMAND_HELP, SHARED_HELP
 from orchestrator.exit_status import BAD_INPUT, DONE, FAILED
 from orchestrator.interrupts import Interrupts
 
@@ -96,5 +97,8 @@ def _command(argv: list[str], interrupts: Interrupts) -> int:
 
         fix = f"write key=value. For a command, {suggest(argv[0], COMMANDS)}"
         raise BadInput(Problem(argv[0], "this is neither a command nor an override.", fix))
+    if name in COMMAND_HELP and {"-h", "--help"} & set(argv):
+        print(COMMAND_HELP[name], SHARED_HELP, sep="\n\n")
+        return DONE
     command = pkgutil.resolve_name(COMMANDS[name] if name else "orchestrator.commands.run:run")
     return int(command(argv[1:] if name else argv, interrupts))

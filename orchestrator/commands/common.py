@@ -39,10 +39,9 @@ def read_command_line(
     argv: list[str],
     why_no_multirun: str = "",
     is_prediction: Callable[[DictConfig], bool] = lambda _: False,
-    command: str = "",
 ) -> CommandLine:
     """As argparse does, it exits once it has answered --help, --cfg or tab completion."""
-    composer = Composer(argv, command)
+    composer = Composer(argv)
     if composer.show_hydra_output():
         raise SystemExit(DONE)
     multirun, composed = composer.jobs()

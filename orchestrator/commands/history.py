@@ -22,7 +22,8 @@ LONGEST_ANSWER = 400
 RERUN_USAGE = """pdrun rerun DIR [--trust] [key=value ...]
 
 Repeats a run, a multirun, a prediction or a plan from the config saved in DIR, whatever today's YAML says, and names
-each version that has changed since. Overrides go on top; -m sweeps them. --trust is needed for another user's folder."""
+each version that has changed since. Overrides go on top, and -m sweeps them.
+--trust is needed for another user's folder."""
 _COMMANDS = {
     Kind.SERVER: "orchestrator.commands.run:serve",
     Kind.PREDICTION: "orchestrator.commands.predict:predict",

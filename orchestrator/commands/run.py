@@ -27,7 +27,7 @@ def serve(argv: list[str], interrupts: Interrupts) -> int:
 
 
 def run(argv: list[str], interrupts: Interrupts, serve: bool = False) -> int:
-    line = read_command_line(argv, "serve keeps one deployment up." if serve else "", command="serve" if serve else "")
+    line = read_command_line(argv, "serve keeps one deployment up." if serve else "")
     if line.multirun:
         return _multirun(line.requests, command_line(argv), line.gpus, interrupts)
     return _single(line.requests[0], line.gpus, serve, interrupts)

@@ -33,7 +33,7 @@ from omegaconf.errors import OmegaConfBaseException
 import conf
 from engines.hardware import Hardware
 from engines.problems import BadInput, Problem
-from orchestrator.config.arguments import COMMAND_HELP, HELP, SHARED_HELP, Parser
+from orchestrator.config.arguments import HELP, Parser
 from orchestrator.config.explain import explain, unknown_key
 from orchestrator.config.overrides import hydra_overrides
 from orchestrator.config.saved import FROM, saved_runs, starting_values
@@ -49,8 +49,8 @@ MAX_RUNS = 1000
 
 
 class Composer:
-    def __init__(self, argv: list[str], command: str = "") -> None:
-        self._parser, self._command = Parser(), command
+    def __init__(self, argv: list[str]) -> None:
+        self._parser = Parser()
         self.args: Namespace = self._parser.read(argv)
         self._name = self.args.config_name or "pdrun"
         user_folders = [Path(folder).absolute() for folder in (self.args.config_dir, self.args.config_path) if folder]
@@ -68,9 +68,7 @@ class Composer:
         """Answers --help, --info, --cfg hydra and tab completion. False if none of them was asked for."""
         args = self.args
         with self._explaining():
-            if args.help and self._command in COMMAND_HELP:
-                print(COMMAND_HELP[self._command], SHARED_HELP, sep="\n\n")
-            elif args.help:
+            if args.help:
                 groups = "\n".join(f"{group}: {', '.join(self.options(group))}" for group in GROUPS)
                 print(Template(HELP.read_text()).substitute(groups=groups), end="")
             elif args.hydra_help:

@@ -2,27 +2,16 @@
 
 import pytest
 
-from orchestrator import cli
-
-
-@pytest.fixture
-def answer(capsys):
-    def run(line, expect=0):
-        try:
-            status = cli._dispatch(line.split(), None)
-        except SystemExit as answered:
-            status = answered.code
-        printed = capsys.readouterr()
-        assert status == expect, printed
-        return printed.err if expect else printed.out
-
-    return run
-
 
 @pytest.mark.parametrize(
     ("line", "words"),
     [
         ("--help", "llama70b_fp8"),
+        ("plan --help", "pdrun plan gpus=N"),
+        ("serve -h", "stays up"),
+        ("rerun --help", "saved in DIR"),
+        ("plan --version", "pdrun 0."),
+        ("--hydra-help", "--from"),
         ("report --help", "baseline=PATH"),
         ("calibrate -h", "overwrite=true"),
         ("resume --help", "launcher.time_min"),
@@ -49,6 +38,23 @@ def test_tab_completes_keys_and_presets(answer, monkeypatch, typed, expected):
         ("serv", "did you mean serve"),
         ("serve -m topology=agg,2agg", "serve keeps one deployment up"),
         ("-m dry_run=true,false", "dry_run applies to the whole multirun"),
+        ("--model x", "write model=x"),
+        ("--dry-run", "write dry_run=true"),
+        ("--isl=512", "write workload.isl=512"),
+        ("--enable-sleep-mode", "topology.decode.args.enable-sleep-mode=true"),
+        ("--cfg everything", "invalid choice"),
+        ("workload.isl=8k", "8192 or 8000"),
+        ("slo.ttft_ms=2s", "counts milliseconds, so write 2000."),
+        ("launcher.time_min=1:00:00", "counts minutes, so write 60."),
+        ("slo.attainment=95%", "0.95"),
+        ("-m workload.isl=range(10,1)", "no values to sweep"),
+        ("predict -m model=glob(x*)", "no values to sweep"),
+        ("-m workload.isl=range(1,1000000000)", "limit of 1,000 runs"),
+        ("-m workload.isl=range(1,100) workload.osl=range(1,100)", "workload.osl: with it"),
+        ("dry_run=true load.concurrency=range(1,10) load.repeats=1000", "9,000 points"),
+        ("predict load.concurrency=60000 load.requests_per_user=100000000", "limit is 100,000,000"),
+        ("predict load.duration_s=1e12", "out of range"),
+        ("-m topology.decode.env.UCX_TLS=rc,cuda_copy", "UCX_TLS='rc,cuda_copy'"),
         ("report", "no run folder was given"),
     ],
 )

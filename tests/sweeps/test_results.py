@@ -41,6 +41,35 @@ def test_a_kill_between_the_two_writes_leaves_no_request_twice(whole, tmp_path, 
     assert pd.read_csv(folder.summary_file).point.tolist() == list(range(kept + 1))
 
 
+def test_a_long_sweeps_later_points_are_read_before_and_after_they_join_the_files(whole, tmp_path, monkeypatch):
+    monkeypatch.setattr("sweeps.store.results.REWRITTEN_POINTS", 2)
+    folder = RunFolder(shutil.copytree(whole, tmp_path / "run"))
+    writer, written = ResultWriter(folder), folder.requests_file.read_bytes()
+    for index in (2, 3):
+        figures, requests = point_with([40] * 5, Level(index + 1), index)
+        writer.add(Point(figures, [], {}), [requests])
+    assert folder.requests_file.read_bytes() == written
+    before, summary = load_run(folder).requests(), folder.summary_file.read_bytes()
+    assert before.groupby("point").size().tolist() == [10, 20, 5, 5]
+
+    journal = shutil.copytree(folder.path / ".points", tmp_path / "journal")
+    writer.close()
+    assert (len(pd.read_parquet(folder.requests_file)), len(json.loads(folder.points_file.read_text()))) == (40, 4)
+    shutil.copytree(journal, folder.path / ".points")  # as if it were killed just before the end
+    pd.testing.assert_frame_equal(load_run(folder).requests(), before)
+    ResultWriter(folder)
+    assert (folder.summary_file.read_bytes(), (folder.path / ".points").exists()) == (summary, False)
+
+
+def test_a_multiruns_summary_has_a_column_for_each_swept_key(whole, tmp_path):
+    folder = RunFolder(shutil.copytree(whole, tmp_path / "all/a"))
+    folder.update(varied=["topology=eagle", "topology.decode.max_num_seqs=32", "topology.decode.env.A='=1'"])
+    write_summary(tmp_path / "summary.csv", load_runs(multirun(tmp_path / "all", "a")))
+    row = pd.read_csv(tmp_path / "summary.csv").iloc[0]
+    assert (row["topology.decode.max_num_seqs"], row["topology.decode.env.A"]) == (32, "'=1")
+    assert row["topology"] == folder.info()["topology"]
+
+
 def truncate(file):
     file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
 

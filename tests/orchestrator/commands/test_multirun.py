@@ -23,7 +23,9 @@ def test_runs_that_differ_only_on_the_clients_side_share_a_deployment():
 
 
 def test_members_that_a_kill_left_unmade_are_made():
-    root = RunFolder.create("all", "", {"runs": [], "planned": {name: {"status": "pending"} for name in "ab"}})
+    root = RunFolder.create(
+        "all", "", {"status": "running", "runs": [], "planned": {name: {"status": "pending"} for name in "ab"}}
+    )
     RunFolder.create("all/a", "", {"status": "pending"})
     create_members(root)
     assert [member.info()["status"] for member in members(root)] == ["pending"] * 2

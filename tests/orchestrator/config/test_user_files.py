@@ -66,6 +66,6 @@ def test_shapes_and_format_come_from_a_folders_config_json():
     )
     model = job_for("model.path=weights").config.model
     assert (model.name, model.shape.layers, model.shape.head_dim, model.quantization) == ("weights", 4, 64, "fp8")
-    assert "use one of 1, 2, 3, 6" in str(refusal_for("model.path=weights topology=agg-tp4"))
+    assert "use one of 1, 2, 3, 6" in " ".join(job_for("model.path=weights topology=agg-tp4").warnings)
     write("weights/config.json", '{\n"a": 1,,\n}')
     assert "line 2" in str(refusal_for("model.path=weights"))
