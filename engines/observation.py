@@ -1,7 +1,7 @@
 """What can be told of a worker from outside, whoever started it: by its metrics page, or by its command."""
 
 import contextlib
-import pkgutil
+import importlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -36,7 +36,7 @@ class Series:
 
 
 def series_of(engine: str) -> Series:
-    module = pkgutil.resolve_name(_SERIES_MODULES[engine])
+    module = importlib.import_module(_SERIES_MODULES[engine])
     return Series(module.COUNTERS, module.GAUGES, getattr(module, "KV_USAGE", None))
 
 

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from orchestrator.agent.watch import Watch
 from orchestrator.config.schema import Config
-from orchestrator.job.channel import PROBING
+from orchestrator.job.channel import SCORING
 from orchestrator.masking import masked
 from orchestrator.node.errors import Failed
 from sweeps.accuracy.replies import save_lines
@@ -38,10 +38,10 @@ def score(config: Config, target: Target, folder: RunFolder, watch: Watch) -> No
     if not config.accuracy.tasks or scores_file(folder).exists():
         return
     doing = f"Scoring {', '.join(Path(task).stem for task in config.accuracy.tasks)}"
-    watch.enter(PROBING, doing)
+    watch.enter(SCORING, doing)
     log = folder.log_file("accuracy")
     log.parent.mkdir(exist_ok=True)
-    server = {"url": f"{target.url}/v1", "model": target.model, "headers": target.headers}
+    server = {"url": f"{target.url}{target.root}", "model": target.model, "headers": target.headers}
     with log.open("w+b") as output:
 
         def wait(seconds: float) -> None:

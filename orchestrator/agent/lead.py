@@ -12,6 +12,7 @@ from typing import Any
 
 from engines.problems import BadInput
 from engines.process import API_KEY_ENV
+from orchestrator.agent.accuracy import score
 from orchestrator.agent.cluster import Cluster
 from orchestrator.agent.deployment import LOG_GRACE_S, Deployment, deploy
 from orchestrator.agent.disk import Reserve, full_disk_message
@@ -148,6 +149,7 @@ class Lead:
 
         self._sweeps += 1
         measure(job, target, run.folder, watch, deployment, view, salt=self._sweeps - 1)
+        score(job.config, target, run.folder, watch)
 
     def _outcome(self, error: Exception, run: PendingRun) -> dict[str, Any]:
         """The first sign of trouble is often not its cause."""
@@ -229,7 +231,7 @@ def _target(job: Job) -> Target:
     config, engine_key = job.config, job.engine.api_key_env if job.engine else None
     headers, secrets = request_headers(config.workload, API_KEY_ENV if os.environ.get(API_KEY_ENV) else engine_key)
     if job.endpoint:
-        return Target(job.endpoint.url, job.endpoint.model, None, headers, secrets, config.workload.extra_body)
+        return job.endpoint.target(headers, secrets, config.workload.extra_body)
     assert job.engine
     target = Target("", job.engine.served_name, config.model.shape.vocab, headers, secrets, config.workload.extra_body)
     return replace(target, min_tokens=job.engine.needs_min_tokens)

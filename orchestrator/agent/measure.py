@@ -41,24 +41,23 @@ def measure(
     folder.update(sweep_attempts=attempt + 1)
     watch.progress.point = len(results.figures)
     watch.enter(SWEEPING)
+    observer = WorkerObserver(config, folder, watch, view or View(), target.headers, deployment)
     try:
-        observer = WorkerObserver(config, folder, watch, view or View(), target.headers, deployment)
         subject = _subject(job, target, observer)
         sweep = Sweep(subject, job.material, config.load, config.slo, observer, (salt, attempt), results.elapsed_s)
+        while level := next_level(config.load, config.slo, results.figures):
+            watch.progress.point, watch.progress.level = len(results.figures), str(level)
+            point, requests = sweep.measure(watch.progress.point, level)
+            if point.figures["errors"]:
+                watch.sleep(LOG_GRACE_S)  # a point that a dying worker cut short is not a finished point
+            results.add(observer.completed(point, job.gpus), requests)
+            # A hung worker would waste every later point.
+            if deployment and point.figures["errors"]:
+                deployment.probe(target, min(config.load.timeout_s, RECOVERY_S))
+            del requests  # or they would stay in memory through the next point
     except Unusable as error:
         watch.sleep(LOG_GRACE_S)
-        other = "completions" if config.workload.api == "chat" else "chat"
-        raise Failed(f"{error}\n  Fix: see the server's log; if it lacks this API, set workload.api={other}.") from None
-    while level := next_level(config.load, config.slo, results.figures):
-        watch.progress.point, watch.progress.level = len(results.figures), str(level)
-        point, requests = sweep.measure(watch.progress.point, level)
-        if point.figures["errors"]:
-            watch.sleep(LOG_GRACE_S)  # a point that a dying worker cut short is not a finished point
-        results.add(observer.completed(point, job.gpus), requests)
-        # A hung worker would waste every later point.
-        if deployment and point.figures["errors"]:
-            deployment.probe(target, min(config.load.timeout_s, RECOVERY_S))
-        del requests  # or they would stay in memory through the next point
+        raise Failed(f"{error}\n  Fix: {error.fix}") from None
 
 
 def _subject(job: Job, target: Target, observer: WorkerObserver) -> Subject:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import httpx
+import psutil
 from prometheus_client.samples import Sample
 
 from engines.adapter import timer
@@ -98,6 +99,8 @@ class WorkerObserver:
         if not view.sources:
             return Snapshot()
         snapshot, in_logs = Snapshot(cpu_s=self.watch.call(view.cpu_s)), self.watch.call(view.log_counters)
+        if self.deployment and self.config.hardware.is_cpu and not self.config.launcher.container:
+            snapshot.cpu_s["others"] = {"each core": _others_cpu_s()}
         in_use = False
         for source, samples in zip(view.sources, self._scrape(view.sources), strict=True):
             counters = read_counters(samples, PROXY_COUNTERS if source.role == "router" else view.series.counters)
@@ -146,6 +149,18 @@ class WorkerObserver:
 
     def _scrape(self, sources: list[Source]) -> list[list[Sample]]:
         return [parse_metrics(*pages) for pages in self.watch.map(self.view.pages, sources)]
+
+
+def _others_cpu_s() -> float:
+    """For how long programs other than this agent and its descendants have kept each of its cores busy."""
+    agent, times = psutil.Process(), psutil.cpu_times(percpu=True)
+    allowed = agent.cpu_affinity() if hasattr(agent, "cpu_affinity") else range(len(times))
+    cores = [core for number, core in enumerate(times) if number in allowed] or times
+    seconds = sum(core.user + core.nice + core.system for core in cores)
+    for process in (agent, *agent.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            seconds -= sum(process.cpu_times()[:4])  # with that of its children that have ended
+    return seconds / len(cores)
 
 
 def _flush(headers: dict[str, str], worker: Source) -> bool:

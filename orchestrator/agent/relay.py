@@ -125,7 +125,10 @@ def relayed_view(url: str, router_url: str, headers: dict[str, str]) -> View:
     except (ValueError, KeyError, TypeError):
         raise ConnectionError("another program has its port") from None
     series, facts = described["series"], described["facts"]
-    counters, gauges = ({name: Counter(**own) for name, own in series[kind].items()} for kind in ("counters", "gauges"))
+    counters, gauges = (
+        {name: Counter(**own | {"repeated_by": tuple(own["repeated_by"])}) for name, own in series[kind].items()}
+        for kind in ("counters", "gauges")
+    )
 
     def ask(name: str) -> Any:
         return json.loads(fetch_metrics(f"{url}/{name}", headers) or "{}")

@@ -110,7 +110,7 @@ def _facts(job: Job, deployment: Deployment) -> dict[str, Any]:
         "block_size": block_size(config.hardware, reader),
         "prefix_caching": reader.prefix_caching,
         "prefix_caches": reader.workers * reader.dp,
-        "link": expected_link(job, plan),
+        "link": None if engine.simulated else expected_link(job, plan),
         "graph_batches": {name: batch * roles[name].dp for name, batch in graphs.items() if batch},
         "forced_acceptance": forced_acceptance(plan.processes),
         "prefill_url": untransferred_url(

@@ -62,12 +62,12 @@ def _is_worse(own: Score, baseline: Score, chance: float) -> bool:
     if sign * (baseline.value - own.value) <= LEAST_LOSS * abs(baseline.value):
         return False
     if own.items and own.items.keys() == baseline.items.keys():
-        from scipy.stats import binomtest
+        from scipy.special import bdtr
 
         # Both answered the same items, so only those that they scored differently on tell anything.
         losses = [sign * (baseline.items[key] - value) for key, value in own.items.items()]
         lost, won = sum(loss > 0 for loss in losses), sum(loss < 0 for loss in losses)
-        return bool(lost and binomtest(lost, lost + won, alternative="greater").pvalue <= chance)
+        return bool(lost and bdtr(won, lost + won, 0.5) <= chance)
     if own.stderr is None or baseline.stderr is None:
         return False
     margin = NormalDist().inv_cdf(1 - chance) * math.hypot(own.stderr, baseline.stderr)

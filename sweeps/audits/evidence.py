@@ -92,7 +92,7 @@ class Evidence:
     kv_at_start: dict[str, float] = field(default_factory=dict)
     """The share of each worker's KV that was still in use when they began."""
     cpu_s: dict[str, float] = field(default_factory=dict)
-    """Of the router, and of the busiest simulated worker, where pdrun runs them."""
+    """Of the busiest router and simulated worker, where pdrun runs them; on a CPU, of other programs on each core."""
 
     @property
     def successes(self) -> int:

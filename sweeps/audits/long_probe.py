@@ -27,7 +27,8 @@ MIN_TOKENS = 96
 """The short probe covers a shorter prompt."""
 SPARE_TOKENS = 32
 """For the question, the answer, and words that are more than one token."""
-OUTPUT_TOKENS = 6
+OUTPUT_TOKENS = 4
+MAX_RETRIED = 3
 MIN_RECALLED_SHARE = 0.75
 _FIX = "The KV of later blocks is wrong after the transfer: compare the roles' block size, KV dtype and parallelism."
 
@@ -76,7 +77,7 @@ class LongProbe:
         if self._subject.prefill_url:
             # Rounding differs between the roles, and may tip one close call, but not the same place's again and again.
             for _ in range(2):
-                lost = self._try(target, lost)[1] if lost else []
+                lost = self._try(target, lost[-MAX_RETRIED:])[1] if lost else []
             if lost:
                 where = ", ".join(f"{depth:,}" for depth in lost)
                 return (

@@ -38,7 +38,8 @@ class Probe:
 
     def _through(self, route: dict[str, str]) -> Target:
         target = self._subject.target
-        return replace(target, headers=target.headers | route, extra_body=target.extra_body | {"temperature": 0})
+        greedy = {"temperature": 0} if self._dialect.greedy else {}
+        return replace(target, headers=target.headers | route, extra_body=target.extra_body | greedy)
 
     def _ask(self, route: dict[str, str]) -> tuple[str, str]:
         target, dialect = self._through(route), self._dialect

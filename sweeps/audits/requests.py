@@ -1,11 +1,11 @@
 """Audits of what the client saw, which hold for any server."""
 
 from sweeps.audits.client import MAX_CPU_SHARE, MIN_WINDOW_S, was_suspended
-from sweeps.audits.evidence import FAILED, PASSED, UNKNOWN, Evidence, Finding
+from sweeps.audits.evidence import FAILED, PASSED, UNKNOWN, WARNING, Evidence, Finding
 
 MAX_ERROR_SHARE = 0.01
-LENGTH_TOLERANCE = 0.01
 MIN_LOAD_SHARE = 0.9
+MAX_OTHERS_SHARE = 0.2
 
 
 def errors(evidence: Evidence) -> Finding:
@@ -14,26 +14,6 @@ def errors(evidence: Evidence) -> Finding:
     if len(failures) > MAX_ERROR_SHARE * requests:
         return FAILED, f"{seen} The most common cause: {failures.mode()[0]}", len(failures) / requests / MAX_ERROR_SHARE
     return PASSED, seen
-
-
-def lengths(evidence: Evidence) -> Finding:
-    requests = evidence.measured
-    counted = requests.error.isna() & requests.input_tokens.notna()
-    if not counted.any():
-        return UNKNOWN, "No reply gave its token counts, so chunks were counted in their place."
-    fixes = {
-        "output": "Check that the server honours ignore_eos, and that its context has room.",
-        "input": "The server rewrites prompts; try the other workload.api.",
-    }
-    notes = []
-    for side, fix in fixes.items():
-        known = counted & requests[f"asked_{side}_tokens"].notna()
-        if known.any():
-            real, asked = requests[f"{side}_tokens"][known], requests[f"asked_{side}_tokens"][known]
-            notes.append(f"The {side} averaged {real.mean():,.1f} tokens, of {asked.mean():,.1f} asked for.")
-            if (real - asked).abs().mean() > LENGTH_TOLERANCE * asked.mean():
-                return FAILED, f"{notes[-1]} {fix}"
-    return PASSED, " ".join(notes)
 
 
 def load(evidence: Evidence) -> Finding:
@@ -53,7 +33,9 @@ def load(evidence: Evidence) -> Finding:
             return FAILED, f"{seen} Only {due_s / sent_s:.0%} of the rate reached the server. {fix}"
         return PASSED, seen
     seen = f"{peak:,} of {phase.users:,} users were in flight at once."
-    thinking = evidence.workload.turns > 1 and evidence.workload.think_s
+    workload = evidence.workload  # between turns, a user may think, wait for a tool, or wait as its file says
+    may_wait = workload.think_s or workload.subrequests or workload.trace or workload.prompts
+    thinking = may_wait and (workload.turns > 1 or (requests.turn > 0).any())
     if peak < MIN_LOAD_SHARE * (phase.users or 0) and not thinking:
         return FAILED, f"{seen} Shorten load.ramp_s or raise load.requests_per_user."
     return PASSED, seen
@@ -64,6 +46,17 @@ def router(evidence: Evidence) -> Finding:
         UNKNOWN,
         "pdrun did not start the router, so it cannot see its CPU use.",
     )
+
+
+def busy_host(evidence: Evidence) -> Finding:
+    """Workers on a CPU compute with what other programs leave them."""
+    if "others" not in evidence.cpu_s or evidence.duration_s < MIN_WINDOW_S:
+        return None
+    share = min(1.0, max(0.0, evidence.cpu_s["others"]) / evidence.duration_s)
+    seen = f"Other programs used {share:.0%} of the workers' cores"
+    if share > MAX_OTHERS_SHARE:
+        return WARNING, f"{seen}, so these figures do not compare with another run's.", share / MAX_OTHERS_SHARE
+    return PASSED, f"{seen}."
 
 
 def simulator(evidence: Evidence) -> Finding:

@@ -78,3 +78,19 @@ def deployed(job, answer):
 def observing(job, deployment, config=None):
     view = launched_view(job, deployment)
     return WorkerObserver(config or job.config, RunFolder(Path()), Watch(), view, {}, deployment)
+
+
+def vllm_page(role, requests, dp=1, block_size=16, cached=0, **more):
+    source = "external_kv_transfer" if role == "decode" else "local_compute"
+    lines = []
+    for rank in range(dp):
+        labels, own = f'engine="{rank}",model_name="m"', requests / dp
+        lines += [
+            f'vllm:cache_config_info{{block_size="{block_size}",enable_prefix_caching="True",engine="{rank}"}} 1.0',
+            f'vllm:request_success_total{{{labels},finished_reason="length"}} {own}',
+            f'vllm:prompt_tokens_by_source_total{{{labels},source="{source}"}} {100 * own}',
+            f'vllm:prompt_tokens_by_source_total{{{labels},source="local_cache_hit"}} {cached * own}',
+            *(f"vllm:{name}{{{labels}}} 0" for name in ("kv_cache_usage_perc", "num_requests_running")),
+            *(f"vllm:{name}{{{labels}}} {value * own}" for name, value in more.items()),
+        ]
+    return "\n".join(lines)

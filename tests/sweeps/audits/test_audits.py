@@ -32,7 +32,8 @@ def flags(changes=None, shared=0, reply=healthy_stream, kv_usage=0, **subject):
     with scripted_server(when_measured(reply)) as server:
         ((point, _),) = sweep(server, replace(WORKLOAD, isl_cached=shared), Quiet(snapshot), subject, requests=8)
     assert point.figures["valid"] == ("failed" not in point.figures["flags"])
-    return point.figures["flags"]
+    # The scripted server sends a reply in one piece, and a busy machine may disturb the client.
+    return ";".join(flag for flag in point.figures["flags"].split(";") if not flag.startswith(("token_", "client")))
 
 
 @pytest.mark.parametrize(
@@ -40,19 +41,19 @@ def flags(changes=None, shared=0, reply=healthy_stream, kv_usage=0, **subject):
     [
         pytest.param({}, 0, "", id="healthy"),
         pytest.param(
-            {"decode-0": {"tokens_transferred": 0, "tokens_computed": 800}}, 0, "kv_transfer:failed", id="s1 none moved"
+            {"decode-0": {"tokens_transferred": 0, "tokens_computed": 800}}, 0, "kv_transfer:failed", id="none moved"
         ),
-        pytest.param({"decode-0": {"tokens_computed": 100}}, 0, "kv_transfer:failed", id="s1 one recomputed"),
-        pytest.param({"decode-0": {"failed_transfers": 1}}, 0, "kv_transfer:failed", id="s1 one failed"),
+        pytest.param({"decode-0": {"tokens_computed": 100}}, 0, "kv_transfer:failed", id="one recomputed"),
+        pytest.param({"decode-0": {"failed_transfers": 1}}, 0, "kv_transfer:failed", id="one failed"),
         pytest.param({"decode-0": {"tokens_computed": 100, "preemptions": 1}}, 0, "", id="preemption"),
         pytest.param(
-            {"prefill-0": {"requests": 0}, "prefill-1": {"requests": 0}}, 0, "kv_transfer:failed", id="s2 no prefill"
+            {"prefill-0": {"requests": 0}, "prefill-1": {"requests": 0}}, 0, "kv_transfer:failed", id="no prefill"
         ),
         pytest.param({"prefill-0": {"tokens_cached": 96}}, 0, "cache_hits:failed", id="hits unasked"),
         pytest.param({"prefill-0": {"tokens_cached": 6 * 64}}, 70, "", id="first misses and rounding"),
         pytest.param({}, 70, "cache_hits:failed", id="prefix evicted"),
         pytest.param(
-            {"prefill-0": {"requests": 100}, "prefill-1": {"requests": 0}}, 0, "idle_worker:failed", id="s9 idle"
+            {"prefill-0": {"requests": 100}, "prefill-1": {"requests": 0}}, 0, "idle_worker:failed", id="idle"
         ),
         pytest.param({"prefill-0": {"requests": 8}, "prefill-1": {"requests": 0}}, 0, "", id="idle by chance"),
         pytest.param({"decode-0": LINK | {"transfer_s": 0.001}}, 0, "", id="fast link"),
@@ -77,8 +78,8 @@ SENT = {"requests": 8, "transfers": 8, "bytes_transferred": 2**23}
         ({"requests": 8}, {"handoffs": 8}, "passed", "took over 8 requests"),
         ({"requests": 8}, {"handoffs": 4}, "failed", "took over 4 requests"),
         ({"requests": 8}, {"requests": 8}, "unknown", "proves the routing"),
-        pytest.param({"requests": 0}, {"requests": 8}, "failed", "Decode served some alone", id="s2 always"),
-        pytest.param({"requests": 5}, {"requests": 8}, "failed", "Decode served some alone", id="s2 at first"),
+        pytest.param({"requests": 0}, {"requests": 8}, "failed", "Decode served some alone", id="always"),
+        pytest.param({"requests": 5}, {"requests": 8}, "failed", "Decode served some alone", id="at first"),
         ({}, {}, "unknown", "no request counters"),
     ],
 )
@@ -138,11 +139,11 @@ def test_a_refused_flush_is_retried_and_then_flagged():
     assert [failed(point) for point, _ in results] == [[], ["cache_flush"]]
 
 
-@pytest.mark.parametrize(("counts", "flag"), [([usage(100, 2)], "lengths:failed"), ([], "lengths:unknown")])
-def test_a_short_output_is_never_credited_in_full(counts, flag):
+@pytest.mark.parametrize("counts", [[usage(100, 2)], []])
+def test_a_short_output_is_never_credited_in_full(counts):
     with scripted_server(when_measured(lambda _: [sse(token(), token(finish="stop"), *counts)])) as server:
         ((point, requests),) = sweep(server)
-    assert (set(requests.output_tokens), flag in point.figures["flags"]) == ({2}, True)
+    assert (set(requests.output_tokens), "lengths" in failed(point)) == ({2}, True)
 
 
 def test_a_longer_prompt_is_reported_and_flagged():
@@ -183,6 +184,17 @@ def test_a_router_that_fills_the_cores_that_it_can_use_spoils_the_point(monkeypa
     with scripted_server() as server:
         ((point, _),) = sweep(server, WORKLOAD, Quiet(snapshot), {"router_cores": cores}, requests=8)
     assert [name for name in failed(point) if name != "client"] == expected
+
+
+@pytest.mark.parametrize(("others_s", "flagged"), [(6, False), (30, True)])
+def test_other_programs_on_a_cpu_workers_cores_are_named(monkeypatch, others_s, flagged):
+    def snapshot():
+        return Snapshot(cpu_s={"others": {"each core": others_s * (len(server.requests) == 8)}})
+
+    monkeypatch.setattr("sweeps.audits.evidence.Evidence.duration_s", 60)
+    with scripted_server() as server:
+        ((point, _),) = sweep(server, WORKLOAD, Quiet(snapshot), requests=8)
+    assert ("busy_host:warning" in point.figures["flags"]) == flagged
 
 
 def test_counters_are_read_from_real_vllms_metrics():
