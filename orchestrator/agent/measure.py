@@ -58,6 +58,8 @@ def measure(
     except Unusable as error:
         watch.sleep(LOG_GRACE_S)
         raise Failed(f"{error}\n  Fix: {error.fix}") from None
+    finally:
+        results.close()
 
 
 def _subject(job: Job, target: Target, observer: WorkerObserver) -> Subject:

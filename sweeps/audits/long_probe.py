@@ -27,7 +27,7 @@ MIN_TOKENS = 96
 """The short probe covers a shorter prompt."""
 SPARE_TOKENS = 32
 """For the question, the answer, and words that are more than one token."""
-OUTPUT_TOKENS = 4
+OUTPUT_TOKENS = 6
 MAX_RETRIED = 3
 MIN_RECALLED_SHARE = 0.75
 _FIX = "The KV of later blocks is wrong after the transfer: compare the roles' block size, KV dtype and parallelism."
