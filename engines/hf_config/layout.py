@@ -12,9 +12,9 @@ from engines.shape import MAX_CONTEXT, Shape
 FAMILIES = frozenset(
     """
     cohere cohere2 deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 gemma gemma2 gemma3 gemma4 glm glm4 glm4_moe
-    glm4_moe_lite glm_moe_dsa gpt2 gpt_neox gpt_oss granite granitemoe kimi_k2 kimi_k25 kimi_k3 kimi_linear llama llama4
-    mimo mimo_v2_flash minimax_m2 minimax_m3 minimax_m3_vl ministral3 mistral mixtral
-    nemotron-nas nemotron_h olmo olmo2 olmo3 olmoe opt phi phi3 phimoe qwen2 qwen2_moe qwen3 qwen3_5
+    glm4_moe_lite glm4v_moe glm_moe_dsa gpt2 gpt_neox gpt_oss granite granitemoe kimi_k2 kimi_k25 kimi_k3 kimi_linear
+    llama llama4 mimo mimo_v2_flash minimax_m2 minimax_m3 minimax_m3_vl ministral3 mistral mixtral nemotron-nas
+    nemotron_h olmo olmo2 olmo3 olmoe opt phi phi3 phimoe qwen2 qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_5
     qwen3_5_moe qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe seed_oss smollm3 starcoder2 step3p7
     """.split()  # noqa: SIM905
 )
