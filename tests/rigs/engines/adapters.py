@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from engines.adapter import EngineSettings, Serving
 from engines.flags.read_back import read_back
 from engines.hardware import Hardware
-from engines.model import Model
+from engines.model import Model, Speculative
 from engines.problems import BadInput
 from engines.process import Front
 from engines.topology import Role, Topology, parse_name
@@ -33,17 +33,20 @@ def preset(group, name):
 class Stack:
     """settings are by config key, in which `role` stands for each role that has workers."""
 
-    def __init__(self, engine, topology="1p1d", settings=None, *, model="llama8b", install=None, node_size=8):
+    def __init__(
+        self, engine, topology="1p1d", settings=None, *, model="llama8b", hardware="b200", install=None, node_size=8
+    ):
         self.topology = Topology(topology, **{name: Role(**sizes) for name, sizes in parse_name(topology).items()})
         self.engine, self.model, self.hardware = (
-            copy.deepcopy(preset(*choice)) for choice in (("engine", engine), ("model", model), ("hardware", "b200"))
+            copy.deepcopy(preset(*choice)) for choice in (("engine", engine), ("model", model), ("hardware", hardware))
         )
         for key, value in (settings or {}).items():
             group, _, name = key.removeprefix("topology.").partition(".")
             owners = self.topology.roles | {"engine": self.engine, "model": self.model, "hardware": self.hardware}
             for owner in self.topology.roles.values() if group == "role" else [owners[group]]:
                 assert hasattr(owner, name), key
-                setattr(owner, name, value)
+                setattr(owner, name, Speculative(**value) if name == "speculative" else value)
+        node_size = node_size or self.hardware.node_size
         dialect = resolve_name(self.engine._target_).dialect(self.engine)
         self.engine, self.model, self.topology = read_back(dialect, self.engine, self.model, self.topology)
         self.hardware.gpus_per_node, self.model = node_size, resolve_model(self.model, LONGEST_REQUEST)
