@@ -1,40 +1,26 @@
-"""NVIDIA Dynamo: its frontend before workers that wrap vLLM or SGLang, or before its mockers."""
+"""NVIDIA Dynamo: its frontends before workers that wrap vLLM, SGLang or TensorRT-LLM, or before its mockers."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Literal
-from urllib.parse import quote
 
 from engines.adapter import PORT_TAKEN_FIX, Engine, EngineSettings, Needs, Serving, Symptom
-from engines.dynamo.backends import BACKENDS, CHECKED, PACKAGE, Backend
-from engines.dynamo.runtime import HOST_ENV, NAMESPACE, PROGRAMS, plan_runtime
-from engines.flags import Flags, managed_env_problems, managed_flag_problems, passed_flags, release, spell_flags
+from engines.dynamo import frontend, releases
+from engines.dynamo.backends import BACKENDS
+from engines.dynamo.backends.base import Backend
+from engines.dynamo.releases import NEWEST, OLDEST, PACKAGE, Release, dotted
+from engines.dynamo.runtime import PROGRAMS, WIRING_ENV, MooncakeStore, plan_runtime
+from engines.flags.dialect import Dialect
 from engines.problems import BadInput, Problem, suggest
 from engines.process import Network, Process, Worker, base_url
 from engines.proxy.launch import pinned_routes
-from engines.proxy.routing import PIN_HEADER
-from engines.routers import router_at
+from engines.routers import routers
+from engines.stack import Timing
+from engines.topology import Role
 
-ROUTER_MODES = {"round_robin": "round-robin", "least_loaded": "least-loaded", "kv_aware": "kv", "random": "random"}
-WORKER_TYPES = {"prefill": "prefill", "decode": "decode", "agg": "aggregated"}
-PINS = {"prefill": "x-dynamo-prefill-instance-id", **dict.fromkeys(("decode", "agg"), "x-dynamo-worker-instance-id")}
-
-_SHARED_FLAGS = {
-    "discovery-backend": "engine.discovery",
-    "namespace": "engine.discovery",
-    "request-plane": "engine.nats",
-    "event-plane": "engine.nats",
-}
-WORKER_FLAGS = _SHARED_FLAGS | {"disaggregation-mode": "topology", "endpoint": "topology"}
-FRONTEND_FLAGS = _SHARED_FLAGS | {
-    "http-host": "launcher.port",
-    "http-port": "launcher.port",
-    "model-name": "model.path",
-}
-MANAGED_ENV = ("DYN_SYSTEM_PORT", "DYN_NAMESPACE", "DYN_DISCOVERY_BACKEND", "DYN_FILE_KV", "ETCD_ENDPOINTS", *HOST_ENV)
-
+_OWN_SETTINGS = ("router_args", "backend", "discovery", "nats", "routers", "router_env")
 SYMPTOMS = (
     Symptom(
         "chat_template field is required",
@@ -45,6 +31,7 @@ SYMPTOMS = (
     Symptom(
         "Could not connect to etcd|Unable to create lease", "check that this node reaches the first; see logs/etcd.log."
     ),
+    Symptom("JetStream not available", "this release of Dynamo needs nats-server 2.10 or later."),
     Symptom(
         'expected i16 for key "SYSTEM_PORT"',
         "Dynamo takes no port above 32767; leave some below it out of net.ipv4.ip_local_port_range.",
@@ -53,26 +40,12 @@ SYMPTOMS = (
     Symptom(
         "Unknown arguments specified", "correct engine.router_args; `python -m dynamo.frontend --help` lists them."
     ),
+    Symptom("No module named '?dynamo", "use an image, or an engine.python, that has ai-dynamo."),
     Symptom(
-        "(ImportError: cannot import name|No module named) .*(vllm|sglang)", "install the version that Dynamo pins."
+        "(ImportError: cannot import name|No module named) .*(vllm|sglang|tensorrt_llm)",
+        "install the version that Dynamo pins.",
     ),
 )
-_PARSER = """
-import argparse
-
-def parse(role, argv):
-    if role != "router":
-        return parse_worker(argv[3:])
-    from dynamo.frontend.frontend_args import FrontendArgGroup, FrontendConfig
-    frontend = argparse.ArgumentParser(prog="dynamo.frontend")
-    FrontendArgGroup().add_arguments(frontend)
-    args, unknown = frontend.parse_known_args(argv[3:])
-    config = FrontendConfig.from_cli_args(args)
-    config.validate()
-    if unknown and config.chat_processor == "dynamo":  # the other processors have flags of their own
-        frontend.error("unrecognized arguments: " + " ".join(unknown))
-    return config
-"""
 
 
 def _backend(settings: EngineSettings) -> type[Backend]:
@@ -82,128 +55,128 @@ def _backend(settings: EngineSettings) -> type[Backend]:
     return BACKENDS[settings.backend]
 
 
+@cache
+def worker_dialect(backend: type[Backend]) -> Dialect:
+    """The back end's, with Dynamo's own wiring."""
+    own = backend.dialect
+    wiring = frontend.RUNTIME_FLAGS | dict.fromkeys(("disaggregation-mode", "endpoint"), "topology")
+    wiring |= dict.fromkeys(("is-prefill-worker", "is-decode-worker"), "topology")
+    return replace(own, wiring={**own.wiring, **wiring}, wiring_env=(*own.wiring_env, *WIRING_ENV))
+
+
 class Dynamo(Engine):
     self_report_path = "/metrics"
     threaded_router = True
 
     def __init__(self, serving: Serving) -> None:
         super().__init__(serving)
+        self.release = Release.of(serving)
         self.backend = backend = _backend(serving.engine)(serving)
-        self._wrapped = wrapped = backend.engine
-        self.counters, self.gauges, self.kv_usage = wrapped.counters, wrapped.gauges, wrapped.kv_usage
+        self.counters, self.gauges, self.kv_usage = backend.counters, backend.gauges, backend.kv_usage
         self.flush_path, self.profile_paths = backend.flush_path, backend.profile_paths
-        self.log_counters, self.stack = wrapped.log_counters, wrapped.stack
-        self.symptoms = (*SYMPTOMS, *wrapped.symptoms)
-        self.parser = backend.parser + _PARSER
+        self.log_counters, self.stack = backend.log_counters, backend.stack
+        self.symptoms = (*SYMPTOMS, *backend.symptoms)
+        self.parser = backend.parser + frontend.PARSER
 
     @classmethod
     def needs(cls, settings: EngineSettings) -> Needs:
-        backend, mocked = _backend(settings), settings.backend == "mocker"
-        return Needs(
-            (PACKAGE, *backend.packages),
-            programs=tuple(PROGRAMS),
-            watched_env=backend.wraps.needs(settings).watched_env,
-            simulated=mocked,
-            model_files="tokenizer" if mocked else "weights",
-        )
+        own = _backend(settings).needs(settings)
+        return replace(own, packages=(PACKAGE, *own.packages), programs=(*PROGRAMS, *own.programs))
+
+    @classmethod
+    def dialect(cls, settings: EngineSettings) -> Dialect:
+        return worker_dialect(_backend(settings))
+
+    def timing(self, role: Role) -> Timing:
+        return self.backend.timing(role)
+
+    def graph_batch(self, role: str) -> int | None:
+        return self.backend.graph_batch(role)
 
     def processes(self, workers: Sequence[Worker], network: Network) -> list[Process]:
+        settings = self.serving.engine
         services, env = plan_runtime(self.serving, network)
-        waits_for = tuple(service.name for service in services)
-        servers = [replace(p, waits_for=waits_for) for worker in workers for p in self._servers(worker, env, network)]
-        return [*services, *servers, self._frontend(workers, env[network.lead], network)]
+        servers = [process for worker in workers for process in self._servers(worker, env, network)]
+        if settings.mooncake_store or settings.mooncake_master_args:
+            store = MooncakeStore(self.serving, network)
+            services.append(store.master)
+            servers = [replace(p, env=store.env(network.host(p.node)) | p.env, files=store.files) for p in servers]
+        servers = [replace(server, waits_for=tuple(service.name for service in services)) for server in servers]
+        hears_all = all(self.backend.hears_every_rank(worker) for worker in workers if worker.role != "decode")
+        # Or each early poll would log an error.
+        last = tuple(server.name for server in servers if server.health_path == "/health")
+
+        def make(view: Network) -> Process:
+            made = frontend.frontend(self.serving, view, self.served_name, hears_all, env[view.lead])
+            return replace(made, waits_for=last)
+
+        return [*services, *servers, *routers(settings, network, make, spread=True)]
 
     def is_ready(self, process: Process, health_reply: str) -> bool:
-        """The frontend calls itself ready with one worker of each role."""
-        if process.role != "router":
-            return True
-        try:
-            found = json.loads(health_reply)["namespaces"][NAMESPACE]["worker_types"]
-            roles = self.serving.topology.roles.items()
-            return all(found[WORKER_TYPES[name]]["workers"] >= role.workers for name, role in roles)
-        except (ValueError, KeyError, TypeError):
-            return False
+        return process.role != "router" or frontend.is_ready(self.serving, health_reply)
 
     def probe_routes(self, workers: Sequence[Worker]) -> Iterable[dict[str, str]]:
         return pinned_routes(workers)
 
     def addressed(self, route: dict[str, str], self_reports: Mapping[str, str]) -> dict[str, str]:
-        """The frontend knows a worker by the number that it drew when it started."""
-        pins = {}
-        for name in route[PIN_HEADER].split(","):
-            if not (drawn := re.search(r'[{,]worker_id="([0-9a-f]+)"', self_reports.get(name, ""))):
-                return {}
-            pins[PINS[name.rpartition("-")[0]]] = str(int(drawn[1], 16))
-        return route | pins
+        if not self.backend.first_share_has_every_rank():
+            route = {name: value for name, value in route.items() if name != frontend.RANKS_HEADER}
+        pins = frontend.pins(self.release, route, self_reports)
+        return route | pins if pins else {}
 
     def must_agree(self, self_report: str) -> dict[str, str]:
-        """SGLang tells its settings on a route that Dynamo's workers do not have."""
-        return self._wrapped.must_agree(self_report) if self._wrapped.self_report_path == self.self_report_path else {}
+        return self.backend.must_agree(self_report)
 
     def profiled(self, process: Process, tool: Literal["torch", "nsys"], folder: str) -> Process | None:
-        return self._wrapped.profiled(process, tool, folder)
+        return self.backend.profiled(process, tool, folder) if self.profile_paths else None
 
     def problems(self) -> Iterator[Problem]:
         settings, install = self.serving.engine, self.serving.install
-        yield from self.unused_settings("router_args", "backend", "discovery", "nats")
-        if settings.router == "builtin":
-            cause = "Dynamo's workers speak only to its own frontend."
-            yield Problem("engine.router", cause, "remove it, or use the engine by itself, such as engine=vllm.")
-        if not self.simulated and re.search(r"[\s,]", path := self.serving.model.path or ""):
-            cause = f"Dynamo reads a space or comma in '{path}' as the start of a second name for the model."
+        yield from self.unused_settings(*_OWN_SETTINGS, *self.backend.settings)
+        yield from frontend.problems(self.serving)
+        if not self.simulated and re.search(r"[\s,]", self.served_name):
+            cause = (
+                f"Dynamo reads a space or comma in '{self.served_name}' as the start of a second name for the model."
+            )
             yield Problem("model.path", cause, "rename the folder, with no space or comma.")
-        yield from managed_flag_problems("engine.router_args", passed_flags(settings.router_args), FRONTEND_FLAGS)
         for name, role in self.serving.topology.roles.items():
-            yield from managed_flag_problems(f"topology.{name}.args", passed_flags(role.args), WORKER_FLAGS)
-            yield from managed_env_problems(f"topology.{name}.env", role.env, MANAGED_ENV)
+            yield from self.dialect(settings).problems(f"topology.{name}", role)
+        if settings.flush_cache and not self.flush_path:
+            cause = f"the {settings.backend} worker of {self.release} cannot empty its prefix cache."
+            yield Problem("engine.flush_cache", cause, "remove it; prompts differ from point to point anyway.")
         if install and PACKAGE not in install.versions:
             fix = f"pip install {self._requirement()} in an environment of its own, and set engine.python."
             yield Problem("engine.python", f"Dynamo is not installed for {install.python}.", fix)
-        elif install and () < release(install.versions[PACKAGE]) < CHECKED:
-            cause = f"Dynamo {install.versions[PACKAGE]} is older than the one that pdrun's commands are made for."
-            yield Problem("engine.python", cause, f"{install.python} -m pip install {self._requirement()}")
+        elif self.release.number < OLDEST:
+            cause = f"{self.release} is older than {dotted(OLDEST)}, the first whose commands pdrun knows."
+            fix = f"{self.serving.python} -m pip install {self._requirement()}"
+            yield Problem("engine.python" if install else "engine.version", cause, fix, forceable=True)
         else:
             yield from self.backend.problems()
 
     def role_problems(self) -> Iterator[Problem]:
-        return self._wrapped.role_problems()
+        return self.backend.role_problems()
 
     def warnings(self) -> Iterator[str]:
-        version = self.serving.version(PACKAGE)
-        if release(version) > CHECKED:
-            yield f"Dynamo {version} is newer than what pdrun's flags were checked against ({self._requirement()})."
+        if self.release.number > NEWEST:
+            yield f"{self.release} is newer than what pdrun's flags were checked against ({self._requirement()})."
+        if not self.release.has(releases.MODEL_READINESS):
+            pinned = self.release.has(releases.PINNED_REQUESTS)
+            lost = "" if pinned else ", and warm-up requests cannot be sent to each pair of them"
+            yield f"The frontend of {self.release} does not count its workers, so each is only asked itself{lost}."
         yield from self.backend.warnings()
 
     def _requirement(self) -> str:
         extra = "" if self.simulated else f"[{self.serving.engine.backend}]"
-        return "'{}{}=={}.{}.*'".format(PACKAGE, extra, *CHECKED)
-
-    def _module(self, name: str | None) -> tuple[str, ...]:
-        return (self.serving.python, "-m", f"dynamo.{name}")
+        return f"'{PACKAGE}{extra}=={dotted(NEWEST)}.*'"
 
     def _servers(self, worker: Worker, shared: Mapping[str, dict[str, str]], network: Network) -> Iterator[Process]:
-        for share in self.backend.shares(self._module(self.serving.engine.backend), worker, network):
+        program = (self.serving.python, "-m", f"dynamo.{self.serving.engine.backend}")
+        for share in self.backend.shares(program, worker, network):
             env, url, ports = shared[share.node] | {"DYN_SYSTEM_PORT": "-1"}, "", share.ports
-            if not share.node_rank:  # its health and metrics, and the tokenizer files that the frontend fetches
+            if share.health_path:  # its health and metrics, and the tokenizer files that the frontend fetches
                 (port,) = network.take(share.node, 1)
                 url, ports = base_url(network.host(share.node), port), (port, *ports)
                 env |= {"DYN_SYSTEM_PORT": str(port), "DYN_SYSTEM_USE_ENDPOINT_HEALTH_STATUS": '["generate"]'}
+            env = {name: value for name, value in env.items() if name not in worker.settings.env}
             yield replace(share, env=env | share.env, url=url, ports=ports)
-
-    def _frontend(self, workers: Sequence[Worker], env: dict[str, str], network: Network) -> Process:
-        settings, host, port = self.serving.engine, network.front.host, network.take_front_port()
-        hears_all = all(self.backend.hears_every_rank(worker) for worker in workers if worker.role != "decode")
-        flags: Flags = {
-            "http-host": host,
-            "http-port": port,
-            "router-mode": ROUTER_MODES[settings.routing],
-            "router-kv-events": hears_all if settings.routing == "kv_aware" else None,  # else it goes by what it sent
-            # Said aloud, because inherited variables can let decode serve alone, or retry a failed request.
-            "router-conditional-disagg": False,
-            "migration-limit": 0,
-        }
-        name = re.sub("^/", "//", self.serving.model.path or "")  # the route drops the first slash of a folder's name
-        health_path = f"/v1/models/{quote(name, safe='')}/ready"
-        argv = (*self._module("frontend"), *spell_flags(flags | passed_flags(settings.router_args), lambda name: True))
-        waits_for = tuple(worker.name for worker in workers)  # or each early poll would log an error
-        return router_at(network, host, (port,), argv, env=env, health_path=health_path, waits_for=waits_for)

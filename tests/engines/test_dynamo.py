@@ -33,7 +33,8 @@ def test_across_nodes_every_process_is_told_addresses_that_it_can_reach(backend)
         assert process.env["NATS_SERVER"] == f"nats://{hosts['n0']}:{nats.ports[0]}"
         assert {value for name, value in process.env.items() if name.endswith("_HOST")} == {hosts[process.node]}
         assert process.waits_for == (("prefill-0", "decode-0") if process.role == "router" else ("etcd", "nats"))
-    assert (processes["decode-0.1"].url, processes["decode-0.1"].env["DYN_SYSTEM_PORT"]) == ("", "-1")
+    follower = processes["decode-0.1"]  # only SGLang's has metrics of its own
+    assert bool(follower.url) == (follower.env["DYN_SYSTEM_PORT"] != "-1") == (backend == "sglang")
 
 
 def test_file_discovery_is_refused_across_nodes():
@@ -44,7 +45,7 @@ def test_file_discovery_is_refused_across_nodes():
 @pytest.mark.parametrize(
     ("line", "key", "words"),
     [
-        ("engine.backend=trtllm", "engine.backend", "vllm"),
+        ("engine.backend=tgi", "engine.backend", "trtllm"),
         ("engine.router=builtin", "engine.router", "its own frontend"),
         ("engine.mps=true", "engine.mps", "no use"),
         ("engine.router_args.http_port=1", "engine.router_args", "launcher.port"),
@@ -52,7 +53,11 @@ def test_file_discovery_is_refused_across_nodes():
         ("topology.decode.env.DYN_SYSTEM_PORT=9", "topology.decode.env", "DYN_SYSTEM_PORT"),
         ("topology=1p_1d-pp2", "topology.decode.pp", "prefill has pp=1 and decode pp=2"),
         ("topology=1p-pp2_1d", "topology.prefill.pp", "or engine.backend=sglang"),
-        ("engine.backend=sglang topology.decode.block_size=64", "topology.decode.block_size", "decode's 64"),
+        (
+            "engine.backend=sglang topology.prefill.block_size=1 topology.decode.block_size=64",
+            "topology.decode.block_size",
+            "decode's 64",
+        ),
         ("engine.backend=mocker topology=agg-pp2", "topology.agg.pp", "no such setting"),
         ("engine.backend=mocker engine.flush_cache=true", "engine.flush_cache", "cannot empty"),
     ],
@@ -66,7 +71,7 @@ def test_what_dynamo_cannot_serve_is_refused(line, key, words):
     ("versions", "line", "words"),
     [
         ({}, "", "pip install 'ai-dynamo==1.6.*'"),
-        ({"ai_dynamo": "0.9.1"}, "", "0.9.1 is older"),
+        ({"ai_dynamo": "0.7.1"}, "", "0.7.1 is older"),
         ({"ai_dynamo": "1.6.1"}, "engine.discovery=etcd", "apt install etcd-server"),
         ({"ai_dynamo": "1.6.1"}, "engine.nats=true", "apt install nats-server"),
     ],

@@ -1,0 +1,1 @@
+"""Turns the engine commands in another launcher's recipe into pdrun's settings."""

@@ -1,0 +1,1 @@
+"""TensorRT-LLM's settings, rules and metrics. Dynamo's adapter starts its workers."""
