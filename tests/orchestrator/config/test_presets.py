@@ -3,6 +3,7 @@
 import pytest
 
 from orchestrator.config.compose import Composer
+from orchestrator.facts.presets import shipped_presets
 from tests.rigs.planning import VLLM_DRY_RUN, job_for, processes_for, refusal_for
 
 
@@ -52,10 +53,8 @@ def test_the_published_recipe(spelling):
     ],
 )
 def test_a_presets_shape_gives_its_published_size(model, billions):
-    shape = job_for(f"model={model} topology=agg hardware.memory_gib=2000").config.model.shape
-    assert (shape.dense_params + shape.expert_params + shape.embedding_params) / 1e9 == pytest.approx(
-        billions, rel=0.003
-    )
+    (shape,) = (preset.shape for preset in shipped_presets() if preset.name == model)
+    assert shape.params / 1e9 == pytest.approx(billions, rel=0.003)
 
 
 def test_quantization_picks_the_presets_checkpoint_or_quantises_on_load():

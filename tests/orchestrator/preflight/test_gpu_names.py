@@ -101,6 +101,6 @@ def test_an_amd_machine_is_told_so_and_is_simulated_only_on_request(machine, tmp
     assert job_for("engine=sim").simulated
 
 
-@pytest.mark.parametrize("key", ["memory_gb_s=1e-300", "bf16_tflops=1e300"])
-def test_an_absurd_gpu_is_refused_by_its_key(key):
-    assert refusal_for(f"hardware.{key}").problems[0].key == f"hardware.{key.partition('=')[0]}"
+def test_an_absurd_gpu_is_refused_by_its_keys():
+    refusal = refusal_for("hardware.memory_gb_s=1e-300 hardware.bf16_tflops=1e300")
+    assert {problem.key for problem in refusal.problems} == {"hardware.memory_gb_s", "hardware.bf16_tflops"}
