@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from engines.process import own_python
 from engines.settings import limit_problems
 from orchestrator.exit_status import DONE, INVALID, REGRESSED
 from reports.comparison import Comparison, load_comparison, sizing_of
+from reports.effects import effects
 from reports.series import Series
 from sweeps.search.levels import level_of
 from sweeps.settings import Slo
@@ -27,7 +28,8 @@ from sweeps.store.telemetry_file import load_telemetry
 __all__ = ["BadInput", "Results", "RunError", "load", "run"]
 _CAPACITY = ("goodput_req_s", "goodput_req_s_low", "goodput_req_s_high")
 _RANKING = ["label", "source", "gpus", "concurrency", "rate", *_CAPACITY, "goodput_req_s_per_gpu", "to_baseline"]
-_RANKING += ["best", "gpus_needed", "cost_per_million_tokens"]
+_RANKING += ["best", "gpus_needed", "cost_per_million_tokens", "to_baseline_low", "to_baseline_high"]
+_RANKING += ["served_req_s", "recommended", "to_leader", "chance_ahead"]
 
 
 class Results:
@@ -45,8 +47,8 @@ class Results:
 
     @property
     def answer(self) -> str:
-        """The report's opening sentence; a line for each workload and source if they differ."""
-        return "\n".join(self._comparison.answers)
+        """The report's opening sentences; a line for each workload and source if they differ."""
+        return "\n".join(map(str, self._comparison.answers))
 
     @property
     def info(self) -> dict[str, dict[str, Any]]:
@@ -72,7 +74,7 @@ class Results:
 
     @property
     def ranking(self) -> pd.DataFrame:
-        """A row per run, at its best level within the SLO, best first. `best` marks the leader and its ties."""
+        """A row per run, at its best level within the SLO, best first. `best` marks those not shown to be beaten."""
         rows = []
         for ranking in self._comparison.rankings:
             for series in ranking.ordered:
@@ -80,9 +82,30 @@ class Results:
                 goodput = (capacity.goodput_req_s, capacity.low, capacity.high) if series.scored else (None,) * 3
                 row = [series.label, series.source, series.gpus, level and level.concurrency, level and level.rate]
                 row += [*goodput, capacity.per_gpu[0] if capacity.per_gpu and series.scored else None]
-                row += [ranking.ratio(series), series is ranking.leader or series in ranking.tied]
-                rows.append([*row, ranking.gpus_needed(series), ranking.cost(series)])
+                row += [ranking.ratio(series), series in ranking.unbeaten]
+                row += [ranking.gpus_needed(series), ranking.cost(series)]
+                ratio, lead = (
+                    ranking.against(series, other) for other in (ranking.baseline_of(series), ranking.leader)
+                )
+                row += [ratio and ratio.low, ratio and ratio.high, capacity.served_req_s, series is ranking.recommended]
+                rows.append([*row, lead and lead.outcome, lead and lead.chance])
         return pd.DataFrame(rows, columns=_RANKING)
+
+    @property
+    def effects(self) -> pd.DataFrame:
+        """A row per value of a swept key: its goodput over that with the reference value, all else being equal."""
+        rows = [
+            [
+                each.key,
+                each.value,
+                each.reference,
+                each.outcome,
+                *(astuple(each.ratio)[:3] if each.ratio else [None] * 3),
+            ]
+            for ranking in self._comparison.rankings
+            for each in effects(ranking)
+        ]
+        return pd.DataFrame(rows, columns=["key", "value", "reference", "outcome", "ratio", "ratio_low", "ratio_high"])
 
     @property
     def requests(self) -> pd.DataFrame:
@@ -108,14 +131,14 @@ class Results:
         return self._table(rows)
 
     def under(self, **slo: float) -> "Results":
-        """Scored anew, with any of ttft_ms, tpot_ms and attainment changed. Nothing is written."""
+        """Scored anew, with any of ttft_ms, tpot_ms, attainment and joint changed. Nothing is written."""
         keys = list(vars(Slo()))
         refuse_if_any(Problem(key, "an SLO has no such part.", suggest(key, keys)) for key in slo if key not in keys)
         runs = []
         for each in self._comparison.runs:
             refuse_if_any(limit_problems(changed := replace(each.slo, **slo), "slo."))
             runs.append(each.scored_under(changed))
-        return Results(replace(self._comparison, runs=runs), self.folder)
+        return Results(replace(self._comparison, runs=runs, plan=None), self.folder)
 
     def _table(self, rows_of: Callable[[Series], pd.DataFrame], first: Any = ()) -> pd.DataFrame:
         tables = {series.label: rows_of(series) for series in self._comparison.series}

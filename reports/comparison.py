@@ -6,17 +6,21 @@ from typing import Any
 
 from engines.problems import BadInput, Problem, refuse_if_any
 from engines.settings import limit_problems
+from reports.answer.answer import Answer
+from reports.answer.of_plan import answer_of_plan
+from reports.answer.of_runs import answer_of
 from reports.differences import as_text, labels
 from reports.ranking import Ranking
 from reports.regression import Gate, Verdict, judge
-from reports.series import Series
+from reports.series import TRANSFER, Series
 from reports.verdict import load_verdict
-from reports.wording import listed
+from reports.wording import listed, shorten
 from sweeps.sizing import Sizing
 from sweeps.store.results import Run, load_runs
 from sweeps.store.run_folder import RunFolder
 from sweeps.store.run_info import NOT_STARTED, Status
 
+MAX_SHORT_ANSWER = 100
 _NOT_MEASURED = {
     "simulated": "come from a simulator, not from GPUs",
     "predicted": "are predicted by pdrun's cost model, not measured on GPUs",
@@ -24,10 +28,10 @@ _NOT_MEASURED = {
 
 
 @dataclass(frozen=True)
-class Unfinished:
+class Notice:
     title: str
     cause: str
-    waiting: bool
+    mild: bool
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ class Comparison:
     plan: dict[str, Any] | None = None
     """The verdict, if the runs are a plan's."""
     plan_problem: Problem | None = None
+    info: dict[str, Any] = field(default_factory=dict)
+    """The run.json of the folder that holds them."""
 
     @cached_property
     def series(self) -> list[Series]:
@@ -64,13 +70,12 @@ class Comparison:
 
     @property
     def featured(self) -> list[Series]:
-        """The runs that the page looks into: the first, and its baseline or else the second."""
-        runs = self.with_points
-        baseline = [self.rankings[0].baseline_of(runs[0])] if runs else []
-        return list(dict.fromkeys(filter(None, [*runs[:1], *baseline, *runs])))[:2]
+        """The runs that the page looks into: the one that it recommends, and its rival."""
+        named = [each for ranking in self.rankings[:1] for each in (ranking.recommended, ranking.rival)]
+        return list(dict.fromkeys(filter(None, [*named, *self.with_points])))[:2]
 
     @property
-    def unfinished(self) -> list[Unfinished]:
+    def unfinished(self) -> list[Notice]:
         """Runs with the same outcome and cause are told of once. Those that only wait come last."""
         groups: dict[tuple[bool, str, str], list[str]] = {}
         for series in self.series:
@@ -78,7 +83,7 @@ class Comparison:
                 waiting = series.fact("status") in NOT_STARTED
                 groups.setdefault((waiting, series.outcome, series.cause), []).append(series.label)
         return [
-            Unfinished(f"{listed(names, 12)}: {outcome}", cause, waiting)
+            Notice(f"{listed(names, 12)}: {outcome}", cause, waiting)
             for (waiting, outcome, cause), names in sorted(groups.items(), key=lambda group: group[0][0])
         ]
 
@@ -103,8 +108,8 @@ class Comparison:
             if names := [series.label for series in known if series.source == source]:
                 subject = "These figures" if len(names) == len(known) else f"The figures of {listed(names)}"
                 notes[source] = f"{subject} {words}. Measure before you deploy."
-        if reasons := dict.fromkeys(reason for reasons in self.distinct("error_band_reasons") for reason in reasons):
-            notes["predicted"] = f"{notes.get('predicted', '')} The error band is wider because {listed(reasons)}."
+        if self.plan and not self.with_points:
+            notes["predicted"] = f"These figures {_NOT_MEASURED['predicted']}. Measure before you deploy."
         return notes
 
     def distinct(self, *path: str) -> list[Any]:
@@ -142,16 +147,17 @@ class Comparison:
 
     @property
     def warnings(self) -> list[str]:
-        notes = list(dict.fromkeys(note for notes in self.distinct("warnings") for note in notes))
-        for problem in filter(None, [self.plan_problem, *(series.telemetry_problem for series in self.with_points)]):
+        """Those that bear most on the answer come first."""
+        notes = []
+        if self.mismatches:
+            notes.append(f"The runs have different {listed(self.mismatches)}, so each group is ranked on its own.")
+        problems = [each for series in self.with_points for each in (series.telemetry_problem, series.accuracy[1])]
+        for problem in filter(None, [self.plan_problem, *problems]):
             notes.append(f"{problem.key}: {problem.cause} The parts of the report that need this file are left out.")
         own_slos = [series.fact("config", "slo") for series in self.with_points]
         if any(slo != own_slos[0] for slo in own_slos) and "SLOs" not in self.mismatches:
             shared = self.with_points[0].run.slo.summary
             notes.append(f"The runs had different SLOs. Here all are scored under one: {shared}.")
-        if self.mismatches:
-            differ = listed(self.mismatches)
-            notes.append(f"The runs have different {differ}, so each group is ranked on its own.")
         by_audit: dict[str, list[Series]] = {}
         for series in self.series:
             for name in series.audit_warnings:
@@ -159,21 +165,43 @@ class Comparison:
         for name, (first, *others) in by_audit.items():
             also = f" The same warning applies to {listed(series.label for series in others)}." if others else ""
             notes.append(f"{first.label}: {first.audit_warnings[name]}{also}")
-        return notes
+        saved = [*self.distinct("warnings"), (self.plan or {}).get("warnings") or []]
+        return list(dict.fromkeys([*notes, *(str(note) for own in saved for note in own)]))
+
+    @cached_property
+    def answers(self) -> list[Answer]:
+        """One for each ranking, or a plan's."""
+        if self.plan:
+            return [answer_of_plan(self.plan, self.info, self.sizing, self.with_points)]
+        found = [replace(answer_of(ranking), setting=self.setting_of(ranking)) for ranking in self.rankings]
+        return found or [Answer("No load point was finished.")]
 
     @property
-    def answers(self) -> list[str]:
-        """A sentence for each ranking."""
-        if len(self.rankings) > 1:
-            return [f"With {self.setting_of(ranking)}: {ranking.sentence}" for ranking in self.rankings]
-        return [ranking.sentence for ranking in self.rankings] or ["No load point was finished."]
+    def alarms(self) -> list[Notice]:
+        """What is said before any figure: the runs that did not finish, and a transfer that nothing proves."""
+        notices = self.unfinished
+        if unproven := [series for series in self.with_points if TRANSFER in series.unverified]:
+            whose = f" in {listed(series.label for series in unproven)}" * (len(self.with_points) > 1)
+            why = f"Nothing shows that decode workers got their KV from prefill. {unproven[0].unverified[TRANSFER]}"
+            notices.insert(
+                sum(not each.mild for each in notices), Notice(f"KV transfer not verified{whose}", why, True)
+            )
+        return notices
+
+    @property
+    def short_answer(self) -> str:
+        """One line, for a list of runs."""
+        if self.verdict:
+            return "regression" if self.verdict.regressions else "no regression"
+        return shorten("; ".join(answer.short or answer.headline for answer in self.answers), MAX_SHORT_ANSWER)
 
 
 def load_comparison(folder: RunFolder) -> Comparison:
     """Of a run, a multirun or a comparison."""
     runs, info = list(load_runs(folder.path)), folder.info()
     try:
-        sizing = Sizing(**info["sizing"]) if "sizing" in info else sizing_of(runs)
+        saved = info["plan"]["config"] if "plan" in info else info
+        sizing = Sizing(**saved["sizing"]) if "sizing" in saved else sizing_of(runs)
         baseline = [(folder.path.resolve() / member).resolve() for member in info.get("baseline", [])]
         gate = Gate(baseline, float(info["tolerance"])) if baseline else None
     except (KeyError, TypeError, ValueError):
@@ -181,7 +209,7 @@ def load_comparison(folder: RunFolder) -> Comparison:
         fix = "restore this file from a backup, or give pdrun report the folders of the runs themselves."
         raise BadInput(Problem(str(folder.info_file), cause, fix)) from None
     refuse_if_any(limit_problems(sizing, f"{folder.info_file}: sizing."))
-    comparison = Comparison(runs, info.get("command", ""), sizing, gate)
+    comparison = Comparison(runs, info.get("command", ""), sizing, gate, info=info)
     try:
         return replace(comparison, plan=load_verdict(folder.path))
     except BadInput as error:

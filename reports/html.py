@@ -9,14 +9,16 @@ from urllib.parse import quote
 import jinja2
 import yaml
 
-from reports import tables, wording
+from reports import wording
 from reports.comparison import Comparison
 from reports.figures.files import save_figures
 from reports.figures.gallery import Gallery
 from reports.figures.legend import Legend
 from reports.figures.svg import swatch
+from reports.heading import Heading
 from reports.records import causes
 from reports.series import Series
+from reports.tables import points, runs
 from sweeps.stats.metrics import MIN_REQUESTS_FOR_P99
 from sweeps.store.run_folder import replacing
 
@@ -35,6 +37,7 @@ def write_report(comparison: Comparison, path: Path) -> None:
     page = _environment().get_template("report.html")
     text = page.render(
         comparison=comparison,
+        heading=Heading.of(comparison),
         legend=legend,
         figures=gallery.sections,
         causes=[(series, cause) for series in comparison.with_points for cause in causes(series)],
@@ -56,7 +59,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         optimized=False,  # each template runs once, so folding its constants costs more than it saves
     )
-    environment.globals |= {"tables": tables, "min_for_p99": MIN_REQUESTS_FOR_P99}
+    environment.globals |= {"tables": runs, "point_tables": points, "min_for_p99": MIN_REQUESTS_FOR_P99}
     environment.filters |= {
         "number": wording.number,
         "exact": wording.exact,
@@ -66,6 +69,7 @@ def _environment() -> jinja2.Environment:
         "shorten": wording.shorten,
         "load": wording.load_with_unit,
         "swatch": swatch,
+        "effect_table": runs.effect_table,
         "shell": shlex.join,
         "quoted": shlex.quote,
         "yaml": partial(yaml.dump, Dumper=getattr(yaml, "CSafeDumper", yaml.SafeDumper), sort_keys=False),

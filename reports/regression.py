@@ -1,20 +1,28 @@
 """Whether runs are worse than their baseline, by more than a tolerance and by more than their noise."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from engines.problems import BadInput, Problem
 from reports.series import Series
-from reports.wording import counted, interval_of, listed, number
+from reports.wording import counted, listed, number
 from sweeps.search.levels import failed_audits, level_of
+from sweeps.search.pairing import pair
+from sweeps.search.pairing_levels import level_noises
 from sweeps.settings import Figures
+from sweeps.stats.metrics import has_reliable_p99
+from sweeps.stats.ratio import Ratio, deviations
 from sweeps.store.run_info import Status
 
 DEFAULT_TOLERANCE = 0.05
 LOWER_IS_BETTER = {f"{name.lower()}_ms_p{p}": f"{name} p{p} (ms)" for name in ("TTFT", "TPOT") for p in (50, 90, 99)}
 HIGHER_IS_BETTER = {"output_tok_s": "output tokens/s", "goodput_req_s": "goodput (req/s)"}
 WORSE, BETTER, SAME, NOISE = "regression", "better", "same", "within noise"
+HARNESS_AUDITS = {"client", "simulator", "traffic"}
+"""A point that fails only these says nothing of the server."""
+BUSY_HOST = "busy_host:warning"
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,9 @@ class Check:
     outcome: str
     before: float | None = None
     after: float | None = None
+    low: float | None = None
+    high: float | None = None
+    """The ends of the change's interval."""
 
     @property
     def change(self) -> float | None:
@@ -60,7 +71,9 @@ class Verdict:
             return f"Regression: {len(self.regressions)} of {checks} against the baseline failed, at {bound}."
         sentence = f"No regression in {checks} against the baseline, at {bound}."
         if noisy := sum(check.outcome == NOISE and check.change is not None for check in self.checks):
-            sentence += f" {noisy} moved by more, but within their intervals: run longer points to tell."
+            sentence += f" {noisy} moved by more, but no more than chance and a new launch can move them."
+        if unjudged := sum(check.outcome == NOISE and check.change is None for check in self.checks):
+            sentence += f" {counted(unjudged, 'point')} did not measure the server."
         return sentence
 
 
@@ -86,6 +99,9 @@ def judge(everything: list[Series], gate: Gate) -> Verdict:
     if not checks:
         cause = "it met the SLO at no load, and shares no load with a new run, so there is nothing to check."
         raise BadInput(Problem("baseline", cause, "relax the SLO, or sweep the same loads in both."))
+    if all(check.outcome == NOISE and check.change is None for check in checks):
+        cause = f"no load measured the server in both runs. {checks[0]}"
+        raise BadInput(Problem("baseline", cause, "see the runs' audits, and repeat them on a quieter machine."))
     return Verdict(checks, gate.tolerance)
 
 
@@ -122,42 +138,75 @@ def _checks(baseline: Series, candidate: Series, tolerance: float) -> Iterator[C
     if not searched and not any(level_of(row) in rows for row in baseline.rows if row["valid"]):
         cause = f"{candidate.label} has none of the loads at which {baseline.label} is valid."
         raise BadInput(Problem("baseline", cause, "sweep the same loads in both, or search in both."))
-    for before in filter(lambda row: row["valid"], baseline.rows):
+    shared = [(row, rows[level_of(row)]) for row in baseline.rows if row["valid"] and level_of(row) in rows]
+    changes: list[_Change] = []
+    for before, after in shared:
         where = f"{candidate.label} at {level_of(before)}"
-        if after := rows.get(level_of(before)):
-            yield from _level_checks(where, before, after, per_gpu, tolerance)
+        if BUSY_HOST in before["flags"] or BUSY_HOST in after["flags"]:
+            yield Check(where, "other work shared the CPU with the server", NOISE)
+        elif after["valid"]:
+            noises = level_noises(baseline.curve, before, candidate.curve, after)
+            changes += _level_changes(where, before, after, noises, per_gpu)
+        else:
+            audits = failed_audits(after)
+            outcome = NOISE if audits and set(audits) <= HARNESS_AUDITS else WORSE
+            yield Check(where, f"the point is invalid ({', '.join(audits)})", outcome)
     # The best goodput of a shorter sweep is no regression.
-    if baseline.best and candidate.scored and (searched or level_of(baseline.best) in rows):
-        old, new = baseline.goodput(per_gpu), candidate.goodput(per_gpu)
-        outcome = _outcome(old[0], new[0], old[1:], new[1:], tolerance, lower_is_better=False)
-        yield Check(
-            candidate.label, f"best goodput within the SLO{' per GPU' * per_gpu} (req/s)", outcome, old[0], new[0]
+    reached = baseline.best and (searched or level_of(baseline.best) in rows)
+    disturbed = any(BUSY_HOST in row["flags"] for row in (*baseline.rows, *candidate.rows))
+    if reached and candidate.scored and candidate.curve.rows and not disturbed:
+        changes.append(_capacity_change(baseline, candidate, per_gpu))
+    # One false alarm among them all would fail the gate, so the intervals hold for all at once.
+    yield from (change.check(tolerance, deviations(len(changes))) for change in changes)
+
+
+@dataclass(frozen=True)
+class _Change:
+    where: str
+    figure: str
+    old: float
+    new: float
+    noise: float
+    """The standard deviation of the logarithm of new / old."""
+    lower_is_better: bool = False
+    estimate: float | None = None
+    """Of new / old, where there is a better one than the figures themselves."""
+
+    def check(self, tolerance: float, reach: float) -> Check:
+        value = self.new / self.old
+        ratio = Ratio.of(value or self.estimate or 1e-9, self.noise * reach / deviations(), estimate=self.estimate)
+        if abs(value - 1) <= tolerance:
+            outcome = SAME
+        elif ratio.low <= 1 <= ratio.high:
+            outcome = NOISE
+        else:
+            outcome = BETTER if (value < 1) == self.lower_is_better else WORSE
+        return Check(self.where, self.figure, outcome, self.old, self.new, min(ratio.low, value) - 1, ratio.high - 1)
+
+
+def _level_changes(
+    where: str, before: Figures, after: Figures, noises: dict[str, float], per_gpu: bool
+) -> Iterator[_Change]:
+    for name, title in LOWER_IS_BETTER.items():
+        thin = name.endswith("p99") and not (has_reliable_p99(before) and has_reliable_p99(after))
+        if before[name] and after[name] and not thin:
+            yield _Change(where, title, before[name], after[name], noises[name], lower_is_better=True)
+    for name, title in HIGHER_IS_BETTER.items():
+        old, new = (row.get(name + "_per_gpu" * per_gpu) for row in (before, after))
+        if old and new is not None:
+            # A goodput of 0 counts as half a request.
+            least = None if new else 0.5 / max(1, (before["slo_attainment"] or 0) * before["requests"])
+            yield _Change(where, title + " per GPU" * per_gpu, old, new, noises[name], estimate=least)
+
+
+def _capacity_change(baseline: Series, candidate: Series, per_gpu: bool) -> _Change:
+    figure = f"best goodput within the SLO{' per GPU' * per_gpu} (req/s)"
+    old, new = (series.goodput(per_gpu)[0] for series in (baseline, candidate))
+    if pairing := pair(candidate.curve, baseline.curve, per_gpu):
+        return _Change(
+            candidate.label, figure, old, new, pairing.noise[pairing.estimate < 1], estimate=pairing.estimate
         )
-
-
-def _level_checks(where: str, before: Figures, after: Figures, per_gpu: bool, tolerance: float) -> Iterator[Check]:
-    if not after["valid"]:
-        yield Check(where, f"the point is invalid ({', '.join(failed_audits(after))})", WORSE)
-        return
-    rates = {f"{name}{'_per_gpu' * per_gpu}": title + " per GPU" * per_gpu for name, title in HIGHER_IS_BETTER.items()}
-    for name, title in (LOWER_IS_BETTER | rates).items():
-        old, new = before.get(name), after.get(name)
-        thin = name.endswith("p99") and not (before.get("p99_reliable") and after.get("p99_reliable"))
-        if old and new is not None and not thin:
-            intervals = interval_of(before, name) or (old, old), interval_of(after, name) or (new, new)
-            yield Check(where, title, _outcome(old, new, *intervals, tolerance, name in LOWER_IS_BETTER), old, new)
-
-
-def _outcome(
-    old: float,
-    new: float,
-    old_interval: tuple[float, float],
-    new_interval: tuple[float, float],
-    tolerance: float,
-    lower_is_better: bool,
-) -> str:
-    if abs(new - old) <= tolerance * old:
-        return SAME
-    if old_interval[0] <= new_interval[1] and new_interval[0] <= old_interval[1]:
-        return NOISE
-    return BETTER if (new < old) == lower_is_better else WORSE
+    # It met the SLO at no load, which chance can do only where it was a near miss.
+    miss = min(row.get("slo_scale") or math.inf for row in candidate.curve.rows)
+    noise = math.hypot(baseline.curve.launch_noise, candidate.curve.launch_noise)
+    return _Change(candidate.label, figure, old, new, noise, estimate=max(1 / miss, 1e-9))

@@ -7,17 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from engines.problems import BadInput, Problem
+from reports.layout import Layout
 from reports.wording import counted, listed
-from sweeps.audits.evidence import FAILED, WARNING
+from sweeps.accuracy.scores import Score, load_scores
+from sweeps.audits.evidence import FAILED, UNKNOWN, WARNING
 from sweeps.importers.result import same_lengths
 from sweeps.search.capacity import INVALID, Capacity
 from sweeps.search.levels import level_of
-from sweeps.settings import Figures, Workload
+from sweeps.search.next_level import next_level
+from sweeps.search.pairing import Curve
+from sweeps.settings import Figures, Level, Load, Workload
 from sweeps.store.results import Point, Run
 from sweeps.store.run_info import NOT_STARTED, Status
 from sweeps.store.telemetry_file import load_telemetry
 from sweeps.telemetry.bottleneck import Bottleneck, bottleneck
 
+TRANSFER = "kv_transfer"
 _NOT_TRAFFIC = ("seed", "headers", "header_env")
 
 
@@ -44,6 +49,33 @@ class Series:
     @cached_property
     def capacity(self) -> Capacity:
         return self.run.capacity()
+
+    @cached_property
+    def curve(self) -> Curve:
+        return Curve(self.run)
+
+    @cached_property
+    def layout(self) -> Layout:
+        """Empty if pdrun does not know what serves the requests."""
+        if self.imported or self.fact("engine") == "endpoint":
+            return Layout({})
+        return Layout.of(self.fact("config", "topology") or {}, on_gpus=bool(self.gpus))
+
+    @cached_property
+    def accuracy(self) -> tuple[list[Score], Problem | None]:
+        """Its scores, or why they cannot be read."""
+        try:
+            return load_scores(self.run.folder), None
+        except BadInput as error:
+            return [], error.problems[0]
+
+    @property
+    def trace_rate(self) -> float | None:
+        """The requests/s of its trace. A folder from before that was saved has those of the slices that were sent."""
+        if isinstance(saved := self.fact("trace_rate"), int | float):
+            return saved
+        paces = [(row["requests"], row["rate"] / row["speed"]) for row in self.rows if row.get("speed") and row["rate"]]
+        return max(paces)[1] if paces else None
 
     @cached_property
     def telemetry_problem(self) -> Problem | None:
@@ -159,7 +191,22 @@ class Series:
         status, finished = self.fact("status"), len(self.run.points)
         if status in (*NOT_STARTED, Status.REFUSED, Status.UNREADABLE) and not finished:
             return {Status.REFUSED: "skipped", Status.PENDING: "not started yet"}.get(status, str(status))
-        return f"{status}, with {counted(finished, 'finished point')}"
+        where = f" at {level}" if self.failed and (level := self._next_level) else ""
+        return f"{status}{where}, with {counted(finished, 'finished point')}"
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.fact("status") == Status.FAILED)
+
+    @property
+    def _next_level(self) -> Level | None:
+        """Of a sweep that had begun."""
+        if not (self.run.points or self.fact("sweep_attempts")):
+            return None
+        try:
+            return next_level(Load(**self.fact("config", "load")), self.run.slo, self.run.rows())
+        except (TypeError, ValueError, ArithmeticError):  # not this version's keys
+            return None
 
     @property
     def cause(self) -> str:
@@ -177,6 +224,16 @@ class Series:
             also = f" It also failed at {listed(where for where, _ in others)}." if others else ""
             lines.append(f"{self.label} at {level} is invalid ({name}). {detail}{also}")
         return lines
+
+    @property
+    def unverified(self) -> dict[str, str]:
+        """By name, why an audit could be made at no point. A transfer that no audit looked at is among them."""
+        audits = [audit for point in self.run.points for audit in point.audits]
+        made = {audit.name for audit in audits if audit.outcome != UNKNOWN}
+        unknown = {audit.name: audit.detail for audit in audits if audit.name not in made}
+        if self.imported and self.disaggregated:
+            unknown[TRANSFER] = "Another tool's results do not show it."
+        return unknown
 
     @property
     def audit_warnings(self) -> dict[str, str]:

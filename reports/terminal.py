@@ -7,16 +7,17 @@ from rich.table import Table
 from reports.comparison import Comparison
 from reports.ranking import Ranking
 from reports.series import Series
-from reports.tables import ranking_table
+from reports.tables.runs import ranking_table
 from reports.wording import load_text, number, percent
 from sweeps.stats.metrics import MIN_REQUESTS_FOR_P99, has_reliable_p99
 
 MAX_RUNS_IN_FULL, MAX_LINES_OF_A_KIND = 8, 10
-_LEFT_TO_THE_PAGE = ("At load", "Tokens/s", "TTFT", "TPOT")
 
 
 def print_results(console: Console, comparison: Comparison) -> None:
     runs = [series for series in comparison.series if series.rows]
+    for series in filter(lambda series: series.failed, runs):
+        console.print(f"\n{series.label}: {series.outcome}.", style="bold red", soft_wrap=True)
     for series in runs if len(runs) <= MAX_RUNS_IN_FULL else []:
         console.print(f"\n{series.label}, {series.fact('model')} ({series.source})", style="bold")
         console.print(_points(series, comparison.per_gpu))
@@ -35,14 +36,17 @@ def print_results(console: Console, comparison: Comparison) -> None:
 
 
 def _lines(comparison: Comparison) -> list[tuple[str, str]]:
-    unfinished = [f"{group.title}. {group.cause.partition(chr(10))[0]}".strip() for group in comparison.unfinished]
-    lines = _some(comparison.failed_audits, "red") + _some(comparison.warnings, "yellow") + _some(unfinished, "red")
-    for index, answer in enumerate(comparison.answers):
-        ranking = comparison.rankings[index] if comparison.rankings else None
-        if ranking and ranking.limit:
-            sentence, found = ranking.limit
-            lines.append((f"{sentence} {found.evidence}{f' Try {found.override}' if found.override else ''}", ""))
-        lines.append((" ".join([answer, *(ranking.caveats if ranking else [])]), "bold"))
+    """The answer comes last, where the eye is. What casts doubt on it stands right above."""
+    alarms = [f"{each.title}. {each.cause.partition(chr(10))[0]}".strip() for each in comparison.alarms]
+    lines = _some(comparison.failed_audits, "red") + _some(comparison.warnings, "yellow")
+    for sentence, found in filter(None, (ranking.limit for ranking in comparison.rankings)):
+        lines.append((f"{sentence} {found.evidence}{f' Try {found.override}' if found.override else ''}", ""))
+    lines += _some(alarms, "red")
+    for answer in [] if comparison.plan else comparison.answers:  # a plan prints its own verdict
+        lines += [(str(answer), "bold"), *((sentence, "") for sentence in answer.effects)]
+        for command in answer.commands if len(comparison.series) > 1 and not comparison.gate else []:
+            cost = f" ({command.note})" if command.note else ""
+            lines.append((f"{command.title}{cost}: {' && '.join(command.lines)}", ""))
     if verdict := comparison.verdict:
         lines += _some(list(map(str, verdict.regressions)), "red")
         lines.append((verdict.sentence, "bold red" if verdict.regressions else "bold green"))
@@ -81,13 +85,9 @@ def _points(series: Series, per_gpu: bool) -> Table:
 
 def _ranking(ranking: Ranking) -> Table:
     content, table = ranking_table(ranking), _empty_table()
-    kept = [index for index, header in enumerate(content.headers) if not header.startswith(_LEFT_TO_THE_PAGE)]
-    for index in kept:
-        is_text = "text" in content.rows[0].cells[index].style
-        table.add_column(content.headers[index], justify="left" if is_text else "right", overflow="fold")
+    for header, cell in zip(content.headers, content.rows[0].cells, strict=True):
+        header = header.replace("\u200b", "\n")
+        table.add_column(header, justify="left" if "text" in cell.style else "right", overflow="fold")
     for row in content.rows:
-        cells = [row.cells[index] for index in kept]
-        table.add_row(
-            *(f"{cell.text} ({more})" if (more := cell.note or cell.interval) else cell.text for cell in cells)
-        )
+        table.add_row(*(f"{cell.text} ({cell.note})" if cell.note else cell.text for cell in row.cells))
     return table

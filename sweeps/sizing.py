@@ -36,6 +36,3 @@ class Sizing:
 
     def per_million_tokens(self, gpus: int | None, tok_s: float | None) -> float | None:
         return self.gpu_hour_price * gpus / 3600 / tok_s * 1e6 if self.gpu_hour_price and gpus and tok_s else None
-
-    def copies(self, goodput_req_s: float) -> int | None:
-        return max(1, math.ceil(self.rate / goodput_req_s - 1e-9)) if self.rate and goodput_req_s else None

@@ -1,23 +1,26 @@
 """`pdrun report`: rebuilds, compares or re-scores runs."""
 
 import os
+import shlex
 import shutil
 import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from engines.problems import BadInput, Problem
+from engines.problems import BadInput, Problem, refuse_if_any
 from orchestrator import display
 from orchestrator.commands.report_inputs import Inputs, is_run_folder
 from orchestrator.commands.report_options import Options, parse
 from orchestrator.exit_status import DONE, REGRESSED
 from orchestrator.interrupts import Interrupts
 from orchestrator.job.provenance import command_line, now
-from reports.comparison import Comparison, sizing_of
+from reports.comparison import Comparison, load_comparison, sizing_of
 from reports.publish import write_views
 from reports.regression import Gate, judge
+from reports.terminal import print_results
 from sweeps.settings import Slo
+from sweeps.sizing import Sizing
 from sweeps.store.results import Run, unreadable
 from sweeps.store.run_folder import RunFolder
 from sweeps.store.run_info import Status
@@ -31,7 +34,13 @@ def report(argv: list[str], interrupts: Interrupts) -> int:
         folder = RunFolder(options.paths[0].absolute())
     else:
         folder = _compare(options, command_line(["report", *argv]))
-    comparison = write_views(folder)
+    comparison = load_comparison(folder)
+    try:
+        write_views(folder, comparison)
+    except OSError as error:
+        print_results(display.console(), comparison)
+        fix = f"write it elsewhere: {shlex.join(['pdrun', 'report', str(folder.path)])} out=NEW_FOLDER"
+        raise BadInput(Problem(str(folder.path), f"its report cannot be written: {error.strerror}.", fix)) from None
     display.results(comparison, folder)
     return REGRESSED if comparison.verdict and comparison.verdict.regressions else DONE
 
@@ -50,7 +59,7 @@ def _compare(options: Options, command: str) -> RunFolder:
         gate = Gate([run.folder.path for run in old], options.tolerance) if options.baseline else None
         if gate:
             judge(Comparison(runs, gate=gate).series, gate)
-        sizing = replace(sizing_of(runs), **options.sizing)
+        sizing = _sizing(runs, options.sizing)
         info: dict[str, Any] = {"status": Status.DONE, "command": command, "started": now(), "runs": []}
         folder = RunFolder.create(options.out, "comparison", info | {"slo": asdict(slo), "sizing": asdict(sizing)})
         if any(staged.iterdir()):
@@ -75,6 +84,15 @@ def _check(options: Options, sides: tuple[Inputs, Inputs]) -> None:
         causes = " ".join(run.info["error"].partition("\n")[0] for run in sides[0].runs)
         fix = "give the folder of an undamaged run, or copy the damaged file back from a backup."
         raise BadInput(Problem("report", f"there is no run that can be read. {causes}".strip(), fix))
+
+
+def _sizing(runs: list[Run], given: dict[str, float]) -> Sizing:
+    """A target that is given takes the place of the runs' own, of either kind."""
+    targets = dict.fromkeys(("rate", "multiple")) if given.keys() & {"rate", "multiple"} else {}
+    sizing = replace(sizing_of(runs), **(targets | given))
+    if targets:
+        refuse_if_any(sizing.problems(has_trace=any(series.trace_rate for series in Comparison(runs).series)))
+    return sizing
 
 
 def _scored(run: Run, slo: Slo) -> Run:

@@ -75,6 +75,8 @@ class Chart:
     source: str = ""
     """Said on the figure itself, unless everything in it was measured."""
     caption: str = ""
+    run: str = ""
+    """The key of the one run that it is about, on a page with others."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +111,8 @@ class Bar:
     label: str
     parts: list[Part]
     total: str
+    key: str = ""
+    """Of its run."""
 
 
 @dataclass(frozen=True, kw_only=True)

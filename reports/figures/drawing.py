@@ -53,7 +53,8 @@ class Drawing:
             self.shapes.append(svg.element("g", markup, data_keys=" ".join(keys)) if keys else markup)
 
     def add_tips(self, keys: tuple[str, ...], tips: list[Tip]) -> None:
-        self.tips.append((keys, [(round(x, 1), round(y, 1), text) for x, y, text in tips if text]))
+        if kept := [(round(x, 1), round(y, 1), text) for x, y, text in tips if text]:
+            self.tips.append((keys, kept))
 
     def inline(self) -> str:
         """As an element of the page."""
@@ -140,7 +141,8 @@ def _line(drawing: Drawing, line: Line, x: Scale, y: Scale, aside: float) -> Non
         keys=keys,
     )
     drawing.add(svg.markers(places("invalid"), "x", look), keys=(*keys, INVALID.key))
-    drawing.add_tips(keys, [(*place, mark.tip) for mark, place in placed])
+    for own, invalid in ((keys, False), ((*keys, INVALID.key), True)):
+        drawing.add_tips(own, [(*place, mark.tip) for mark, place in placed if (mark.state == "invalid") == invalid])
 
 
 def _notes(notes: list[Tip]) -> list[str]:
@@ -169,16 +171,16 @@ def _limit(drawing: Drawing, scale: Scale, limit: float, label: str, upright: bo
 
 
 def _bar_chart(chart: BarChart) -> Drawing:
-    labels = [shorten(bar.label, 24) for bar in chart.bars]
+    labels = [shorten(bar.label, 32) for bar in chart.bars]
     left, right = (16 + CHARACTER * max(map(len, texts)) for texts in (labels, [bar.total for bar in chart.bars]))
     drawing, scale = Drawing(chart, left, WIDTH - right, TOP + BAR_HEIGHT * len(labels) + 4), scale_for(chart.x, [])
     _x_axis(drawing, scale, grid=True)
     for row, (label, bar) in enumerate(zip(labels, chart.bars, strict=True)):
         x, y = left, TOP + 2 + BAR_HEIGHT * (row + 0.5)
-        drawing.add(svg.text(left - 5, y + 3.4, label, INK, text_anchor="end"))
-        drawing.add(svg.text(drawing.right + 5, y + 3.4, bar.total, GREY))
+        name = svg.text(left - 5, y + 3.4, label, INK, text_anchor="end")
+        drawing.add(name, svg.text(drawing.right + 5, y + 3.4, bar.total, GREY), keys=(bar.key,))
         for part in bar.parts:
-            width, keys = drawing.x_of(scale, part.size) - left, (part.entry.key,)
+            width, keys = drawing.x_of(scale, part.size) - left, (part.entry.key, bar.key)
             drawing.add(svg.box(x, y - 0.35 * BAR_HEIGHT, width, 0.7 * BAR_HEIGHT, part.entry.look), keys=keys)
             steps = 1 + int(12 * scale.share(part.size))  # so that the nearest tip is that of the part
             drawing.add_tips(keys, [(x + width * (step + 0.5) / steps, y, part.tip) for step in range(steps)])

@@ -9,14 +9,15 @@ from reports.series import Series
 
 
 class Legend:
-    """The best runs and the baseline have colours. The others are grey, since no eye tells fifty apart."""
+    """The recommended run, its rival and the best have colours. The rest are grey: no eye tells fifty apart."""
 
     def __init__(self, comparison: Comparison) -> None:
         runs = comparison.with_points
-        baselines = [ranking.baseline_of(ranking.ordered[0]) for ranking in comparison.rankings]
-        chosen = list(dict.fromkeys([*runs[:1], *filter(None, baselines), *runs]))
+        named = [each for ranking in comparison.rankings for each in (ranking.recommended, ranking.rival) if each]
+        chosen = list(dict.fromkeys([*named, *runs]))
         chosen = chosen if len(runs) <= len(COLOURS) else chosen[: len(COLOURS) - 1]
         self.coloured = [series for series in runs if series in chosen]
+        self._bounded = comparison.featured  # the intervals of more would hide the curves
         self._others = Entry("others", f"{len(runs) - len(chosen)} other runs", Look(PALE, "o", width=0.8))
 
     def entry(self, series: Series) -> Entry:
@@ -26,9 +27,10 @@ class Legend:
         return Entry(series.key, series.label, replace(look, dashes=DASHES[1 if series.aggregated else 0]))
 
     def line(self, series: Series, marks: list[Mark]) -> Line:
+        marks = marks if series in self._bounded else [replace(mark, interval=None) for mark in marks]
         if series in self.coloured:
             return Line(self.entry(series), marks)
-        return Line(self._others, [replace(mark, interval=None) for mark in marks], (series.key,), behind=True)
+        return Line(self._others, marks, (series.key,), behind=True)
 
 
 def source_of(runs: Iterable[Series]) -> str:

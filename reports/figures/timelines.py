@@ -56,6 +56,7 @@ def timeline_charts(series: Series, telemetry: pd.DataFrame, suffix: str = "") -
                 name=f"timeline-{metric.replace('_', '-')}{suffix}",
                 title=f"{title}, {series.label}",
                 source=source_of([series]),
+                run=series.key,
                 x=Axis(f"each point from start to end, by {'requests/s' if series.open_loop else 'users'}"),
                 y=Axis(unit),
                 lines=[Line(entry, marks[metric].get(worker, [])) for worker, entry in entries.items()],

@@ -13,7 +13,7 @@ from reports.wording import exact, load_with_unit, number, percent
 from sweeps.settings import Figures
 from sweeps.telemetry.breakdown import TERMS, ttft_breakdown
 
-MAX_BARS = 14
+MAX_BARS = 16
 # Light to dark with the load, which reads in grey too.
 _RAMP = ("#7cc26b", "#35a58b", "#25848e", "#33638d", "#443a83", "#2a0a3d")
 _TERM_LOOKS = {  # waiting is hatched, and work is solid
@@ -30,24 +30,20 @@ _TERM_LOOKS = {  # waiting is hatched, and work is solid
 
 
 def distribution_charts(runs: list[Series], legend: Legend) -> Iterator[LineChart]:
-    """One run at each load, or each coloured run at its best."""
-    curves = []
+    """One run at each load, or each run at its best."""
     if len(runs) == 1:
         rows = _spread(runs[0], [row for row in runs[0].rows if row["valid"]] or runs[0].rows, len(_RAMP))
-        for index, (row, curve) in enumerate(zip(rows, quantiles(runs[0], rows), strict=True)):
-            shade = len(_RAMP) - 1 - (len(rows) - 1 - index) * (len(_RAMP) - 1) // max(1, len(rows) - 1)
-            look = Look(_RAMP[shade], dashes=DASHES[(len(rows) - 1 - index) % 2])
-            curves.append((Entry(f"load-{index}", _load_label(row), look), curve))
-    for series in legend.coloured if len(runs) > 1 else []:
-        label = f"{series.label}, {_load_label(series.shown_row)}"
-        entry = replace(legend.entry(series), label=label)
-        curves.append((entry, quantiles(series, [series.shown_row])[0]))
+        curves = [(runs[0], *each) for each in zip(rows, quantiles(runs[0], rows), strict=True)]
+    else:
+        curves = [(series, series.shown_row, quantiles(series, [series.shown_row])[0]) for series in runs]
     for name, title in LATENCIES.items():
         lines = []
-        for entry, curve in curves:
-            tips = [f"{entry.label}\n{percent(share)} of requests within {exact(ms)} ms" for ms, share in curve[name]]
-            marks = [Mark(ms, 100 * share, tip) for (ms, share), tip in zip(curve[name], tips, strict=True)]
-            lines.append(Line(entry, marks, mark_every=max(1, len(marks) // 4)))
+        for index, (series, row, curve) in enumerate(curves):
+            where = f"{series.label} at {_load_label(row)}"
+            points = curve[name] if series in legend.coloured else curve[name][::3]  # which keeps the page light
+            marks = [Mark(ms, 100 * share, f"{where}\n{percent(share)} within {exact(ms)} ms") for ms, share in points]
+            line = legend.line(series, marks) if len(runs) > 1 else Line(_load_entry(row, index, len(curves)), marks)
+            lines.append(replace(line, mark_every=max(1, len(marks) // 4)))
         yield LineChart(
             name=f"{title.lower()}-distribution",
             title=f"Distribution of {title}",
@@ -63,28 +59,35 @@ def breakdown_chart(runs: list[Series]) -> BarChart:
     if len(runs) == 1:
         places = [(_load_label(row), runs[0], row) for row in _spread(runs[0], runs[0].rows, MAX_BARS)]
     else:
-        places = [(f"{series.label}, {_load_label(series.shown_row)}", series, series.shown_row) for series in runs]
+        places = [(series.label, series, series.shown_row) for series in runs]
     entries = {term: Entry(f"term-{index}", term, _TERM_LOOKS[term]) for index, term in enumerate(TERMS)}
     bars: list[Bar] = []
-    for label, series, row in places:
-        if len(bars) < MAX_BARS and (breakdown := ttft_breakdown(series.point_at(row))) and breakdown.ttft_ms:
-            whole = breakdown.ttft_ms
+    for label, series, row in places[:MAX_BARS]:
+        if (breakdown := ttft_breakdown(series.point_at(row))) and breakdown.ttft_ms:
+            whole, where = breakdown.ttft_ms, f"{series.label} at {_load_label(row)}"
             parts = [
-                Part(entries[term], 100 * ms / whole, f"{label}\n{term}: {exact(ms)} ms, {ms / whole:.1%} of TTFT")
+                Part(entries[term], 100 * ms / whole, f"{where}\n{term}: {exact(ms)} ms, {ms / whole:.1%} of TTFT")
                 for term, ms in breakdown.terms_ms.items()
             ]
-            bars.append(Bar(label, parts, f"{number(whole)} ms"))
+            bars.append(Bar(label, parts, f"{number(whole)} ms", series.key))
     sizes = [sum(part.size for part in bar.parts) for bar in bars]
     visible = {part.entry for bar in bars for part in bar.parts if part.size >= 0.2}
+    left_out = f" The last {len(places) - MAX_BARS} runs have theirs under Load points." * (len(places) > MAX_BARS)
     return BarChart(
         name="ttft-breakdown",
         title="Mean TTFT by stage",
-        caption="Hatched stages are waits. A bar ends short of 100% by the time that no timer covers.",
+        caption=f"Hatched stages are waits. A bar ends short of 100% by the time that no timer covers.{left_out}",
         source=source_of(runs),
         x=Axis("% of TTFT at the client", top=max([100, *sizes])),
         bars=bars,
         legend=[entry for entry in entries.values() if entry in visible],
     )
+
+
+def _load_entry(row: Figures, index: int, count: int) -> Entry:
+    from_last, darkest = count - 1 - index, len(_RAMP) - 1
+    look = Look(_RAMP[darkest - from_last * darkest // max(1, count - 1)], dashes=DASHES[from_last % 2])
+    return Entry(f"load-{index}", _load_label(row), look)
 
 
 def _load_label(row: Figures) -> str:

@@ -5,29 +5,55 @@ const all = (selector, root = document) => [...root.querySelectorAll(selector)];
 // Series: a key that is hidden is hidden in every figure.
 const hiddenKeys = new Set();
 const isHidden = (keys) => keys.some((key) => hiddenKeys.has(key));
-function showSeries(pointedAt) {
+const alone = document.getElementById("alone");
+const tipsOf = (svg) => (svg.tips ??= JSON.parse(svg.dataset.tips));
+const shownMarks = (svg) => tipsOf(svg).flatMap(([keys, marks]) => (isHidden(keys) ? [] : marks));
+
+function showSeries(pointedAt = alone?.value) {
   for (const svg of all("svg[data-tips]")) {
     const groups = all("[data-keys]", svg).map((group) => [group, group.dataset.keys.split(" ")]);
     const present = groups.some(([, keys]) => keys.includes(pointedAt) && !isHidden(keys));
     for (const [group, keys] of groups) {
       group.style.display = isHidden(keys) ? "none" : "";
       group.style.opacity = present && !keys.includes(pointedAt) ? 0.2 : "";
+      group.classList.toggle("pointed", keys.includes("others") && keys.includes(pointedAt) && pointedAt !== "others");
     }
   }
+  for (const part of all("[data-run]")) part.hidden = hiddenKeys.has(part.dataset.run);
+}
+function redrawFrontier() {
+  const path = document.querySelector("#figure-pareto [data-keys='frontier'] path");
+  if (!path) return;
+  const valid = tipsOf(path.ownerSVGElement).flatMap(([keys, marks]) => (isHidden(keys) || keys.includes("invalid") ? [] : marks));
+  const frontier = [];
+  for (const [x, y] of valid.sort((one, other) => other[0] - one[0] || one[1] - other[1])) {
+    if (!frontier.length || y < frontier.at(-1)[1]) frontier.push([x, y]);
+  }
+  path.setAttribute("d", frontier.length ? `M${frontier.flat().join(" ")}` : "");
+}
+function hiddenKeysChanged() {
+  for (const button of all("button[data-key]")) button.setAttribute("aria-pressed", !hiddenKeys.has(button.dataset.key));
+  redrawFrontier();
+  showSeries();
 }
 for (const button of all("button[data-key]")) {
   const key = button.dataset.key;
   button.title = "Hide or show this in every figure";
   button.addEventListener("click", () => {
     hiddenKeys.delete(key) || hiddenKeys.add(key);
-    for (const twin of all(`button[data-key="${key}"]`)) twin.setAttribute("aria-pressed", !hiddenKeys.has(key));
-    showSeries();
+    hiddenKeysChanged();
   });
   button.addEventListener("pointerenter", (event) => event.pointerType === "mouse" && showSeries(key));
   button.addEventListener("pointerleave", () => showSeries());
 }
+alone?.addEventListener("change", () => {
+  hiddenKeys.clear();
+  for (const { value } of alone.options) if (alone.value && value && value !== alone.value) hiddenKeys.add(value);
+  hiddenKeysChanged();
+});
 
-// Exact values: those of the nearest mark, so that a finger will do.
+// Exact values: those of the nearest mark, so that a finger will do, and of all that lie under it.
+const MOST_TIPS = 5;
 const tip = document.getElementById("tip");
 const ring = document.createElementNS(document.querySelector("svg")?.namespaceURI ?? null, "circle");
 ring.setAttribute("r", 5.5);
@@ -36,36 +62,61 @@ function hideTip() {
   tip.hidden = true;
   ring.remove();
 }
+function showTip(svg, [x, y], texts) {
+  ring.setAttribute("cx", x);
+  ring.setAttribute("cy", y);
+  svg.append(ring);
+  const more = texts.length > MOST_TIPS ? [`and ${texts.length - MOST_TIPS} more: the arrow keys reach each`] : [];
+  tip.replaceChildren(...[...texts.slice(0, MOST_TIPS), ...more].map((textContent) => Object.assign(document.createElement("p"), { textContent })));
+  tip.hidden = false;
+  const at = new DOMPoint(x, y).matrixTransform(svg.getScreenCTM());
+  const above = at.y - tip.offsetHeight - 16;
+  tip.style.left = `${Math.max(4, Math.min(at.x + 12, document.documentElement.clientWidth - tip.offsetWidth - 4))}px`;
+  tip.style.top = `${above > 0 ? above : Math.max(0, Math.min(at.y + 20, innerHeight - tip.offsetHeight))}px`;
+}
 for (const svg of all("svg[data-tips]")) {
-  let tips;
   const showNearest = (event) => {
-    tips ??= JSON.parse(svg.dataset.tips);
     const at = new DOMPoint(event.clientX, event.clientY).matrixTransform(svg.getScreenCTM().inverse());
-    let nearest, reach = 24;
-    for (const mark of tips.flatMap(([keys, marks]) => (isHidden(keys) ? [] : marks))) {
-      const distance = Math.hypot(mark[0] - at.x, mark[1] - at.y);
-      if (distance <= reach) [nearest, reach] = [mark, distance];
-    }
+    const distance = (mark) => Math.hypot(mark[0] - at.x, mark[1] - at.y);
+    const [nearest, ...near] = shownMarks(svg).filter((mark) => distance(mark) <= 24).sort((one, other) => distance(one) - distance(other));
     if (!nearest) return hideTip();
-    ring.setAttribute("cx", nearest[0]);
-    ring.setAttribute("cy", nearest[1]);
-    svg.append(ring);
-    tip.textContent = nearest[2];
-    tip.hidden = false;
-    const above = event.clientY - tip.offsetHeight - 16;
-    tip.style.left = `${Math.max(4, Math.min(event.clientX + 12, document.documentElement.clientWidth - tip.offsetWidth - 4))}px`;
-    tip.style.top = `${above > 0 ? above : event.clientY + 20}px`;
+    const under = near.filter(([x, y]) => Math.hypot(x - nearest[0], y - nearest[1]) <= 2.5);
+    showTip(svg, nearest, [...new Set([nearest, ...under].map((mark) => mark[2]))]);
   };
   svg.addEventListener("pointermove", showNearest);
   svg.addEventListener("pointerdown", showNearest);
   svg.addEventListener("pointerleave", (event) => event.pointerType === "mouse" && hideTip());
+
+  let place = -1;
+  svg.tabIndex = 0;
+  svg.ariaLabel += ". The arrow keys read its values.";
+  svg.addEventListener("blur", hideTip);
+  svg.addEventListener("keydown", (event) => {
+    if (event.key === "Escape") return hideTip();
+    const step = { ArrowRight: 1, ArrowLeft: -1 }[event.key];
+    const marks = shownMarks(svg).filter((mark, index, others) => mark[2] !== others[index - 1]?.[2]);
+    if (!step || !marks.length) return;
+    event.preventDefault();
+    place = ((place < 0 && step < 0 ? 0 : place) + step + marks.length) % marks.length;
+    showTip(svg, marks[place], [marks[place][2]]);
+  });
 }
 addEventListener("scroll", hideTip, { passive: true });
+
+for (const button of all("button.copy")) {
+  button.addEventListener("click", async () => {
+    const text = button.nextElementSibling;
+    getSelection().selectAllChildren(text);
+    // Without a clipboard, as on a page sent over plain HTTP, the text at least stays selected.
+    button.textContent = await navigator.clipboard?.writeText(text.textContent).then(() => "Copied", () => null) ?? "Selected";
+  });
+  button.addEventListener("blur", () => (button.textContent = "Copy"));
+}
 
 // Tables sort by any column. Cells with no figure go last either way.
 for (const header of all("thead th")) {
   const table = header.closest("table");
-  if (table.tBodies[0].rows.length < 2) continue;
+  if (table.tBodies[0].rows.length < 2 || !header.textContent) continue;
   const button = document.createElement("button");
   button.type = "button";
   button.append(...header.childNodes);
@@ -98,9 +149,6 @@ for (const button of all("button.unfold")) {
     button.remove();
   });
 }
-document.getElementById("intervals")?.addEventListener("change", (event) => {
-  document.body.classList.toggle("intervals", event.target.checked);
-});
 
 // Paper has no way to open a section.
 let openedForPrint = [];

@@ -87,14 +87,6 @@ def served_req_s(row: Figures) -> float:
     return float(row["rate"] * share if row["rate"] and share else row["req_s"] or 0)
 
 
-def is_tie(one: Capacity, other: Capacity) -> bool:
-    """Whether their intervals overlap: per GPU, if both have GPUs."""
-    first, second = one.per_gpu, other.per_gpu
-    if first and second:
-        return first[1] <= second[2] and second[1] <= first[2]
-    return one.low <= other.high and other.low <= one.high
-
-
 def _bound(rows: list[Figures], slo: Slo, side: str) -> float:
     """The capacity if every figure lay at that end of its interval.
 

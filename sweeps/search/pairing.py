@@ -14,14 +14,14 @@ from sweeps.settings import Figures
 from sweeps.stats.error_bands import ratio_error
 from sweeps.stats.intervals import Values
 from sweeps.stats.metrics import slo_scales
-from sweeps.stats.ratio import Ratio
+from sweeps.stats.ratio import BAND_DEVIATIONS, Ratio
 from sweeps.stats.resampling import Draws, spread
 from sweeps.store.results import Run
 
 # Of the logarithm of a launch's speed. On GPUs, 95% of InferenceX's reruns within two days lie within twice this.
 # On a CPU, whatever else the machine does counts too.
 LAUNCH_NOISE, CPU_LAUNCH_NOISE = 0.01, 0.2
-GAP_NOISE = 0.2
+GAP_NOISE = 0.15
 """Of the logarithm of the gap between the two loads that the limit lies between."""
 OPENING_NOISE = 0.7
 BEYOND = 0.5
@@ -129,19 +129,30 @@ class Pairing:
     """Of the goodputs that were seen."""
     estimate: float
     """Of the loads at which each would just meet the SLO."""
-    requests: float
+    requests: tuple[float, float]
+    """Below and above the estimate."""
     launches: float
     gaps: float
-    error: float
-    """The cost model's, for predictions."""
+    error: float | None
+    """The cost model's; None unless they are predictions."""
+
+    @property
+    def noise(self) -> tuple[float, float]:
+        down, up = (math.hypot(each, self.launches, self.gaps) for each in self.requests)
+        return down, up
 
     def ratio(self, among: int = 2) -> Ratio:
-        noise = math.hypot(self.requests, self.launches, self.gaps)
-        return Ratio.of(self.value, noise, self.error, among, estimate=self.estimate)
+        """Predictions get an error band for all of it. They are made to be confirmed, so it is for one pair."""
+        if self.error is None:
+            return Ratio.of(self.value, self.noise, among=among, estimate=self.estimate)
+        down, up = (math.hypot(math.log1p(self.error), BAND_DEVIATIONS * each) for each in self.noise)
+        below, above = (Ratio.of(self.value, error=math.expm1(each), estimate=self.estimate) for each in (down, up))
+        return Ratio(self.value, below.low, above.high, (below if self.estimate > 1 else above).chance)
 
     def after(self, longer: int) -> Ratio:
         """What to expect of a search of these two alone, with points that many times as long."""
-        return replace(self, value=self.estimate, requests=self.requests / longer**0.5, gaps=0, error=0).ratio()
+        down, up = (each / longer**0.5 for each in self.requests)
+        return replace(self, value=self.estimate, requests=(down, up), gaps=0).ratio()
 
 
 def pair(one: Curve, other: Curve, per_gpu: bool = True) -> Pairing | None:
@@ -157,11 +168,12 @@ def pair(one: Curve, other: Curve, per_gpu: bool = True) -> Pairing | None:
         repeats=min(len(row["points"]) for row in tops),
         most_repeats=max(len(row["points"]) for curve in curves for row in curve.rows),
     )
+    down, up = np.hypot(by_requests[:, 0], OPENING_NOISE * (one.opening - other.opening)).tolist()
     estimate = math.exp(one.limit() - other.limit()) * sizes
     return Pairing(
         value=one.capacity.goodput_req_s / other.capacity.goodput_req_s * sizes,
         estimate=estimate,
-        requests=math.hypot(by_requests[0], OPENING_NOISE * (one.opening - other.opening)),
+        requests=(down, up),
         launches=math.hypot(*(curve.launch_noise * curve.sensitivity for curve in curves)),
         gaps=GAP_NOISE * math.hypot(one.gap, other.gap) * _unlikeness(one, other),
         error=_model_error(one, other, estimate),
@@ -181,10 +193,10 @@ def _unlikeness(one: Curve, other: Curve) -> float:
     return min(1.0, float(np.abs(np.log(scales[0] / scales[1])).sum()))
 
 
-def _model_error(one: Curve, other: Curve, ratio: float) -> float:
+def _model_error(one: Curve, other: Curve, ratio: float) -> float | None:
     infos = one.run.info, other.run.info
     if infos[0]["source"] != "predicted":
-        return 0.0
+        return None
     unlike = any(infos[0].get(key) != infos[1].get(key) for key in ("model", "engine", "hardware"))
     if not unlike and infos[0]["topology"] == infos[1]["topology"]:
         return math.expm1(KNOB_ERROR * abs(math.log(ratio)))

@@ -11,7 +11,7 @@ from sweeps.stats.point_intervals import bounds
 def asked_rate(level: Level, phase: Phase) -> float | None:
     """A replay's is its mean."""
     if level.speed and phase.sessions and phase.schedule_s:
-        return (phase.sessions - 1) / phase.schedule_s
+        return (phase.sessions - 1) / phase.schedule_s * phase.mean_turns
     return level.rate
 
 

@@ -7,6 +7,8 @@ from statistics import NormalDist
 BETTER, WORSE, EQUAL, UNKNOWN = "better", "worse", "equal", "cannot tell"
 CONFIDENCE, BAND = 0.95, 0.8
 """Of an interval for chance, and of a prediction's error band."""
+BAND_DEVIATIONS = NormalDist().inv_cdf((1 + BAND) / 2)
+MOST_REACH = math.log(1e6)
 NEGLIGIBLE = 0.05
 """A smaller difference is no reason to choose a deployment, however sure it is."""
 EQUAL_WITHIN = 0.1
@@ -24,17 +26,25 @@ class Ratio:
 
     @classmethod
     def of(
-        cls, value: float, noise: float = 0.0, error: float = 0.0, among: int = 2, *, estimate: float | None = None
+        cls,
+        value: float,
+        noise: float | tuple[float, float] = 0.0,
+        error: float = 0.0,
+        among: int = 2,
+        *,
+        estimate: float | None = None,
     ) -> "Ratio":
-        """noise is the standard deviation of the ratio's logarithm, and error a prediction's band as a share.
+        """noise is the standard deviation of the ratio's logarithm, or one below and one above it. error is a
+        prediction's band, as a share.
 
         The best of many looks better than it is, so the interval holds for all pairs `among` that many at once.
         It lies around the estimate, if there is a better one than the value, and always holds the value.
         """
         centre, band = math.log(estimate or value), math.log1p(error)
-        reach = math.hypot(noise * deviations(math.comb(max(2, among), 2)), band)
-        spread = math.hypot(noise, band / NormalDist().inv_cdf((1 + BAND) / 2), 1e-9)
-        low, high = math.exp(centre - reach), math.exp(centre + reach)
+        noises, reach = noise if isinstance(noise, tuple) else (noise, noise), deviations(math.comb(max(2, among), 2))
+        down, up = (min(math.hypot(each * reach, band), MOST_REACH) for each in noises)
+        spread = math.hypot(noises[centre < 0], band / BAND_DEVIATIONS, 1e-9)
+        low, high = math.exp(centre - down), math.exp(centre + up)
         return cls(value, min(low, value), max(high, value), NormalDist().cdf(centre / spread))
 
     @property

@@ -49,8 +49,9 @@ class Draws:
 
 
 def spread(statistic: Callable[[Draws], Values], requests: int, repeats: int, most_repeats: int) -> Values:
-    """The standard deviation of a statistic, or of each of its rows, widened for having few blocks to go by.
+    """How far a statistic, or each of its rows, scatters below and above: two rows of standard deviations.
 
+    They are widened for having few blocks to go by.
     requests and repeats are those of the point that matters most, in the run where it has fewer.
     """
     from scipy.stats import bootstrap
@@ -58,11 +59,13 @@ def spread(statistic: Callable[[Draws], Values], requests: int, repeats: int, mo
     size, count = max(1, requests // BLOCKS), most_repeats * MOST_BLOCKS
 
     def of_picks(picks: NDArray[np.intp], axis: int) -> Values:
-        counts = np.array([np.bincount(draw, minlength=count) for draw in np.atleast_2d(picks)], float)
-        return statistic(Draws(counts, size)).reshape(-1, *picks.shape[:-1])
+        draws = np.atleast_2d(picks)
+        counts = np.bincount((draws + count * np.arange(len(draws))[:, None]).ravel(), minlength=draws.size)
+        return statistic(Draws(counts.reshape(draws.shape).astype(float), size)).reshape(-1, *picks.shape[:-1])
 
     found = bootstrap(
         (np.arange(count),), of_picks, n_resamples=DRAWS, method="percentile", random_state=np.random.default_rng(0)
     )
     blocks = max(2, min(requests, BLOCKS) * repeats)
-    return np.asarray(found.standard_error * student_t(blocks) / Z)
+    middle, (low, high) = np.median(found.bootstrap_distribution, axis=-1), found.confidence_interval
+    return np.array([middle - low, high - middle]) / Z * student_t(blocks) / Z

@@ -8,7 +8,14 @@ from tests.rigs.studies import FAST, SLOW, study
 def test_folders_load_as_dataframes_and_can_be_rescored():
     first, second = study("a", "3agg", {6: FAST, 9: SLOW}, samples=2), study("b", "1p1d", {6: FAST, 9: FAST}, samples=2)
     results = api.load(first.path, "b")
-    assert results.answer.startswith("1p1d is the best")
+    assert results.answer.startswith("Disaggregate: 1 prefill worker and 1 decode worker")
+    leader = results.ranking.iloc[0]
+    assert 1 < leader.to_baseline_low < leader.to_baseline <= leader.to_baseline_high
+    assert (results.ranking.to_leader.tolist(), leader.recommended, leader.served_req_s) == (
+        ["equal", "worse"],
+        True,
+        9,
+    )
     assert list(results.summary.label) == ["3agg", "3agg", "1p1d", "1p1d"]
     assert results.requests.groupby(["label", "point"]).size().tolist() == [200] * 4
     assert results.ranking[["label", "rate", "best"]].to_numpy().tolist() == [["1p1d", 9, True], ["3agg", 6, False]]

@@ -21,7 +21,7 @@ def compared(parent, first, second):
 def test_workloads_that_differ_in_any_key_get_an_answer_each_that_names_the_key(tmp_path, key, one, other):
     comparison = compared(tmp_path, {key: one}, {key: other})
     assert comparison.mismatches == ["workloads"]
-    assert [answer.partition(" serves ")[0] for answer in comparison.answers] == [
+    assert [str(answer).partition(" serves ")[0] for answer in comparison.answers] == [
         f"With 3 turns, {key}={one}: 1p1d",
         f"With 3 turns, {key}={other}: 2p1d",
     ]

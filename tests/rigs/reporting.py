@@ -7,6 +7,9 @@ from unittest import mock
 
 from orchestrator import display
 from orchestrator.commands.report import report
+from reports.comparison import Comparison
+from sweeps.sizing import Sizing
+from sweeps.store.results import load_runs
 
 
 @dataclass
@@ -22,6 +25,10 @@ class Reported:
     @property
     def page(self):
         return (self.folder / "report.html").read_text(encoding="utf-8")
+
+
+def compared(*folders, **sizing):
+    return Comparison([run for folder in folders for run in load_runs(folder.path)], sizing=Sizing(**sizing))
 
 
 def pdrun_report(*words):

@@ -61,6 +61,11 @@ def study(path, topology, ttft_ms_by_rate, requests=200, error=None, samples=8, 
     return folder
 
 
+def limited(path, topology, rate, **more):
+    """A run that meets the SLO up to this rate, and misses it just above."""
+    return study(path, topology, {6: FAST, rate: FAST, round(rate * 1.02, 2): SLOW}, **{"samples": 2} | more)
+
+
 def _counters(workers, requests, ttft_ms):
     """A prompt takes 30 ms, and the rest of TTFT is its wait for that."""
     counters = {}

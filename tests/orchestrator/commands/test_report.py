@@ -1,16 +1,18 @@
 """`pdrun report`: comparing, re-scoring and the regression gate."""
 
+import errno
+import json
 import shutil
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
 from engines.problems import BadInput
-from reports.comparison import Comparison
-from sweeps.sizing import Sizing
+from orchestrator.commands.report import report
 from sweeps.store.results import load_runs
 from tests.rigs.command import ROOT
-from tests.rigs.reporting import pdrun_report
+from tests.rigs.reporting import compared, pdrun_report
 from tests.rigs.studies import FAST, SLOW, study
 
 
@@ -22,10 +24,6 @@ def runs(tmp_path_factory):
     return {name: study(parent / name, name, {6: FAST, rate: FAST, 40: SLOW}) for name, rate in limits.items()}
 
 
-def compared(*folders, **sizing):
-    return Comparison([run for folder in folders for run in load_runs(folder.path)], sizing=Sizing(**sizing))
-
-
 def test_a_preset_of_the_users_rescores_and_the_comparison_remembers_it(runs):
     Path("conf/slo").mkdir(parents=True)
     Path("conf/slo/mine.yaml").write_text("ttft_ms: 9000\ntpot_ms: 10\nattainment: 0.5\n")
@@ -33,7 +31,7 @@ def test_a_preset_of_the_users_rescores_and_the_comparison_remembers_it(runs):
     first = pdrun_report("slo=mine", runs["3agg"], "slo.attainment=99%", "sizing.rate=50", "out=again")
     assert [row["slo_attainment"] for row in first.summary()] == ["1.0"] * 3
     assert "99% of requests with TTFT ≤ 9000 ms" in first.page
-    assert "50 requests/s need 9 GPUs" in first.text
+    assert "50 requests/s need 4 GPUs" in first.text
     assert pdrun_report("again").text == first.text
     assert runs["3agg"].summary_file.read_bytes() == before
 
@@ -84,6 +82,8 @@ def test_runs_that_did_not_finish_are_listed_with_their_cause(runs):
         ("out=", "it is empty"),
         ("slo.attainment=90", "at most 1"),
         ("sizing.rate=nan", "out of range"),
+        ("sizing.multiple=3", "there is no trace"),
+        ("slo.joint=maybe", "true or false"),
         ("tolerance=0.1", "add baseline="),
         ("gpus=4", "a run knows its own"),
         ("missing", "no such folder"),
@@ -102,7 +102,7 @@ def test_bad_arguments_are_refused_and_leave_nothing(runs, word, message):
         (FAST, {}, 0, "No regression"),
         (FAST / 2, {}, 0, "No regression"),
         (FAST * 1.2, {}, 4, "30 requests/s: TTFT p50 (ms) went from"),
-        (FAST, {"requests": 5}, 0, "within their intervals"),
+        (FAST * 1.08, {}, 0, "no more than chance and a new launch"),
         (FAST, {"error": "HTTP 500"}, 4, "the point is invalid (errors)"),
         (FAST, {"status": "failed"}, 4, "the run is failed"),
     ],
@@ -129,6 +129,51 @@ def test_the_gate_has_a_tolerance_and_refuses_what_it_cannot_judge(runs):
         with pytest.raises(BadInput, match=message):
             pdrun_report(folder, baseline)
     assert not Path("runs").exists()
+
+
+def test_the_gate_writes_its_checks_as_json_and_as_junit_xml(runs):
+    slower = study("slower", "2p1d", {6: FAST * 1.5}, name="new <&\x01")
+    folder = pdrun_report(slower, f"baseline={runs['2p1d'].path}").folder
+    gate, suite = (
+        json.loads((folder / "gate.json").read_text()),
+        ElementTree.parse(folder / "junit.xml").find("testsuite"),
+    )
+    failed = [check for check in gate["checks"] if check["outcome"] == "regression"]
+    assert (gate["passed"], [check["figure"] for check in failed]) == (False, ["TTFT p50 (ms)", "TTFT p90 (ms)"])
+    assert 0 < failed[0]["low"] < failed[0]["change"] == pytest.approx(0.5)
+    assert (int(suite.get("tests")), suite.get("failures")) == (len(gate["checks"]), "2")
+    assert suite.find("testcase/failure").get("message").startswith("new <&  at 6 requests/s: TTFT p50 (ms) went from")
+
+
+def test_the_gate_holds_two_predictions_to_the_tolerance_whatever_their_error_bands():
+    folders = [study(name, "1p1d", {6: ms}, source="predicted") for name, ms in (("old", FAST), ("new", FAST * 1.07))]
+    assert pdrun_report(folders[1], "baseline=old").status == 4
+
+
+def test_on_a_cpu_the_gate_allows_for_far_more_noise_between_launches():
+    for name, factor in (("old", 1), ("again", 1.4), ("slow", 4)):
+        study(name, "agg", {6: FAST * factor}, hardware="cpu", gpus=0)
+    assert [pdrun_report(name, "baseline=old").status for name in ("again", "slow")] == [0, 4]
+
+
+def test_a_folder_that_cannot_be_written_to_still_gives_its_results_and_a_fix(runs, monkeypatch, capsys):
+    def refuse(*_):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    monkeypatch.setattr("reports.publish.write_summary", refuse)  # root may write anywhere
+    with pytest.raises(BadInput, match=r"(?s)cannot be written: Permission denied.*out=NEW_FOLDER"):
+        report([str(runs["2p1d"].path)], None)
+    assert "serves 30.0 requests/s" in capsys.readouterr().out
+
+
+def test_a_report_runs_and_imports_nothing_that_a_folder_names(monkeypatch):
+    Path("named.py").write_text("#!/usr/bin/env python3\nopen('ran', 'w')\n")
+    Path("named.py").chmod(0o755)
+    monkeypatch.syspath_prepend(Path.cwd())
+    named = {"engine._target_": "named.Engine", "engine.python": "./named.py", "launcher.setup": ["./named.py"]}
+    folders = [study(name, name, {6: FAST}, settings=named, command="./named.py") for name in ("1p1d", "2agg")]
+    assert pdrun_report(*folders).status == 0
+    assert not Path("ran").exists()
 
 
 def test_the_gate_pairs_the_runs_of_two_grids(runs):

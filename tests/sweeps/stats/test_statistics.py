@@ -1,4 +1,4 @@
-"""Intervals, pooled repeats, capacity and ties."""
+"""Intervals, pooled repeats, and capacity."""
 
 from dataclasses import replace
 
@@ -6,13 +6,14 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from sweeps.search.capacity import capacity, is_tie
+from sweeps.search.capacity import capacity
 from sweeps.settings import Level
+from sweeps.stats.figures import scored
 from sweeps.stats.intervals import Samples
 from sweeps.stats.metrics import BOUNDED
 from sweeps.stats.pooling import pool
 from sweeps.store.results import load_run
-from tests.rigs.points import SLO, folder_with, point_with
+from tests.rigs.points import SLO, folder_with, point_with, requests_with
 from tests.rigs.virtual import Coverage
 
 RATE = Level(rate=10)
@@ -97,15 +98,24 @@ def test_scoring_anew_remakes_the_intervals(tmp_path):
     assert after["slo_scale"] == 1.5
 
 
-def test_capacities_whose_intervals_overlap_are_a_tie():
-    def of(rate, gpus=2):
-        levels = (Level(rate=rate), 70), (Level(rate=1.1 * rate), 300)
-        return capacity([point_with([ttft_ms] * 300, level)[0] for level, ttft_ms in levels], SLO, gpus)
+def test_a_capacity_that_may_be_chance_at_every_load_still_has_a_lower_end():
+    found = capacity([point_with([60] * 185 + [150] * 15, RATE)[0]], SLO)
+    assert 0.3 * found.goodput_req_s < found.low < found.goodput_req_s
 
-    ten = of(10)
-    assert ten.low < ten.goodput_req_s == pytest.approx(10, rel=0.01)
-    assert 10 < ten.high < 11
-    assert [is_tie(ten, other) for other in (of(10.1), of(13), of(20, gpus=4))] == [True, False, True]
+
+def test_limits_that_count_on_their_own_can_be_met_where_both_together_are_not():
+    requests = requests_with([500] * 8 + [20] * 92, RATE).assign(tpot_ms=[5] * 92 + [50] * 8)
+    joint, apart = (scored(point_with([20] * 100, RATE)[0], requests, 2, replace(SLO, joint=j)) for j in (True, False))
+    assert (joint["slo_attainment"], joint["slo_scale"]) == (0.84, 5)
+    assert (apart["slo_attainment"], apart["slo_scale"]) == (0.92, 0.5)
+    assert apart["goodput_req_s"] == joint["goodput_req_s"]
+    assert pool([(apart | {"valid": True}, requests)] * 2, 2, replace(SLO, joint=False))["slo_attainment"] == 0.92
+
+
+def test_a_miss_in_a_traces_bursts_is_not_said_to_be_of_requests_alone():
+    row = point_with([500] * 20, Level(rate=0.01))[0]
+    assert "with under 0.25 requests in flight" in capacity([row], SLO).note
+    assert "whose bursts still put 16 requests in flight" in capacity([row | {"peak_concurrency": 16}], SLO).note
 
 
 def test_a_level_that_may_have_met_the_slo_by_chance_widens_the_capacity():
