@@ -23,12 +23,13 @@ def version(name):
         return metadata.version(name)
     except metadata.PackageNotFoundError:
         return "unknown" if importlib.util.find_spec(name) else None
-python = question["python"] or sys.executable
+python = question["python"] if os.sep in question["python"] else sys.executable
 beside = os.path.dirname(python)
 search = os.pathsep.join([beside, os.environ.get("PATH", os.defpath)])
+command = question["command"]
 answer = {
     "python": python,
-    "command": question["command"] and shutil.which(question["command"], path=beside if question["python"] else search),
+    "command": command and shutil.which(command, path=search if question["in_image"] else beside),
     "versions": {name: known for name in question["packages"] if (known := version(name))},
     "platform": sys.platform,
     "env": {name: os.environ[name] for name in question["watched_env"] if name in os.environ},
@@ -76,15 +77,15 @@ def find_install(needs: Needs, python: str | None) -> Install:
     return _probe(needs, Path(neighbour)) if neighbour else own
 
 
-def find_in_image(python: Sequence[str], needs: Needs) -> Install:
-    """python is the command that starts the image's. Programs that the image lacks are taken from the host."""
-    install = Install(**evaluate(python, _PROBE, _question(needs, None), PULL_TIMEOUT_S))
+def find_in_image(command: Sequence[str], python: str, needs: Needs) -> Install:
+    """command starts that Python in the image. Programs that the image lacks are taken from the host."""
+    install = Install(**evaluate(command, _PROBE, _question(needs, python, True), PULL_TIMEOUT_S))
     on_host = {name: path for name in needs.programs if name not in install.programs and (path := shutil.which(name))}
     return replace(install, programs=install.programs | on_host, host_programs=tuple(on_host.values()))
 
 
-def _question(needs: Needs, python: str | None) -> dict[str, Any]:
-    return asdict(needs) | {"python": python, "programs": [*needs.programs, "mpirun"]}
+def _question(needs: Needs, python: str, in_image: bool = False) -> dict[str, Any]:
+    return asdict(needs) | {"python": python, "in_image": in_image, "programs": [*needs.programs, "mpirun"]}
 
 
 def _interpreter(python: str) -> Path:

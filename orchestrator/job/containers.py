@@ -6,7 +6,6 @@ Variables go in by name, never by value, since some of them are secrets.
 import hashlib
 import os
 import re
-import secrets
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -110,7 +109,7 @@ class Container:
         return unpack, ("enroot", "remove", "--force", f"pyxis_{self.name}")
 
     def around(
-        self, process: Process, srun: Sequence[str] = (), label: str | None = None, reads_input: bool = False
+        self, process: Process, srun: Sequence[str] = (), label: str = "pdrun", reads_input: bool = False
     ) -> Process:
         """srun is the step that starts its tasks, if it has one. label tells it from those of other deployments."""
         launcher, image = self.launcher, self.launcher.container
@@ -121,7 +120,7 @@ class Container:
         binds = [f"--mount={mount.as_csv}" for mount in mounts]
         names = list(dict.fromkeys([*self.inherits, *launcher.container_env]))
         if image and runtime == "docker":
-            name = f"{label or f'pdrun-{secrets.token_hex(4)}'}-{process.name}"
+            name = f"{label}-{process.name}"
             options = [*binds, *["--interactive"] * reads_input, *launcher.container_args]
             argv = (*_docker(process, name, names), *options, f"--entrypoint={process.argv[0]}", image)
             # The container is the daemon's child, and would outlive a client that is killed.

@@ -3,6 +3,7 @@
 It is done before launch where this machine can run that environment, and otherwise on the job's first node.
 """
 
+import os
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -27,11 +28,8 @@ def find_engine(config: Config, needs: Needs) -> Install | None:
     if not launcher.container:
         with step("Looking at the engine's environment"):
             return find_install(needs, config.engine.python)
-    try:
-        with step(f"Looking into {launcher.container}"):
-            return _find_in_image(_python(config, Container(with_absolute_paths(launcher))), needs)
-    except Unanswered:  # command_problems says so, or the job's first node tries again
-        return None
+    found = _in_image(config, needs)
+    return found if isinstance(found, Install) else None  # command_problems says why, or the job's node tries again
 
 
 def command_problems(job: Job) -> Iterator[Problem]:
@@ -41,7 +39,7 @@ def command_problems(job: Job) -> Iterator[Problem]:
     if launcher.on_slurm and not install:
         return
     if launcher.container and job.needs.packages and not install:
-        job.warnings.append(_unseen(job, "its Python did not answer"))
+        job.warnings.append(_unseen(job, _in_image(job.config, job.needs)))
     ranked = install and any(process.mpi for process in job.plan().processes)
     if install and ranked and not launcher.on_slurm and "mpirun" not in install.programs:
         cause = "its workers are MPI tasks, and there is no mpirun beside its Python or on PATH."
@@ -58,13 +56,12 @@ def inspected_on_node(job: Job, node: str) -> tuple[Job, list[Problem]]:
     assert job.engine
     config, warnings, refusals = job.config, [*job.warnings], list[Problem]()
     if job.needs.packages and not job.engine.serving.install:
-        try:
-            if config.launcher.container:
-                install = _find_in_image(_python(config, job.container, node), job.needs)
-            else:
-                install = find_install(job.needs, config.engine.python)
-        except Unanswered as error:
-            return replace(job, warnings=[*warnings, _unseen(job, str(error))]), []
+        if config.launcher.container:
+            install = _in_image(config, job.needs, job.container, node)
+        else:
+            install = find_install(job.needs, config.engine.python)
+        if isinstance(install, Unanswered):
+            return replace(job, warnings=[*warnings, _unseen(job, install)]), []
         engine = type(job.engine)(replace(job.engine.serving, install=install))
         job = replace(job, engine=engine)
         mismatches = list(engine.role_problems()) if config.topology.disaggregated else []
@@ -83,7 +80,18 @@ def inspected_on_node(job: Job, node: str) -> tuple[Job, list[Problem]]:
         return replace(job, warnings=[*warnings, _unparsed(error)]), []
 
 
-_find_in_image = cache(find_in_image)  # a multirun's runs share their image
+def _in_image(config: Config, needs: Needs, container: Container | None = None, node: str = "") -> Install | Unanswered:
+    with step(f"Looking into {config.launcher.container}"):
+        container = container or Container(with_absolute_paths(config.launcher))
+        return _look(_python(config, container, node), config.engine.python or "", needs)
+
+
+@cache  # a multirun's runs share their image
+def _look(command: tuple[str, ...], python: str, needs: Needs) -> Install | Unanswered:
+    try:
+        return find_in_image(command, python, needs)
+    except Unanswered as error:
+        return error
 
 
 def _runs_here(config: Config) -> bool:
@@ -98,7 +106,9 @@ def _runs_here(config: Config) -> bool:
 def _python(config: Config, container: Container, node: str = "", python: str | None = None) -> tuple[str, ...]:
     """The command that starts the engine's interpreter."""
     argv, gpus = (python or config.engine.python or "python3",), () if config.hardware.is_cpu else (0,)
-    return container.around(Process("inspection", "service", node, argv, "", (), gpus), reads_input=True).argv
+    return container.around(
+        Process("inspection", "service", node, argv, "", (), gpus), label=f"pdrun-{os.getpid()}", reads_input=True
+    ).argv
 
 
 def _parser_problems(job: Job, node: str) -> Sequence[Problem]:
@@ -112,7 +122,7 @@ def _parser_problems(job: Job, node: str) -> Sequence[Problem]:
         return list(parser_problems(engine.parser, install, job.plan().processes, python, weights))
 
 
-def _unseen(job: Job, why: str) -> str:
+def _unseen(job: Job, why: object) -> str:
     version = job.config.engine.version
     basis = f"The plan is for engine.version={version}" if version else "Set engine.version if it is not the newest"
     return f"The engine in {job.config.launcher.container} could not be checked: {why}. {basis}."

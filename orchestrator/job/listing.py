@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from engines.process import Process
 
 MAX_LISTED = 64
-"""Of one kind of process."""
+"""Of one role."""
+_NOT_WORKERS = ("router", "service")
 
 
 def table(processes: Sequence[Process], kv_tokens: Mapping[str, str]) -> list[str]:
@@ -26,23 +27,27 @@ def table(processes: Sequence[Process], kv_tokens: Mapping[str, str]) -> list[st
 
 
 def commands(processes: Sequence[Process]) -> Iterator[str]:
-    """The first of each kind in full, and of the others what differs from it."""
-    workers = [process for process in processes if process.role not in ("router", "service")]
+    """The first of each role in full, and of the others what differs from it."""
+    workers = [process for process in processes if process.role not in _NOT_WORKERS]
     shared = dict(workers[0].env) if len(workers) > 1 else {}
     for worker in workers:
         shared = {name: value for name, value in shared.items() if worker.env.get(name) == value}
     if shared:
-        yield f"\n# every worker's variables\n{' '.join(_assignments(shared))}"
-    kinds: dict[tuple[str, bool], list[Process]] = defaultdict(list)
-    for process in processes:
-        kinds[process.name if process.role == "service" else process.role, process.node_rank > 0].append(process)
-    for (kind, _), (first, *others) in kinds.items():
-        known = shared if any(kind == worker.role for worker in workers) else {}
-        yield f"\n# {first.name}\n{' '.join(_words(first, known))}"
-        yield from _files(first, {})
-        for other in others[: MAX_LISTED - 1]:
-            yield f"# {other.name}: the same, but {_differences(_words(first, known), _words(other, known))}"
-            yield from _files(other, first.files)
+        where = ", where ... stands" * ("..." in _words(workers[0], shared))
+        yield f"\n# every worker's variables{where}\n{' '.join(_assignments(shared))}"
+    for _, group in itertools.groupby(processes, lambda process: process.role):
+        in_full: list[tuple[Process, list[str]]] = []
+        for process in itertools.islice(group, MAX_LISTED):
+            words = _words(process, {} if process.role in _NOT_WORKERS else shared)
+            options = ((_differences(theirs, words), other) for other, theirs in in_full)
+            change, like = min(options, key=lambda option: len(option[0]), default=("", None))
+            if like and len(change) < len(" ".join(words)) / 2:
+                yield f"# {process.name}: as {like.name}, but {change}"
+                yield from _files(process, like.files)
+            else:
+                in_full.append((process, words))
+                yield f"\n# {process.name}\n{' '.join(words)}"
+                yield from _files(process, {})
 
 
 def additions(processes: Sequence[Process]) -> list[str]:

@@ -49,6 +49,8 @@ def activity(submission: Submission) -> str:
         return f"Slurm job {submission.handle.slurm_job} is queued{reason}{start}"
     if progress.stage != SWEEPING:
         return progress.note or STAGES.get(progress.stage, progress.stage)
+    if not progress.level:
+        return "Checking the server's answers"
     counts = f"{progress.done}/{progress.total}" if progress.total else str(progress.done)
     counts += (f", {progress.errors} failed" if progress.errors else "") + " warm-up" * progress.warmup
     return f"Point {progress.point + 1}, {progress.level}: {counts}"

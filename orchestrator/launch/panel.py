@@ -19,10 +19,7 @@ from sweeps.settings import Level, Load
 OTHER_LINES = 8
 _STYLES = {"starting": "yellow", "healthy": "cyan", "ready": "green", "failed": "bold red"}
 _LIVE = {"ttft_ms": "TTFT {} ms", "tpot_ms": "TPOT {} ms", "output_tok_s": "{} tok/s", "in_flight": "{} in flight"}
-_FINAL = {
-    **{"ttft_ms_p50": "TTFT p50 {} ms", "ttft_ms_p90": "p90 {} ms", "tpot_ms_p50": "TPOT p50 {} ms"},
-    **{"output_tok_s": "{} tok/s"},
-}
+_FINAL = {"ttft_ms_p50": "TTFT p50 {} ms", "tpot_ms_p50": "TPOT p50 {} ms", "output_tok_s": "{} tok/s"}
 
 
 def figures_text(figures: Mapping[str, Any], simulated: bool, final: bool = False) -> str:

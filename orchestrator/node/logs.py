@@ -47,6 +47,10 @@ COMMON_SYMPTOMS = (
         r"(?i)(KV|transfer|handshake|bootstrap).*(timed out|timeout (exceeded|after))",
         "the KV transfer timed out; set launcher.interface, or UCX_NET_DEVICES in the roles' env.",
     ),
+    Symptom(
+        r"Invalid MPI type|can not load PMIx", "set launcher.mpi to one that `srun --mpi=list` shows on the nodes."
+    ),
+    Symptom(r"unrecognized option .--container-", "this Slurm has no pyxis; set launcher.container_runtime=apptainer."),
     Symptom(r"No space left on device|Disk quota exceeded", "free some space, or point TMPDIR at a larger disk."),
     Symptom(r"^Error: could not start ", "install it on that node, or set engine.python or launcher.setup."),
 )

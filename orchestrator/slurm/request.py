@@ -17,13 +17,15 @@ CPUS_PER_CPU_RANK, RUNTIME_MB = 2, 4096
 SERVE_MIN, WRAP_UP_MIN = 8 * 60, 5
 WARMUP_SHARE = 0.25
 NVLINK_DOMAIN_NODES = 18  # of an NVL72 rack
-STREAMS_PER_CORE = 2048
+STREAMS_PER_ROUTER_CORE = 2048
 SLOW_TOKEN_S, SLOW_PROMPT_S = 0.05, 2
 _MB = {"M": 1, "G": 2**10, "T": 2**20}
 
 
 def client_cpus(config: Config, nodes: int = 1) -> int:
     """For the load generator, and for the routers that share its node."""
+    from sweeps.client.fleet import cores_for  # it imports numpy, which a local serve has no use for
+
     load, level = config.load, config.load.highest_level
     request_s = SLOW_PROMPT_S + config.workload.osl * SLOW_TOKEN_S
     streams = level.concurrency or load.max_concurrency or math.ceil((level.rate or 0) * request_s)
@@ -31,8 +33,8 @@ def client_cpus(config: Config, nodes: int = 1) -> int:
     if config.endpoint or config.engine.router == "builtin":  # each of which uses one core
         for_routers = routers
     else:
-        for_routers = math.ceil(routers / nodes) * max(1, math.ceil(streams / routers / STREAMS_PER_CORE))
-    return (load.clients or max(1, math.ceil(streams / STREAMS_PER_CORE))) + for_routers
+        for_routers = math.ceil(routers / nodes) * max(1, math.ceil(streams / routers / STREAMS_PER_ROUTER_CORE))
+    return (load.clients or cores_for(streams)) + for_routers
 
 
 def allocation_for(config: Config, layout: Placement, node_size: int, node: NodeKind | None) -> Allocation:

@@ -31,15 +31,8 @@ def listening(cluster):
     return {(host, int(port)) for host, port in re.findall(r"(10\.[\d.]+):(\d+)", sockets)}
 
 
-def hold(cluster, *options):
-    """Another job, which keeps these resources until it is cancelled."""
-    job = cluster.run("sbatch", "--parsable", "--output=/dev/null", *options, "--wrap=sleep 600")
-    wait_until(lambda: cluster.job(job, "State") == "RUNNING")
-    return job
-
-
 def test_the_main_job_on_three_nodes_that_it_shares(slurm, tmp_path):
-    other = hold(slurm.cluster, "--nodes=3", "--gres=gpu:3")
+    other = slurm.cluster.hold("--nodes=3", "--gres=gpu:3")
     words = ("topology=2p-tp2_1d-tp2", "hardware.gpus_per_node=2", "load.duration_s=2", *SHORT_SWEEP)
     with socket.create_server(("127.0.0.1", 0)) as unreachable:
         env = {"http_proxy": f"http://127.0.0.1:{unreachable.getsockname()[1]}", "SLURM_ARRAY_JOB_ID": "99"}
@@ -94,7 +87,7 @@ def test_parallel_jobs_keep_to_their_cap_and_a_failure_fails_its_job(slurm):
 
 
 def test_a_detached_server_is_queued_then_looked_after_from_another_host(slurm, machine):
-    other = hold(slurm.cluster, "--nodes=3", "--exclusive")
+    other = slurm.cluster.hold("--nodes=3", "--exclusive")
     words = ("launcher=slurm", "launcher.detach=true", TWO_NODES, "launcher.setup=export LOADED=$(echo yes)")
     env = {"PDRUN_API_KEY": "marker-key", "HF_TOKEN": "marker-token"}
     run = slurm.run("serve", *stub_overrides(machine, worker_code()), *words, env=env)
@@ -135,7 +128,7 @@ def test_inside_salloc_that_allocation_is_used(slurm, tmp_path):
 def test_pre_emption_keeps_the_finished_point_and_resume_adds_the_other(slurm):
     run = slurm.start(*SIM, TWO_NODES, *SLOW_SWEEP[:2], "load.concurrency=[1,2]", "load.duration_s=4", "out=run")
     run.wait_for("concurrency 1: ")
-    urgent = hold(slurm.cluster, "--partition=urgent", "--nodes=3", "--exclusive")
+    urgent = slurm.cluster.hold("--partition=urgent", "--nodes=3", "--exclusive")
     assert (run.finish().status, "was pre-empted" in run.stderr) == (1, True), run.stderr
     (first,) = run.summary()
     assert (run.folder / "report.html").exists()

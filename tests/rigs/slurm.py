@@ -3,6 +3,9 @@
 import contextlib
 import subprocess
 import tempfile
+from pathlib import Path
+
+import psutil
 
 from tests.rigs.command import ROOT, Pdrun, wait_until
 from tests.rigs.small_disk import small_disks
@@ -14,11 +17,21 @@ NO_SLURM = "needs root and Slurm: apt-get install --no-install-recommends slurmc
 class Cluster:
     def __init__(self, folder, disks):
         self.login, self.disks = (SCRIPT, "exec", folder), disks
+        self.held = []
 
     def run(self, *argv, on="login", check=True):
         result = subprocess.run([*self.login, "--on", on, *map(str, argv)], capture_output=True, text=True, timeout=90)
         assert not (check and result.returncode), result.stderr
         return result.stdout.strip()
+
+    def controller(self):
+        return psutil.Process(int(Path(self.login[2], "state/slurmctld.pid").read_text()))
+
+    def hold(self, *options):
+        """Another job, which keeps these resources until it is cancelled, or the test ends."""
+        self.held.append(self.run("sbatch", "--parsable", "--output=/dev/null", *options, "--wrap=sleep 600"))
+        wait_until(lambda: self.job(self.held[-1], "State") == "RUNNING")
+        return self.held[-1]
 
     def jobs(self):
         return self.run("squeue", "--noheader", "--format=%i").split()
@@ -51,6 +64,8 @@ class SlurmPdrun(Pdrun):
     def __exit__(self, *error):
         try:
             self.interrupt_all()
+            while self.cluster.held:
+                self.cluster.run("scancel", self.cluster.held.pop(), check=False)
             wait_until(lambda: not self.new_jobs(), 0 if error[0] else 15)
         finally:
             if left := self.new_jobs():

@@ -17,7 +17,6 @@ from engines.process import Front, NodeBinding
 from engines.sim.adapter import Simulator
 from engines.topology import Role, Topology
 from engines.vllm import Vllm
-from engines.vllm.worker import CPU_ENV
 from orchestrator.job.placement import lay_out, place
 from orchestrator.job.plan import LOCAL_NODE, make_plan
 from tests.rigs.clients import client
@@ -28,8 +27,8 @@ SPLIT = {"prefill-0": ("0,1", "0.9"), "prefill-1": ("2,3", "0.9"), "decode-0": (
 EXPECTED = {
     "8b": ("meta-llama/Llama-3.1-8B-Instruct", SPLIT),
     "70b": (FP8_70B, SPLIT),
-    "70b-tp4": (FP8_70B, {"prefill-0": ("0,1,2,3", "0.9"), "decode-0": ("4,5,6,7", "0.9")}),
-    "baseline": (FP8_70B, {"agg-0": ("0,1,2,3", "0.9"), "agg-1": ("4,5,6,7", "0.9")}),
+    "70b-tp4": (FP8_70B, {"prefill-0": ("0,1,2,3", None), "decode-0": ("4,5,6,7", None)}),
+    "baseline": (FP8_70B, {"agg-0": ("0,1,2,3", None), "agg-1": ("4,5,6,7", None)}),
 }
 
 
@@ -43,7 +42,8 @@ def test_published_deployments(name):
         assert worker.argv[:3] == ("vllm", "serve", weights)
         assert worker.env["CUDA_VISIBLE_DEVICES"] == gpus
         assert flag(worker, "--tensor-parallel-size") == str(len(gpus.split(",")))
-        assert flag(worker, "--gpu-memory-utilization") == fraction
+        share = "--gpu-memory-utilization"
+        assert (flag(worker, share) if share in worker.argv else None) == fraction
         assert f"--{worker.role} {worker.name}={worker.url}" in " ".join(router.argv)
         if workers is SPLIT:
             assert flag(worker, "--kv-cache-dtype") == "fp8"
@@ -64,7 +64,7 @@ CPU_ONLY = (
     "float32",
     "--kv-cache-memory-bytes",
     "MULTIPROCESSING",
-    *CPU_ENV,
+    "VLLM_CPU_OMP_THREADS_BIND",
 )
 
 

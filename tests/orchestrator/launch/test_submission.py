@@ -1,16 +1,24 @@
 """Following a Slurm job, with stand-ins for Slurm's commands."""
 
+import math
+import os
+import shutil
 import threading
+import time
+from dataclasses import asdict, replace
 from types import SimpleNamespace
 
 import pytest
 
+from engines.problems import BadInput
 from orchestrator.agent.watch import PUBLISH_S, Watch
 from orchestrator.job.channel import Channel
 from orchestrator.job.launcher import Handle
 from orchestrator.launch import finalize
 from orchestrator.launch.submission import Submission
 from orchestrator.node.errors import Stopped
+from orchestrator.node.process_tree import identity
+from orchestrator.slurm import launcher, queue
 from orchestrator.slurm.queue import job_states
 from sweeps.store.run_folder import RunFolder
 
@@ -63,6 +71,60 @@ def test_a_job_that_says_it_has_ended_is_believed_where_slurm_cannot_be_asked(sl
     slurm_says("squeue", "Unable to contact slurm controller", status=1)
     submission.channel.write("ended", {})
     assert not submission.is_alive()
+
+
+def test_queued_jobs_share_their_calls_which_grow_rare(slurm_says, submission, monkeypatch):
+    clock, calls = [time.monotonic()], []
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    queued = {job: queue.JobState(job, "PENDING", 0, None, 60, 0, False, "None", "/ours.sbatch|") for job in "123456"}
+    monkeypatch.setattr(queue, "job_states", lambda ids: calls.append(clock[0]) or queued)
+    monkeypatch.setattr(launcher, "POLLER", poller := queue.Poller())
+    jobs = [
+        Submission(submission.root, submission.channel, replace(submission.handle, slurm_job=job)) for job in queued
+    ]
+    began = clock[0]
+    for _ in range(600):
+        assert all(job.is_alive() for job in jobs)
+        poller.refresh(math.inf, wait_s=5)
+        clock[0] += 1
+    assert (sum(at - began < 45 for at in calls), calls[-1] - calls[-2]) == (12, 60)
+
+
+def test_a_finished_job_that_slurm_keeps_completing_is_not_waited_for(slurm_says, submission, monkeypatch):
+    slurm_says("squeue", "7|COMPLETING|1000|1000|1:00|0|N/A|None|/ours.sbatch|/ours.log|\n")
+    assert submission.is_alive()
+    monkeypatch.setattr(launcher, "COMPLETING_S", 0)
+    monkeypatch.setattr(launcher, "FRESH_S", 0)
+    assert "job 7 is still COMPLETING" in submission.obstacle
+    submission.channel.write("ended", {})
+    assert not submission.is_alive()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"runs": ["../other"], "process": None},
+        {"runs": ["/etc"], "process": None},
+        {"runs": ["."], "process": None, "colour": "red"},
+        {"runs": ["."], "process": "me"},
+        {"runs": [7], "process": None},
+        {"runs": None, "process": None},
+        ["."],
+    ],
+)
+def test_a_handle_that_is_damaged_or_points_outside_its_folder_is_refused(submission, fields):
+    submission.channel.write("handle", fields)
+    with pytest.raises(BadInput, match=r"handle\.json: it is damaged"):
+        Submission.find(submission.root)
+
+
+def test_a_copy_of_a_local_runs_folder_is_not_running_but_a_renamed_one_is(submission, tmp_path):
+    handle = Handle(["."], identity(os.getpid()), channel=str(submission.channel.path))
+    submission.channel.write("handle", asdict(handle))
+    shutil.copytree("run", "copy")
+    assert not Submission.find(RunFolder(tmp_path / "copy"))[0].is_alive()
+    (tmp_path / "run").rename("renamed")
+    assert Submission.find(RunFolder(tmp_path / "renamed"))[0].is_alive()
 
 
 def test_the_load_generator_does_not_wait_for_a_slow_file_system(submission, monkeypatch):
