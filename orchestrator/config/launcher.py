@@ -7,7 +7,6 @@ from typing import Any
 
 from engines.problems import Problem
 from engines.settings import setting
-from orchestrator.masking import holds_secret
 
 SLURM_ONLY = (
     *("partition", "account", "qos", "constraint", "reservation", "exclusive", "job_name", "nodes", "gpu_request"),
@@ -95,10 +94,6 @@ class LauncherSettings:
     def problems(self) -> Iterator[Problem]:
         if self.ip_version == 5:
             yield Problem("launcher.ip_version", "there is no IPv5.", "give 4 or 6.")
-        for key in ("setup", "container_args"):
-            if any(holds_secret(str(line)) for line in getattr(self, key)):
-                cause = "it holds the value of a secret variable, and would be written to the run folder."
-                yield Problem(f"launcher.{key}", cause, "write $NAME in single quotes, or use launcher.container_env.")
         if not self.container:
             for key in self._given("container_runtime", "mounts", "container_env", "container_args"):
                 yield Problem(f"launcher.{key}", "there is no container.", "set launcher.container to an image.")

@@ -15,6 +15,7 @@ from engines.problems import Problem
 from engines.process import Process
 from orchestrator.config.launcher import LauncherSettings
 from orchestrator.job.mounts import Mount, in_order
+from orchestrator.masking import REFERENCE
 from orchestrator.node.environment import CACHES
 
 # Docker passes nothing in unasked. These are what pdrun's nodes add, and the usual secrets.
@@ -118,7 +119,8 @@ class Container:
             return process
         mounts = in_order([*self.mounts, *filter(None, map(Mount.parse, launcher.mounts))])
         binds = [f"--mount={mount.as_csv}" for mount in mounts]
-        names = list(dict.fromkeys([*self.inherits, *launcher.container_env]))
+        secret = [name for name, value in process.env.items() if REFERENCE.search(value)]
+        names = list(dict.fromkeys([*self.inherits, *launcher.container_env, *secret]))
         if image and runtime == "docker":
             name = f"{label}-{process.name}"
             options = [*binds, *["--interactive"] * reads_input, *launcher.container_args]
@@ -133,7 +135,7 @@ class Container:
             wrapper = wrapper or [*_ONE_TASK, "--nodes=1", "--ntasks=1", f"--nodelist={process.node}"]
             wrapper += [*self._pyxis(mounts, names), *launcher.container_args]
         # The image's own variables would win over inherited ones, and srun sets CUDA_VISIBLE_DEVICES anew.
-        assigned = ("env", *(f"{name}={value}" for name, value in process.env.items()))
+        assigned = ("env", *(f"{name}={value}" for name, value in process.env.items() if name not in secret))
         return replace(process, argv=(*wrapper, *assigned, *process.argv))
 
     def _pyxis(self, mounts: list[Mount], inherits: list[str]) -> list[str]:

@@ -68,13 +68,15 @@ def additions(processes: Sequence[Process]) -> list[str]:
 
 def _words(process: Process, known: Mapping[str, str]) -> list[str]:
     """Quoted for a shell. A wrapper that sets the variables itself has them in its argv."""
-    own = {name: value for name, value in process.env.items() if name not in known}
-    inside = {f"{name}={value}" for name, value in process.env.items()}.intersection(process.argv)
-    if not inside:
-        return [*_assignments(own), *map(shlex.quote, process.argv)]
-    shared = inside - {f"{name}={value}" for name, value in own.items()}
+    own = {
+        name: value
+        for name, value in process.env.items()
+        if name not in known and f"{name}={value}" not in process.argv
+    }
+    shared = {f"{name}={value}" for name, value in known.items()}
     words = ("..." if word in shared else shlex.quote(word) for word in process.argv)
-    return [word for word, run in itertools.groupby(words) for _ in ([word] if word == "..." else run)]
+    once = (word for word, run in itertools.groupby(words) for _ in ([word] if word == "..." else run))
+    return [*_assignments(own), *once]
 
 
 def _assignments(env: Mapping[str, str]) -> list[str]:

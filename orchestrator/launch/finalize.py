@@ -16,6 +16,7 @@ from orchestrator.node.logs import diagnose, tail
 from orchestrator.slurm.inside import describe_end
 from orchestrator.terminal import step
 from sweeps.store.multirun import ON_REQUEST, close_multirun, info_if_readable
+from sweeps.store.run_folder import RunFolder
 from sweeps.store.run_info import UNDER_WAY, Status
 
 LATE_FILES_S = 90  # NFS may cache a file's attributes for 60 s
@@ -50,6 +51,8 @@ def finalize(submission: Submission, is_unwanted: Callable[[], bool] = bool) -> 
     cut_short = [folder for folder in submission.folders if info_if_readable(folder)["status"] in UNDER_WAY]
     for folder in cut_short:
         folder.update(ended=now(), **_fate(submission))
+        with contextlib.suppress(BadInput, OSError):
+            _merge_points(folder)
     last = [path for path in jobs_folder(root).iterdir() if path != channel.path] == []
     stale = cut_short if concluded else cut_short or submission.folders[submission.progress.run :][:1]
     if last and submission.folders != [root]:
@@ -82,6 +85,12 @@ def _await_files(submission: Submission, is_unwanted: Callable[[], bool]) -> boo
             raise GaveUp
         time.sleep(POLL_S)
     return False
+
+
+def _merge_points(folder: RunFolder) -> None:
+    from sweeps.store.results import merge_points  # pandas is slow to import
+
+    merge_points(folder)
 
 
 def _fate(submission: Submission) -> dict[str, str]:

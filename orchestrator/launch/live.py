@@ -16,8 +16,8 @@ from orchestrator.launch.panel import Pace, figures_text, process_table, status_
 from orchestrator.launch.submission import Submission
 from orchestrator.terminal import clock, console
 from sweeps.search.levels import level_of
+from sweeps.store.journal import saved_points
 from sweeps.store.multirun import info_if_readable
-from sweeps.store.run_folder import read_json
 from sweeps.store.run_info import Status
 
 STAGES = {
@@ -191,6 +191,6 @@ class _BatchView:
 
 def _points(run: PendingRun) -> list[Any]:
     try:
-        return list(read_json(run.folder.points_file))
+        return list(saved_points(run.folder))
     except BadInput:  # not there yet, or not yet whole on this node
         return []

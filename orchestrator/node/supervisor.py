@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 from engines.process import Process, own_program
+from orchestrator.masking import expanded
 from orchestrator.node.cleanup import Remains
 from orchestrator.node.process_tree import GRACE_S, KILL_WAIT_S, adopt_orphans, die_with_parent, end_descendants
 from orchestrator.node.stalls import Stalls
@@ -127,13 +128,14 @@ def _spawn(process: Process, log: Path) -> "subprocess.Popen[bytes] | None":
     # As if its environment were activated: engines call tools that are installed beside them, such as ninja.
     beside = [str(Path(program).parent)] if os.sep in program else []
     path = os.pathsep.join([*beside, os.environ.get("PATH", os.defpath)])
+    own = {name: expanded(value) for name, value in process.env.items()}
     try:
         with log.open("ab") as output:
             return subprocess.Popen(
                 process.argv,
                 # A PATH that is meant for the inside of a container must not hide its runtime.
                 executable=shutil.which(program, path=process.env.get("PATH", path)) or shutil.which(program),
-                env={**os.environ, "PATH": path, "PYTHONUNBUFFERED": "1", **process.env},
+                env={**os.environ, "PATH": path, "PYTHONUNBUFFERED": "1", **own},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,

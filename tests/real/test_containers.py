@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 
 from tests.rigs.fake_gpus import script
@@ -114,6 +115,7 @@ def test_text_reaches_a_worker_in_apptainer_as_typed_and_its_compile_cache_is_ke
     words = (
         launcher_with_image(tmp_path, launcher, mounts, ["--contain"]),
         *(f"topology.decode.args.chat-template={AWKWARD}", f"topology.decode.env.NOTE={AWKWARD}"),
+        "topology.decode.env.HF_AUTH=${oc.env:HF_TOKEN}",
         *stub_overrides(machine, code),
     )
     pdrun = request.getfixturevalue("slurm" if launcher == "slurm" else "pdrun")
@@ -126,6 +128,9 @@ def test_text_reaches_a_worker_in_apptainer_as_typed_and_its_compile_cache_is_ke
         AWKWARD,
     ]
     assert AWKWARD in given["argv"]
+    assert given["env"]["HF_AUTH"] == "marker-token"
+    assert "marker-token" not in " ".join(psutil.Process(run.planned("decode-0")["pid"]).cmdline())
     run.ctrl_c()
     run.finish()
+    assert not any(b"marker-token" in path.read_bytes() for path in run.folder.rglob("*") if path.is_file())
     shutil.rmtree(Path(given["env"]["TRITON_CACHE_DIR"]))  # raises unless the container wrote it to the host

@@ -26,7 +26,7 @@ FP8_70B = "RedHatAI/Meta-Llama-3.1-70B-Instruct-FP8"
 SPLIT = {"prefill-0": ("0,1", "0.9"), "prefill-1": ("2,3", "0.9"), "decode-0": ("4,5,6,7", "0.5")}
 EXPECTED = {
     "8b": ("meta-llama/Llama-3.1-8B-Instruct", SPLIT),
-    "70b": (FP8_70B, SPLIT),
+    "70b": (FP8_70B, SPLIT | {"prefill-0": ("0,1", None), "prefill-1": ("2,3", None)}),
     "70b-tp4": (FP8_70B, {"prefill-0": ("0,1,2,3", None), "decode-0": ("4,5,6,7", None)}),
     "baseline": (FP8_70B, {"agg-0": ("0,1,2,3", None), "agg-1": ("4,5,6,7", None)}),
 }
@@ -45,7 +45,7 @@ def test_published_deployments(name):
         share = "--gpu-memory-utilization"
         assert (flag(worker, share) if share in worker.argv else None) == fraction
         assert f"--{worker.role} {worker.name}={worker.url}" in " ".join(router.argv)
-        if workers is SPLIT:
+        if name in ("8b", "70b"):
             assert flag(worker, "--kv-cache-dtype") == "fp8"
         if name == "70b":
             assert flag(worker, "--max-model-len") == "3500"

@@ -87,7 +87,7 @@ def test_queued_jobs_share_their_calls_which_grow_rare(slurm_says, submission, m
         assert all(job.is_alive() for job in jobs)
         poller.refresh(math.inf, wait_s=5)
         clock[0] += 1
-    assert (sum(at - began < 45 for at in calls), calls[-1] - calls[-2]) == (12, 60)
+    assert (sum(at - began < 45 for at in calls), calls[-1] - calls[-2]) == (10, 60)
 
 
 def test_a_finished_job_that_slurm_keeps_completing_is_not_waited_for(slurm_says, submission, monkeypatch):

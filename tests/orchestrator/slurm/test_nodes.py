@@ -83,7 +83,7 @@ def test_the_cores_for_the_client_and_routers_follow_the_load():
 
     assert cores("load.concurrency=[8]") == 2
     assert cores("load.concurrency=[21504]") == 11 + 11
-    assert cores("load.concurrency=[21504] engine.routers=2 load.clients=4") == 4 + 6
+    assert cores("load.concurrency=[21504] engine=vllm engine.routers=3 load.clients=4") == 4 + 3
 
 
 def test_the_start_up_limit_grows_with_the_weights_and_the_time_limit_has_an_end():
