@@ -14,6 +14,7 @@ from engines.adapter import SIMULATOR_OWNER
 from engines.problems import BadInput, Problem
 from engines.process import API_KEY_ENV
 from orchestrator.config.checks import is_header_value
+from orchestrator.masking import expanded
 from sweeps.client.stream import error_text
 from sweeps.client.target import CERTIFICATE_FIX, ROUTES, Target
 from sweeps.settings import Workload
@@ -48,18 +49,18 @@ def request_headers(workload: Workload, key_variable: str | None) -> tuple[dict[
     """The headers of every request, and the secrets among their values. Only this process's memory holds those."""
     secret = {name.lower(): os.environ[variable].strip() for name, variable in workload.header_env.items()}
     key = os.environ.get(key_variable or "", "").strip()
-    if key and not is_header_value(key):
-        raise BadInput(
-            Problem(
-                key_variable or "",
-                "the key is not one line of ASCII.",
-                "export it again, with no line break or accented letter.",
-            )
-        )
     plain = {name.lower(): value for name, value in workload.headers.items()}
+    secret |= {name: given.strip() for name, value in plain.items() if (given := expanded(value)) != value}
+    sources = {key_variable or "": key} | {f"workload.headers.{name}": value for name, value in secret.items()}
+    for source, value in sources.items():
+        if value and not is_header_value(value):
+            fix = "export it again, with no line break or accented letter."
+            raise BadInput(Problem(source, "the key is not one line of ASCII.", fix))
     bearer = {"authorization": f"Bearer {key}"} if key else {}
     # A server may quote "Token abc" whole, or the part after the scheme.
-    return plain | bearer | secret, tuple(filter(None, (key, *(value.split()[-1] for value in secret.values()))))
+    return plain | bearer | secret, tuple(
+        filter(None, (key, *(value.split()[-1] for value in secret.values() if value)))
+    )
 
 
 def with_pasted_api(workload: Workload, url: str | None) -> Workload:

@@ -19,6 +19,8 @@ class Doubt(Enum):
     """The same, in a reply of a few tokens."""
     UNSEEN_TOKENS = auto()
     """Some were counted that the stream neither shows nor places, so TPOT may read low."""
+    ESTIMATED = auto()
+    """So much came in the first chunk that judging its tokens by its text leaves TPOT uncertain."""
     HIDDEN_REASONING = auto()
     BUNCHED = auto()
     """With these two TPOT is true, but the first token was ready before it came."""

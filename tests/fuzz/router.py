@@ -148,6 +148,7 @@ def fuzz(seeds):
     with (
         no_collections(),  # what is freed only by one would pile up between them
         mock.patch.dict(os.environ, {API_KEY_ENV: KEY}),
+        mock.patch.object(server, "LINGER_S", 60),  # this process may be starved for longer than a client would be
         mock.patch.object(server.logging, "exception", lambda message: faults.append(traceback.format_exc())),
     ):
         uvloop.run(run(seeds, faults))
