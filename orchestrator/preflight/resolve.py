@@ -147,7 +147,7 @@ def _engine_job(config: Config, facts: Facts) -> Job | None:
     if facts.purpose == "dry run":
         facts.problems += [Doubt(**vars(each)) for each in _placeholder_problems(config) if each.key != "model.path"]
     facts.problems += container_problems(config.launcher, model.path or "")
-    facts.problems += [Doubt(**vars(each)) if stand_in and each.forceable else each for each in engine.problems()]
+    facts.problems += [_in_doubt(problem, model) for problem in engine.problems()]
     mismatches = list(engine.role_problems()) if topology.disaggregated else []
     if config.engine.ignore_role_rules:
         warnings += [f"A rule between the roles is ignored: {mismatch.cause}" for mismatch in mismatches]
@@ -164,6 +164,13 @@ def _engine_job(config: Config, facts: Facts) -> Job | None:
     else:
         layout, devices = lay_out(topology, topology.gpus), {LOCAL_NODE: facts.devices}
     return Job(config, material, engine, None, layout, devices, warnings, facts.pool, facts.allocation)
+
+
+def _in_doubt(problem: Problem, model: Model) -> Problem:
+    """An engine's rule on formats or parallel sizes is no surer than the shape that it was given."""
+    by_shape = problem.key.endswith((".quantization", ".tp", ".pp", ".dp", ".ep")) and not model.known
+    guessed = by_shape or model.shape.family == STAND_IN.family
+    return Doubt(**vars(problem)) if problem.forceable and guessed else problem
 
 
 def _remote_code_problem(model: Model, purpose: Purpose) -> Problem | None:

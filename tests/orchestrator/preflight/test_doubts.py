@@ -81,3 +81,9 @@ def test_a_path_that_exists_only_through_a_mount_is_read_behind_it_and_passed_as
     mount = f"launcher.mounts=[{Path(checkpoint(PLAIN)).parent}:/models]"
     job = job_for(VLLM_DRY_RUN, "launcher.container=image", mount, "model.path=/models/model")
     assert job.config.model.known and "/models/model" in job.plan().workers[0].argv
+
+
+def test_an_engines_rule_does_not_refuse_a_format_that_pdrun_only_guessed():
+    path = checkpoint(PLAIN | {"quantization_config": {"quant_method": "trellis"}})
+    job = job_for("engine=lightllm hardware=h100 dry_run=true", f"model.path={path}")
+    assert any(warning.startswith("model.quantization") for warning in job.warnings)
