@@ -46,8 +46,6 @@ class Workload:
     osl_min: int | None = setting(None, at_least=1)
     osl_max: int | None = setting(None, at_least=1, at_most=MAX_TOKENS)
     distribution: str = setting("lognormal", one_of=("lognormal", "normal", "uniform"))
-    range_ratio: float | None = setting(None, above=0, at_most=1)
-    """Lengths are uniform from this share of isl and osl up to all of them, in place of the distribution."""
 
     isl_cached: int = setting(0, at_least=0)
     """How many of a prompt's tokens are a prefix that its group shares."""
@@ -58,28 +56,11 @@ class Workload:
     """New tokens in each turn after the first. Default: isl - isl_cached."""
     think_s: float = setting(0.0, at_least=0, at_most=MAX_SECONDS)
     """The mean pause before each turn after the first."""
-    subrequests: int = setting(0, at_least=0, at_most=256)
-    """Parallel requests that branch off a turn's context, each with turn_isl new tokens. The next turn awaits them."""
-    subrequests_every: int = setting(1, at_least=1)
-    """In turns."""
-    max_think_s: float | None = setting(None, at_least=0, at_most=MAX_SECONDS)
-    """Cuts every pause short, also a recorded one."""
 
     prompts: str | None = None
     """A file of the user's own prompts or conversations."""
-    prompts_column: str | None = None
     trace: str | None = None
     """A file of arrival times and lengths, or of sessions; or a folder of such files."""
-    trace_columns: dict[str, str] = field(default_factory=dict)
-    """The file's name for each meaning in TRACE_MEANINGS that pdrun cannot tell."""
-    trace_time_unit: str | None = setting(None, one_of=("s", "ms", "us", "ns"))
-    trace_block_tokens: int | None = setting(None, at_least=1, at_most=MAX_TOKENS)
-    trace_sessions: bool | None = None
-    """Whether a session's turns wait for each other. Default: unless every row has a time of its own and no delay."""
-    trace_history: str | None = setting(None, one_of=("whole", "new"))
-    """Whether a later turn's length is its whole prompt, or only what it adds to the conversation."""
-    trace_spread: bool = False
-    """Spread the requests that share a coarse timestamp over its step."""
     trace_limit: int | None = setting(None, at_least=1)
     date_order: str | None = setting(None, one_of=("dmy", "mdy"))
 
@@ -90,6 +71,27 @@ class Workload:
     headers: dict[str, str] = field(default_factory=dict)
     header_env: dict[str, str] = field(default_factory=dict)
     """Headers whose values are secrets: each names the environment variable that holds its value."""
+
+    range_ratio: float | None = setting(None, above=0, at_most=1)
+    """Lengths are uniform from this share of isl and osl up to all of them, in place of the distribution."""
+    subrequests: int = setting(0, at_least=0, at_most=256)
+    """Parallel requests that branch off a turn's context, each with turn_isl new tokens. The next turn awaits them."""
+    subrequests_every: int = setting(1, at_least=1)
+    """In turns."""
+    max_think_s: float | None = setting(None, at_least=0, at_most=MAX_SECONDS)
+    """Cuts every pause short, also a recorded one."""
+
+    prompts_column: str | None = None
+    trace_columns: dict[str, str] = field(default_factory=dict)
+    """The file's name for each meaning in TRACE_MEANINGS that pdrun cannot tell."""
+    trace_time_unit: str | None = setting(None, one_of=("s", "ms", "us", "ns"))
+    trace_block_tokens: int | None = setting(None, at_least=1, at_most=MAX_TOKENS)
+    trace_sessions: bool | None = None
+    """Whether a session's turns wait for each other. Default: unless every row has a time of its own and no delay."""
+    trace_history: str | None = setting(None, one_of=("whole", "new"))
+    """Whether a later turn's length is its whole prompt, or only what it adds to the conversation."""
+    trace_spread: bool = False
+    """Spread the requests that share a coarse timestamp over its step."""
 
     @property
     def input_length(self) -> Length:

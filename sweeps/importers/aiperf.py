@@ -9,6 +9,7 @@ from typing import Any
 import orjson
 import pandas as pd
 
+from sweeps.audits.evidence import FAILED, WARNING, Audit
 from sweeps.datasets.text import MIB, bad_file, read_chunks, split
 from sweeps.importers.result import Result, error_text, figure, reading, request_frame
 from sweeps.settings import Figures, Level
@@ -16,6 +17,7 @@ from sweeps.stats.metrics import STATISTICS
 
 TOOL = "aiperf"
 MARKS = ("aiperf_version", "input_config")
+FOR_REQUESTS = "Keep its profile_export.jsonl beside the summary"
 MAX_RECORDS = 64 * 1024 * MIB
 # Its inter-token latency is what pdrun and vLLM call TPOT.
 _LATENCIES = {
@@ -38,7 +40,7 @@ def _beside(path: Path, *endings: str) -> Path | None:
     return next((file for ending in endings if (file := path.with_name(stem + ending)).is_file()), None)
 
 
-def read(path: Path, content: dict[str, Any]) -> Result:
+def read(path: Path, content: dict[str, Any]) -> list[Result]:
     figures, config, records = _figures(content), content["input_config"], _beside(path, ".jsonl", ".jsonl.gz")
     if figures["requests"] > figures["errors"] and figures["ttft_ms_mean"] is None:
         raise bad_file(path, "it has no time to the first token.", "run aiperf with --streaming.")
@@ -47,20 +49,28 @@ def read(path: Path, content: dict[str, Any]) -> Result:
         cause = f"it has {count:,} requests, and {path.name} says {figures['requests']:,}."
         fix = "copy both files from the same aiperf run, or move this one away to read the summary alone."
         raise bad_file(records, cause, fix)
+    if "loadgen" in config:  # up to 0.8
+        load = config["loadgen"] | {"rate": config["loadgen"].get("request_rate")}
+        config = {"phases": [load], "models": {"items": [{"name": name} for name in config["endpoint"]["model_names"]]}}
     phases = [phase for phase in config["phases"] if phase.get("kind", phase.get("name")) != "warmup"]
     if len(phases) != 1:
         raise bad_file(path, f"it has {len(phases)} measured phases.", "run aiperf once for each load.")
     cap, rate = int(phases[0].get("concurrency") or 0) or None, figure(phases[0].get("rate"))
     if not (cap or rate):  # a replay's is its mean
         rate = figures["requests"] / figures["duration_s"]
-    return Result(
+    audits = [Audit("stopped", FAILED, "It was cancelled before its end.")] if content.get("was_cancelled") else []
+    if ramps := [key for key, value in phases[0].items() if "ramp" in key and value]:
+        audits.append(Audit("ramp", WARNING, f"Its load was ramped up, by {', '.join(ramps)}."))
+    result = Result(
         *(TOOL, path, ", ".join(str(model["name"]) for model in config["models"]["items"])),
         level=Level(cap, rate or None),
         requests=requests,
         figures=figures,
         started=str(content.get("start_time", "")).partition(".")[0],
         versions={TOOL: str(content["aiperf_version"])},
+        audits=audits,
     )
+    return [result]
 
 
 def _figures(content: dict[str, Any]) -> Figures:
@@ -102,7 +112,7 @@ def _request(record: dict[str, Any]) -> dict[str, Any]:
         return (metrics.get(name) or {}).get("value")
 
     return {
-        "warmup": about["benchmark_phase"] == "warmup",
+        "warmup": about.get("benchmark_phase") == "warmup",
         "start_s": start_ns / 1e9,
         "ttft_ms": ttft_ms,
         "e2e_ms": _ms(metrics.get("request_latency")) or (end_ns - start_ns) / 1e6,

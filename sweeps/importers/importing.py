@@ -1,16 +1,15 @@
 """Finds result files, sorts them into sweeps, and writes each sweep as a run folder."""
 
 import contextlib
-from collections.abc import Iterator
+import re
 from dataclasses import asdict
 from pathlib import Path
 
 from engines.problems import BadInput
-from sweeps.audits.evidence import FAILED, PASSED, UNKNOWN, Audit
-from sweeps.audits.requests import MAX_ERROR_SHARE
 from sweeps.audits.verdict import verdict
 from sweeps.datasets.text import bad_file, read_chunks
-from sweeps.importers import aiperf, vllm_bench
+from sweeps.importers import aiperf, guidellm, sglang_bench, vllm_bench
+from sweeps.importers.audits import audits_of
 from sweeps.importers.result import MAX_DOCUMENT, Result, json_values, reading, same_lengths
 from sweeps.settings import Figures, Slo
 from sweeps.stats.figures import scored
@@ -19,26 +18,44 @@ from sweeps.store.results import CONTRACT_FIGURES, Point, ResultWriter
 from sweeps.store.run_folder import RunFolder, write_json
 from sweeps.store.run_info import Status
 
-_READERS = (vllm_bench, aiperf)
-_FIX = "give a run folder, the result file of vllm bench serve --save-result, or aiperf's artifact folder."
-_NO_REQUESTS = {
-    vllm_bench.TOOL: "Run it with --save-detailed",
-    aiperf.TOOL: "Keep its profile_export.jsonl beside the summary",
-}
+_READERS = (sglang_bench, vllm_bench, aiperf, guidellm)
+TOOLS = "vllm bench serve, sglang.bench_serving, aiperf or guidellm"
+_FIX = f"give a run folder, or the JSON results of {TOOLS}."
+_ENDINGS = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
+_KNOWN = re.compile(r'"aiperf_version"|"guidellm_version"|"generative_benchmark"|"total_output_tokens_retokenized"')
+_RESULT_LIKE = re.compile(r"ttft|time.to.first.token|tpot|inter.token|throughput|latency", re.I)
 
 
 def is_result_file(path: Path) -> bool:
     """By its beginning, so that a folder's other JSON files are not parsed. aiperf repeats itself in phases/."""
-    if not path.name.lower().endswith((".json", ".json.gz")) or path.parent.parent.name == "phases":
+    if not path.name.lower().endswith(_ENDINGS) or path.parent.parent.name == "phases":
         return False
+    head = _head(path)
+    return bool(_KNOWN.search(head)) or ('"num_prompts"' in head and '"request_throughput"' in head)
+
+
+def passed_over(files: list[Path], read: list[Path]) -> list[Path]:
+    """Those of one folder's files that look like results, and are neither read nor a part of one that is."""
+    stems = tuple(re.sub(r"(_aiperf)?\.json.*$", "", file.name, flags=re.I) + mark for file in read for mark in "._")
+    return [
+        file
+        for file in files
+        if file.name.lower().endswith((*_ENDINGS, ".csv", ".yaml", ".yml"))
+        and file.parent.parent.name != "phases"
+        and not (file in read or (file.name.startswith(stems) and (file.suffix != ".json" or "aiperf" in file.name)))
+        and not (read and file.name.startswith(("server_metrics", "gpu_telemetry", "inputs.")))
+        and _RESULT_LIKE.search(_head(file))
+    ]
+
+
+def _head(path: Path) -> str:
     with contextlib.suppress(BadInput):
-        head = next(read_chunks(path, MAX_DOCUMENT, legacy=True, whole=False), "")
-        return '"aiperf_version"' in head or ('"num_prompts"' in head and '"request_throughput"' in head)
-    return False
+        return next(read_chunks(path, MAX_DOCUMENT, legacy=True, whole=False), "")
+    return ""
 
 
 def read_results(path: Path) -> list[Result]:
-    if path.name.lower().endswith((".jsonl", ".jsonl.gz", ".csv")):
+    if path.name.lower().endswith((".jsonl", ".jsonl.gz", ".csv")) and not is_result_file(path):
         path = aiperf.summary_beside(path) or path
     if path.suffix.lower() in (".csv", ".html", ".parquet"):
         raise bad_file(path, "pdrun report does not read this kind of file.", _FIX)
@@ -51,9 +68,9 @@ def read_results(path: Path) -> list[Result]:
             )
             raise bad_file(path, cause, "put profile_export_aiperf.json in the same folder.")
         if not (reader := next((reader for reader in _READERS if set(reader.MARKS) <= keys), None)):
-            raise bad_file(path, "this is no result of vllm bench serve or aiperf.", _FIX)
+            raise bad_file(path, f"this is no result of {TOOLS}.", _FIX)
         with reading(path, reader.TOOL):
-            results.append(reader.read(path, content))
+            results += reader.read(path, content)
     if not results:
         raise bad_file(path, "it is empty.", _FIX)
     return results
@@ -89,7 +106,8 @@ def write_run(path: Path, name: str, sweep: list[Result], slo: Slo, gpus: int | 
     tokens_in, tokens_out = lengths["input_tokens_mean"] or 0, lengths["output_tokens_mean"] or 0
     warnings = [f"Results of {tool} have none of pdrun's audits of the server: no KV transfer is proven."]
     if first.requests is None:
-        warnings.append(f"A summary of {tool} has no single requests. {_NO_REQUESTS[tool]} to get goodput.")
+        how = next(reader.FOR_REQUESTS for reader in _READERS if tool == reader.TOOL)
+        warnings.append(f"A summary of {tool} has no single requests. {how} to get goodput.")
     info = {
         **{
             "status": Status.RUNNING,
@@ -129,11 +147,5 @@ def _point(index: int, result: Result, slo: Slo, gpus: int | None) -> Point:
         computed = summarise(measured, None, gpus).items()
         figures |= {name: value for name, value in computed if not name.startswith(("itl_", "send_delay_"))}
         figures = scored(figures, measured, gpus, slo)
-    audits = list(_audits(figures, result.tool))
+    audits = audits_of(result, figures)
     return Point(figures | verdict(audits), audits, {})
-
-
-def _audits(figures: Figures, tool: str) -> Iterator[Audit]:
-    outcome = FAILED if figures["errors"] > MAX_ERROR_SHARE * figures["requests"] else PASSED
-    yield Audit("errors", outcome, f"{figures['errors']:,} of {figures['requests']:,} requests failed.")
-    yield Audit("server", UNKNOWN, f"{tool} records nothing of transfers, cache hits or its own load.")

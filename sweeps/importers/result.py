@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sweeps.audits.evidence import Audit
 from sweeps.client.records import NUMBERS
 from sweeps.client.stream import MAX_ERROR_CHARS
 from sweeps.datasets.text import MIB, bad_file, bad_line, read_chunks, shown
@@ -38,6 +39,8 @@ class Result:
     """What the user called the deployment."""
     gpus: int | None = None
     versions: dict[str, str] = field(default_factory=dict)
+    audits: list[Audit] = field(default_factory=list)
+    """What the file says of how its run went."""
 
 
 def request_frame(columns: dict[str, Any]) -> pd.DataFrame:

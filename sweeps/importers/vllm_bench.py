@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -10,46 +11,74 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sweeps.audits.evidence import FAILED, WARNING, Audit
 from sweeps.importers.result import Result, error_text, figure, gap_figures, request_frame
 from sweeps.settings import Figures, Level
 from sweeps.stats.metrics import STATISTICS
 
 TOOL = "vllm bench serve"
 MARKS = ("num_prompts", "request_throughput")
-_LATENCIES = {"ttft": "ttft", "tpot": "tpot", "itl": "itl", "e2e": "e2el"}
+FOR_REQUESTS = "Run it with --save-detailed"
 
 
-def read(path: Path, content: dict[str, Any]) -> Result:
-    rate, cap = figure(content.get("request_rate")) or None, int(content.get("max_concurrency") or 0) or None
-    figures, detailed = _figures(content), "ttfts" in content and "start_times" in content
-    if not figures["requests"]:
-        raise ValueError("it has no requests")
+def read(path: Path, content: dict[str, Any]) -> list[Result]:
+    figures, detailed = summary_figures(content, e2e="e2el"), "ttfts" in content and "start_times" in content
+    if length := figure(content.get("spec_decode_acceptance_length")):
+        figures["accept_length"] = length
     if detailed:
         figures |= gap_figures(np.fromiter(itertools.chain.from_iterable(content["itls"]), float) * 1000)
     started = ""
     with contextlib.suppress(ValueError):
         started = datetime.strptime(str(content.get("date")), "%Y%m%d-%H%M%S").isoformat()
     name = content.get("topology") or content.get("label")  # the first is for --metadata, as gpus is
-    return Result(
-        *(TOOL, path, str(content.get("model_id") or "")),
-        level=Level(cap, rate) if rate else Level(cap or figures["requests"]),  # with neither, all are sent at once
+    result = Result(
+        *(TOOL, path, str(content.get("model_id") or ""), asked_level(content, figures)),
         requests=_requests(content) if detailed else None,
         figures=figures,
         started=started,
         name=str(name) if name else None,
         gpus=int(figure(content.get("gpus")) or 0) or None,
+        audits=list(_audits(content)),
     )
+    return [result]
 
 
-def _figures(content: dict[str, Any]) -> Figures:
+def asked_level(content: dict[str, Any], figures: Figures) -> Level:
+    """That of a ramp or a replay is its mean rate. With no rate and no cap, all requests are sent at once."""
+    cap = int(content.get("max_concurrency") or 0) or None
+    if content.get("ramp_up_strategy") or content.get("self_timed") or content.get("request_rate") == "trace":
+        return Level(cap, round(figures["requests"] / figures["duration_s"], 3))
+    rate = figure(content.get("request_rate"))
+    return Level(cap, rate) if rate else Level(cap or figures["requests"])
+
+
+def _audits(content: dict[str, Any]) -> Iterator[Audit]:
+    if content.get("ramp_up_strategy"):
+        low, high = (figure(content[f"ramp_up_{end}_rps"]) for end in ("start", "end"))
+        yield Audit(
+            "ramp",
+            FAILED,
+            f"Its load was a ramp from {low:g} to {high:g} requests/s, so its figures hold for no one rate.",
+        )
+    if (burstiness := content.get("burstiness", 1)) not in (1, None) and figure(content.get("request_rate")):
+        yield Audit(
+            "arrivals", WARNING, f"Its arrivals had a burstiness of {float(burstiness):g}, where Poisson's is 1."
+        )
+
+
+def summary_figures(content: dict[str, Any], e2e: str) -> Figures:
+    """e2e is the tool's name for the end-to-end latency."""
     completed = int(content["completed"])
     errors = int(content.get("failed", int(content["num_prompts"]) - completed))
+    if completed + errors <= 0 or errors < 0:
+        raise ValueError("it has no requests")
     figures: Figures = {"requests": completed + errors, "errors": errors, "duration_s": figure(content["duration"])}
     figures |= {"req_s": figure(content["request_throughput"]), "output_tok_s": figure(content["output_throughput"])}
     for side in ("input", "output"):
         total = figure(content[f"total_{side}_tokens"])
         figures[f"{side}_tokens_mean"] = total / completed if total and completed else None
-    for (ours, theirs), statistic in itertools.product(_LATENCIES.items(), STATISTICS):
+    for ours, statistic in itertools.product(("ttft", "tpot", "itl", "e2e"), STATISTICS):
+        theirs = e2e if ours == "e2e" else ours
         value = content.get(f"{'median' if statistic == 'p50' else statistic}_{theirs}_ms")
         figures[f"{ours}_ms_{statistic}"] = figure(value) if completed else None  # it writes 0 for none
     return figures

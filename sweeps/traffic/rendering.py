@@ -17,7 +17,7 @@ from sweeps.datasets.messages import CHAT_FIELDS, flattened
 from sweeps.datasets.types import Link, Message
 from sweeps.traffic.dialogue import Ask, Dialogue
 from sweeps.traffic.material import Material
-from sweeps.traffic.request_spec import RequestSpec, Session
+from sweeps.traffic.request_spec import RequestSpec
 from sweeps.traffic.sessions import DRAWS, TAG_WORDS, OwnPrompts, Replay, Synthetic, draw_sessions
 from sweeps.traffic.tokens import Runs, Tokens, as_text, plain_token_ids
 
@@ -58,14 +58,6 @@ class Traffic:
         if isinstance(self.drawn, Replay):
             return self._replayed(self.drawn, number)
         return self._own_prompts(self.drawn, number)
-
-    def session(self, number: int) -> Session:
-        due = self.opening(number)
-        while due:
-            spec = due.pop(0)
-            spec.last = not (spec.follow or due)
-            reply = yield spec
-            due += spec.follow(reply) if spec.follow else []
 
     def end_phase(self, sessions: int) -> None:
         """Passes the serial numbers that it used: one for each lap's tag, or each lap's blocks, or each session."""
