@@ -48,13 +48,15 @@ class Pace:
         spent_s, done = now - self._since[0], progress.done - self._since[1]
         if progress.warmup:
             return
+        # The requests in flight are half done, on average.
+        under_way = progress.live.get("in_flight", 0) / 2 if done else 0
         level = self._levels[progress.point] if progress.point < len(self._levels) else None
         if level and level.concurrency and done:
-            self._round_s = spent_s / done * level.concurrency
+            self._round_s = spent_s / (done + under_way) * level.concurrency
         if self._load.duration_s:
             this_s = self._load.duration_s - spent_s
         elif done and progress.total:
-            this_s = spent_s / done * (progress.total - progress.done)
+            this_s = spent_s / (done + under_way) * (progress.total - progress.done - under_way)
         else:
             return
         self._ends_at = now + max(0, this_s) + sum(map(self._seconds_for, self._levels[progress.point + 1 :]))
