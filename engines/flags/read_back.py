@@ -35,7 +35,8 @@ def read_back(
     agreed = {key: value for key, value in shared[0].items() if shared[-1].get(key) == value} if shared else {}
     if context := max((found.get(EXTENDED_CONTEXT, 0) for found in shared), default=0):
         agreed[EXTENDED_CONTEXT] = context
-    if agreed.get("model.quantization") == "fp8" and not model.path and next(iter(model.checkpoints), None) == "bf16":
+    unchosen = not (model.path or model.quantization) and next(iter(model.checkpoints), None) == "bf16"
+    if unchosen and agreed.get("model.quantization") == "fp8":
         agreed["model.path"] = model.checkpoints["bf16"]  # the flag quantises on load, and is no choice of checkpoint
     for key, value in agreed.items():
         group, _, name = key.partition(".")

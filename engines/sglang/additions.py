@@ -4,7 +4,7 @@ from engines.flags import TELEMETRY_OFF
 from engines.flags.launch import NCCL_IN_A_RACK, Addition, Case
 from engines.memory import memory_fraction
 from engines.sglang import limits
-from engines.sglang.dialect import OLDEST
+from engines.sglang.dialect import ALL_TO_ALL, OLDEST
 from engines.sglang.limits import ranks
 
 OWN_DISPATCH_TOKENS = 128
@@ -12,6 +12,11 @@ OWN_DISPATCH_TOKENS = 128
 
 def _for_all_ranks(each: int | None, case: Case) -> int | None:
     return each and each * ranks(case)
+
+
+def _outgrows_deepep(case: Case) -> bool:
+    deepep = case.given.get(ALL_TO_ALL) == "deepep" or limits.takes_deepep(case)
+    return deepep and OWN_DISPATCH_TOKENS < limits.dispatch_tokens(case) <= limits.MOST_DISPATCH_TOKENS
 
 
 def _leaves_no_room(case: Case) -> bool:
@@ -96,7 +101,8 @@ WORKER = (
     Addition(
         "DeepEP's buffers hold a full decode batch.",
         env={"SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK": lambda case: -(-limits.dispatch_tokens(case) // 8) * 8},
-        when=lambda case: limits.takes_deepep(case) and limits.dispatch_tokens(case) > OWN_DISPATCH_TOKENS,
+        when=_outgrows_deepep,
+        since=OLDEST,
     ),
     Addition(
         "Under attention DP, CUDA graphs take memory for the batches of all ranks, so these are bounded. "

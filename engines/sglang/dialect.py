@@ -23,7 +23,7 @@ ALGORITHMS = {
     "dspark": "DSPARK",
 }
 """Its names for the speculative methods."""
-DELAYER_STEPS = 30
+DELAYER, DELAYER_STEPS = "enable-prefill-delayer", 30
 
 
 class _Sglang(Dialect):
@@ -60,8 +60,10 @@ class _Sglang(Dialect):
         given = self.given(role.args)
         if "attn-dp-size" in given and not given.get("enable-dp-attention"):
             return max(1, count(given["attn-dp-size"]))
-        if "enable-dp-attention" in given or "dp-size" in given:
-            return role.dp if given.get("enable-dp-attention") else 1
+        if "enable-dp-attention" in given:
+            return role.dp if given["enable-dp-attention"] else 1
+        if "dp-size" in given:  # replicas, unless the experts are spread over them
+            return role.dp if role.ep > count(given.get("tp-size", role.tp)) else 1
         return role.dp if model.shape.experts or not model.shape.layers else 1  # a shape may not have been read yet
 
     def speculation(self, given: Flags) -> Speculative:
@@ -74,8 +76,10 @@ class _Sglang(Dialect):
 
     def timing(self, role: Role) -> Timing:
         timing = super().timing(role)
-        delays = self.given(role.args).get("enable-prefill-delayer")
-        return replace(timing, balance_steps=(timing.balance_steps or DELAYER_STEPS) if delays else 0)
+        if not self.given(role.args).get(DELAYER):
+            return replace(timing, balance_steps=0)
+        modelled = timing.modelled | {typed for typed in role.args if self.name(typed) == DELAYER}
+        return replace(timing, balance_steps=timing.balance_steps or DELAYER_STEPS, modelled=modelled)
 
 
 def spreads_all_experts(given: Flags) -> bool:
@@ -123,7 +127,7 @@ SGLANG = _Sglang(
     known=(
         *("enable-dp-attention", ALL_TO_ALL, "deepep-mode", "moe-runner-backend", "load-balance-method", "config"),
         *("speculative-algorithm", "speculative-num-steps", "speculative-num-draft-tokens", "speculative-eagle-topk"),
-        *("max-prefill-tokens", "cuda-graph-config", "disable-prefill-cuda-graph", "enable-prefill-delayer"),
+        *("max-prefill-tokens", "cuda-graph-config", "disable-prefill-cuda-graph", DELAYER),
         *("quantization-param-path", "random-seed", "enable-metrics", "enable-cache-report", "log-level-http"),
     ),
     whole=("log-level",),

@@ -23,6 +23,8 @@ MOST_DISPATCH_TOKENS = 1024
 """That DeepEP's low-latency kernels take from one GPU in a step."""
 RESERVE_PER_TOKEN = 1.5 * MIB
 CHUNK_STEP = 512
+MOST_GRAPH_SHARE = 0.15
+"""Of a GPU. SGLang's formula has no bound, but published recipes with the largest batches leave about this much."""
 
 
 def installed_release(serving: Serving) -> tuple[int, ...]:
@@ -139,7 +141,8 @@ def own_fraction(case: Case) -> float:
 def fraction_within(case: Case, utilization: float) -> float:
     """SGLang's fraction is for weights and KV alone. Ours, like vLLM's, holds all else too."""
     staging = STAGING_POOL_BYTES if case.name == "decode" and stages(case) else 0
-    others = _budget(case).activations + (_graph_bytes(case) if ranks(case) > 1 else 0) + staging
+    graphs = min(_graph_bytes(case), MOST_GRAPH_SHARE * _memory_gib(case) * GIB) if ranks(case) > 1 else 0
+    others = _budget(case).activations + graphs + staging
     return round(utilization - others / (_memory_gib(case) * GIB), 3)
 
 

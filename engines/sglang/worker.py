@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from engines.adapter import Serving
-from engines.flags import Flags, gpu_env, passed_env, passed_flags
+from engines.flags import Flags, gpu_env
 from engines.flags.launch import Case, Launch
 from engines.memory import batch_limits, memory_budget
 from engines.process import Network, Worker, host_port
@@ -42,8 +42,6 @@ def launches(serving: Serving, worker: Worker, network: Network) -> Iterator[Lau
             flags |= {"nnodes": len(worker.shares), "node-rank": rank}
         launch.flags = flags | common
         launch.add(WORKER, case)
-        launch.flags |= passed_flags(worker.settings.args)
-        launch.env |= passed_env(worker.settings.env)
         yield launch
 
 

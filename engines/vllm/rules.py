@@ -38,7 +38,6 @@ NIXL = (1, 5)
 REQUIREMENT = "'vllm>={}.{},<{}.{}' 'nixl>=1.5'".format(*OLDEST, NEWEST[0], NEWEST[1] + 1)
 PACKAGES = ("vllm", "nixl", "mooncake", "deep_ep", "torch")
 WATCHED_ENV = ("PYTORCH_CUDA_ALLOC_CONF",)
-MANAGED_FLAGS = dict(VLLM.wiring)
 # They change what the KV cache holds or how it is laid out.
 SHARED_ARGS = ("revision", "hf-overrides", "disable-hybrid-kv-cache-manager")
 DRAFTERS_WITH_KV = ("eagle", "eagle3", "mtp", "dflash", "dspark")

@@ -46,7 +46,7 @@ def launches(serving: Serving, worker: Worker, network: Network) -> list[Launch]
 def serves_on_each_node(worker: Worker) -> bool:
     """With hybrid load balancing, each node has an API server for its own DP ranks."""
     hybrid = VLLM.given(worker.settings.args).get("data-parallel-hybrid-lb")
-    return bool(hybrid) and len(worker.shares) > 1 and worker.settings.dp % len(worker.shares) == 0
+    return bool(hybrid) and worker.settings.dp > 1 and worker.settings.dp % len(worker.shares) == 0
 
 
 def _connect(case: Case, shares: list[Launch], network: Network) -> None:

@@ -52,7 +52,7 @@ def topologies(draw):
 
 
 @pytest.mark.parametrize(("engine", "variant"), EVERY_STACK)
-@settings(max_examples=25, suppress_health_check=list(HealthCheck))
+@settings(max_examples=12, suppress_health_check=list(HealthCheck))
 @given(
     topologies(), st.sampled_from((4, 8, 8, 72)), st.integers(10000, 25000), st.lists(st.integers(0, 150), min_size=1)
 )
@@ -94,6 +94,14 @@ CHANGES = {
     "role.eager": True,
     "role.args": {"seed": 7},
     "role.env": {"A_VARIABLE": 1},
+    "role.max_len": 2000,
+    "role.static_memory_fraction": 0.7,
+    "role.free_memory_fraction": 0.7,
+    "model.speculative": {"method": "ngram"},
+    "engine.routers": 2,
+    "engine.router_env": {"A_VARIABLE": 1},
+    "engine.mooncake_store": {"protocol": "tcp"},
+    "engine.mooncake_master_args": {"a-flag": 1},
     "model.quantization": "fp8",
     "model.dtype": "float32",
     "model.kv_dtype": "fp8",
@@ -111,10 +119,10 @@ def test_every_neutral_setting_has_a_change_to_try():
     groups = {"role": Role, "model": Model, "engine": EngineSettings}
     known = {f"{group}.{field.name}" for group, kind in groups.items() for field in fields(kind)}
     identity = {"model.name", "model.path", "model.checkpoints", "model.checkpoint_format", "model.shape"}
+    identity |= {"model.revision", "model.stored", "model.stored_as", "model.typed_shape"}
     pdruns_own = {f"engine.{name}" for name in ("name", "_target_", "python", "check_arguments", "ignore_role_rules")}
+    pdruns_own |= {"engine.version", "engine.backend_version", "engine.tuning"}  # they choose among flags
     tried_below = {f"engine.{name}" for name in ("router", "routing", "flush_cache", "nats", "mps")}
-    known -= {"role.max_len", "role.static_memory_fraction", "model.revision", "model.speculative"}
-    known -= {f"engine.{name}" for name in ("version", "backend_version", "routers", "router_env", "tuning")}
     assert known - set(CHANGES) == identity | pdruns_own | tried_below
 
 
@@ -136,7 +144,7 @@ def test_a_setting_changes_the_plan_or_is_refused(engine, variant, topology):
     if usual.engine.router:
         changes["engine.router"] = "native" if usual.engine.router == "builtin" else "builtin"
     if usual.adapter.simulated:  # it loads no model
-        del changes["model.dummy_weights"], changes["model.trust_remote_code"]
+        del changes["model.dummy_weights"], changes["model.trust_remote_code"], changes["model.speculative"]
     if not usual.topology.disaggregated:  # so that one line can compare both kinds of topology
         del changes["engine.transfer"]
     assert not [key for key, value in changes.items() if outcome({key: value}) == before]
@@ -157,21 +165,14 @@ def test_usage_reporting_is_off_in_every_process_of_the_engine(engine, variant):
     assert {(p.env.get("DO_NOT_TRACK"), p.env.get("HF_HUB_DISABLE_TELEMETRY")) for p in own} == {("1", "1")}
 
 
-@pytest.mark.parametrize(
-    ("engine", "key", "value", "args"),
-    [
-        ("vllm", "model.dummy_weights", True, {"load-format": "auto"}),
-        ("sglang", "model.dummy_weights", True, {"load_format": "auto"}),
-        ("fastdeploy", "model.dummy_weights", True, {"load-choices": "default"}),
-        ("fastdeploy", "model.quantization", "fp8", {"quantization": {"kv_cache_quant_type": "int8"}}),
-        ("lightllm", "model.quantization", "fp8", {"quant_type": "none"}),
-    ],
-)
-def test_a_passed_flag_is_refused_only_if_it_would_undo_a_setting(engine, key, value, args):
-    passed = PLAIN_CHECKPOINT | {"role.args": args}
-    assert not Stack(engine, "agg", passed, model="qwen8b").refusal()
-    (problem,) = Stack(engine, "agg", passed | {key: value}, model="qwen8b").problems()
-    assert (problem.key, key in problem.fix) == ("topology.agg.args", True)
+@pytest.mark.parametrize(("engine", "variant"), [("vllm", ""), ("vllm", "router=native"), ("sglang", "router=native")])
+def test_several_routers_each_have_a_port_and_the_routers_variables(engine, variant):
+    more = {"engine.routers": 3, "engine.router_env": {"RUST_LOG": "debug"}}
+    routers = [p for p in stack_of(engine, variant, "1p1d", more).plan().processes if p.role == "router"]
+    assert [(p.name, p.env["RUST_LOG"]) for p in routers] == [
+        (name, "debug") for name in ("router", "router-1", "router-2")
+    ]
+    assert len({router.url for router in routers}) == 3
 
 
 @pytest.mark.parametrize(

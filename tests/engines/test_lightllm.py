@@ -231,3 +231,8 @@ def test_a_master_that_turns_a_worker_away_is_not_waited_for():
     hanging = [symptom for symptom in LightLlm.symptoms if symptom.hangs]
     assert find_symptom(["ERROR client dont has same max_req_total_len params, but pd master is 9"], hanging)
     assert not find_symptom(["ERROR connetion to pd_master has error"], LightLlm.symptoms)  # while the master starts
+
+
+def test_the_release_that_loses_its_masters_connections_gets_a_warning():
+    assert "pull request 1463" in next(Stack("lightllm", install=installed("1.2.0")).adapter.warnings())
+    assert not list(Stack("lightllm", "agg", install=installed("1.2.0")).adapter.warnings())

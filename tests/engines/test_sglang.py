@@ -12,6 +12,7 @@ from orchestrator.agent.scrape import parse_metrics, read_counters
 from orchestrator.job.placement import lay_out, place
 from orchestrator.job.plan import make_plan
 from orchestrator.node.logs import find_symptom
+from tests.rigs.engines.adapters import Stack
 from tests.rigs.engines.grids import across_nodes
 from tests.rigs.engines.sglang import CAPTURES, DRY_RUN, EXPERTS
 from tests.rigs.planning import flag, job_for, processes_for, refusal_for
@@ -183,3 +184,15 @@ def test_a_taken_bootstrap_port_is_a_hang_and_is_explained():
     line = "Server error: [Errno 98] error while attempting to bind on address ('::1', 1): address already in use"
     _, symptom = find_symptom([line], Sglang.symptoms)
     assert symptom.hangs
+
+
+def test_block_fp8_experts_that_cannot_be_split_are_refused_with_an_ep_that_works():
+    fp8 = {"model.quantization": "fp8"}
+    (problem,) = Stack("sglang", "agg-tp8", fp8, model="qwen235b").problems()
+    assert ("1,536 wide over 8" in problem.cause, problem.fix) == (True, "set topology.agg.ep=2.")
+    assert not Stack("sglang", "agg-tp8-ep2", fp8, model="qwen235b").refusal()
+    assert not Stack("sglang", "agg-tp8", model="qwen235b").refusal()
+
+
+def test_a_page_size_on_one_role_is_left_for_the_workers_to_compare():
+    assert not Stack("sglang", settings={"prefill.block_size": 64}).refusal()

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from engines.adapter import Install
 from engines.proxy.launch import WARM_UP
 from engines.vllm.rules import SHARED_ARGS
 from tests.rigs.engines.adapters import Stack
@@ -211,3 +212,36 @@ def test_mooncakes_bootstrap_servers_are_named_at_addresses_that_decode_reaches(
         assert int(port) in prefill.ports
         assert f"--prefill http://{hosts[prefill.node]}:{prefill.ports[0]} {port}" in " ".join(processes["router"].argv)
         assert json.loads(flag(prefill, "--kv-transfer-config"))["kv_connector"] == "MooncakeConnector"
+
+
+@pytest.mark.parametrize("topology", ["1p-tp8_1d-tp4", "1p-tp4_1d-tp8"])
+def test_a_hybrid_model_gets_its_state_layout_and_may_have_unequal_tp(topology):
+    stack = Stack("vllm", topology, {"model.quantization": "fp8"}, model="qwen397b")
+    assert not stack.refusal()
+    assert {worker.env["VLLM_SSM_CONV_STATE_LAYOUT"] for worker in stack.plan().workers} == {"DS"}
+    assert not stack.adapter.must_agree('vllm:cache_config_info{block_size="1056"} 1.0\n')
+    assert "prefix_caching=false" in next(stack.adapter.warnings())
+
+
+@pytest.mark.parametrize(("hardware", "offered"), [("h100", False), ("gb200", True)])
+def test_the_cumem_allocator_is_advised_only_where_it_keeps_nvlink(hardware, offered):
+    env = {"decode.env": {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}}
+    (problem,) = Stack("vllm", settings=env, hardware=hardware).problems()
+    assert ("cumem" in problem.fix, problem.forceable) == (offered, True)
+    assert not Stack("vllm", settings=env | {"decode.args": {"enable-sleep-mode": True}}, hardware=hardware).refusal()
+
+
+@pytest.mark.parametrize(("version", "refused"), [("0.32.0", False), ("0.35.0", True)])
+def test_the_oldest_nixl_is_that_which_this_vllm_asks_for(version, refused):
+    install = Install("python", versions={"vllm": version, "nixl": "1.4.1"})
+    assert ("too old" in Stack("vllm", install=install).refusal()) == refused
+
+
+def test_with_hybrid_load_balancing_each_node_serves_its_own_ranks():
+    stack = Stack("vllm", "1p-tp8_1d-dp16-ep16", {"decode.args": {"dph": True}}, model="deepseek_r1")
+    _, first, second = stack.plan().workers
+    asked = [f"--data-parallel-{name}" for name in ("start-rank", "size-local", "address", "rpc-port")]
+    assert [flag(second, name) for name in asked] == ["8", "8", first.env["VLLM_HOST_IP"], flag(first, asked[-1])]
+    assert not {"--headless", "--nnodes"} & set(second.argv)
+    assert f"{second.name}={second.url}" in stack.plan().router.argv
+    assert len(list(stack.adapter.probe_routes(stack.workers))) == 2

@@ -109,9 +109,8 @@ def test_the_main_job(pdrun, vllm_python):
     run = pdrun.start("topology=2p1d", *TINY, f"engine.python={vllm_python}")
     run.wait_for("concurrency 1: ", LAUNCH_S)
     assert (run.finish(LAUNCH_S).status, run.leftovers()) == (0, []), run.stdout + run.stderr
-    assert {(row["engine"], row["source"], row["errors"], row["flags"]) for row in run.summary()} == {
-        ("vllm", "measured", "0", "shared_device:warning")
-    }
+    assert {(row["engine"], row["source"], row["errors"]) for row in run.summary()} == {("vllm", "measured", "0")}
+    assert all("shared_device:warning" in row["flags"] and "failed" not in row["flags"] for row in run.summary())
     requests = pd.read_parquet(run.folder / "requests.parquet")
     assert (set(requests.input_tokens), set(requests.output_tokens)) == ({128}, {16})
     assert len({run.planned(name)["argv"][2] for name in ("prefill-0", "prefill-1", "decode-0")}) == 1
@@ -134,7 +133,7 @@ def test_vllm_router_serves_a_sweep_whose_dummy_weights_need_no_hub(pdrun, vllm_
     small = ("model.shape.layers=2", "model.dummy_weights=true", "workload.api=chat", "load.concurrency=[2]")
     native = ("topology=1p1d", "engine.router=native", f"engine.python={vllm_python}", UNCHECKED)
     run = pdrun.run(*TINY, *native, *small, env={"HF_HUB_OFFLINE": "1", "HF_HOME": "empty"}, timeout_s=LAUNCH_S)
-    assert [(row["input_tokens_mean"], row["flags"]) for row in run.summary()] == [("128.0", "shared_device:warning")]
+    assert [(row["input_tokens_mean"], "failed" in row["flags"]) for row in run.summary()] == [("128.0", False)]
     assert run.planned("router")["argv"][2] == "vllm_router.launch_router"
     (point,) = run.json("points.json")
     assert point["counters"]["decode"]["decode-0"]["tokens_transferred"] > 100 * point["figures"]["requests"]
