@@ -81,7 +81,12 @@ class Step:
 def step(text: str) -> Iterator[Step]:
     """Says what pdrun is busy with, if that lasts: on a terminal while it does, and in a pipe once."""
     current = Step(text)
-    timer = threading.Timer(QUIET_S, lambda: _shown[-1:] == [current] and say(f"{current.text}...", "dim"))
+
+    def tell() -> None:
+        if _shown[-1:] == [current]:
+            say(f"{current.text}...", "dim")
+
+    timer = threading.Timer(QUIET_S, tell)
     timer.daemon = True
     with showing(current):
         if not console().is_interactive:

@@ -162,7 +162,7 @@ class Job:
         """With its own log folder, and with the programs that its node has."""
         assert self.engine
         install, python = self.engine.serving.install, self.config.launcher.python
-        if install and process.argv[0] in install.host_programs:
+        if install and process.role == "service" and process.argv[0] in install.host_programs:
             process = replace(process, on_host=True)
         if python and process.on_host and process.argv[0] == sys.executable:
             process = replace(process, argv=(python, *process.argv[1:]))

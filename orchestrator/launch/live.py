@@ -131,7 +131,7 @@ class _BatchView:
         line = status_line(self._prefix() + activity(self._submission), progress, self._pace)
         if self._one_of_several:
             return [line]
-        table = [Text(), process_table(progress, run), Text()] if progress.states else []
+        table: list[RenderableType] = [Text(), process_table(progress, run), Text()] if progress.states else []
         figures = figures_text(progress.live, run.job.simulated) if progress.stage == SWEEPING else ""
         return [*table, line, *([Text(f"Now: {figures}", "bold")] if figures else [])]
 

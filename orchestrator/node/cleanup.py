@@ -9,6 +9,7 @@ from engines.process import Process
 from orchestrator.node.shared_memory import Leftovers
 
 CLEANUP_TIMEOUT_S = 10
+IMAGE_REMOVAL_S = 80
 
 
 def run_quietly(command: Sequence[str], timeout_s: float) -> None:

@@ -18,12 +18,11 @@ from orchestrator.facts.gpus import detect_gpus, find_gpu, indices_of
 from orchestrator.masking import mask_file
 from orchestrator.node import environment, gpu_claims, logs, ports
 from orchestrator.node.addresses import Address, named_address
-from orchestrator.node.cleanup import run_quietly
+from orchestrator.node.cleanup import IMAGE_REMOVAL_S, run_quietly
 from orchestrator.node.errors import Failed
 from orchestrator.node.supervisor import Report, Supervisor
 
 REACH_TIMEOUT_S = 5
-IMAGE_REMOVAL_S = 80
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from orchestrator.job.job import Allocation, Job
 from orchestrator.job.launcher import KEY_ENV, Agent, Handle
 from orchestrator.job.local import LocalLauncher
 from orchestrator.job.placement import Placement
+from orchestrator.node.cleanup import IMAGE_REMOVAL_S
 from orchestrator.node.process_tree import identity, living
 from orchestrator.slurm import inside
 from orchestrator.slurm.checks import cluster_problems, explain_refusal, path_problems
@@ -101,7 +102,8 @@ class SlurmLauncher(LocalLauncher):
             self.state = state if state and state.is_that_of(handle) else None
             self._in_queue = bool(self.state and not self.state.ended)
         # With a node that has died, Slurm holds a finished job for many minutes.
-        if not self._in_queue or (ended and self._quiet_s > COMPLETING_S):
+        is_tidying = self.state and self.state.state == "RUNNING" and not self.obstacle(handle)
+        if not self._in_queue or (ended and self._quiet_s > COMPLETING_S + IMAGE_REMOVAL_S * bool(is_tidying)):
             self._in_queue = False
             POLLER.ids.discard(job_id)
         return self._in_queue
