@@ -20,7 +20,7 @@ MIN_REQUESTS = {"mean": 1, "p50": 1, "p90": 36, "p99": 368}
 """With fewer, even the slowest request does not bound that percentile."""
 MAX_CPU_SHARE = 0.9
 BUSY_CPU_SHARE = 0.5
-MAX_STALLED_SHARE = 0.05
+MAX_BLIND_SHARE = 0.1
 SUSPENDED_S = 1.0
 """A pause this long may have stopped the server too."""
 READ_S = 0.005
@@ -62,8 +62,12 @@ def client(evidence: Evidence) -> Finding:
         return FAILED, f"{main} {seen} {_advice(evidence)}", main.severity
     if tail.severity > 1:
         return WARNING, f"{tail} The other figures hold. {seen} {_advice(evidence)}", main.severity
-    if recording.stalled_share > MAX_STALLED_SHARE:
-        seen += " Tokens that came in a pause share a time, which widens the tail of ITL."
+    # Tokens that arrive in one pause are read together, which turns their gaps into one long one and zeros.
+    pauses_s = np.diff(_merged(recording.pauses))
+    blind = pauses_s[pauses_s > 2 * (evidence.figures.get("itl_ms_mean") or np.inf) / 1000].sum() / evidence.duration_s
+    if blind > MAX_BLIND_SHARE:
+        cause = f"Pauses longer than two tokens took {blind:.0%} of the time, against a limit of {MAX_BLIND_SHARE:.0%}"
+        return WARNING, f"{cause}, so ITL's percentiles are off. TTFT and TPOT hold. {_advice(evidence)}", main.severity
     return PASSED, f"{seen} {main}" if main.share >= 0.005 else seen, main.severity
 
 

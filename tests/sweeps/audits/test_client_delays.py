@@ -24,7 +24,7 @@ def audited(pauses=(), open_loop=False, changed=slice(0), cpu_share=0.05, kernel
     recording = Recording(0, pauses=list(pauses), cpu_share=cpu_share, kernel_stamps=kernel_stamps)
     recording.stalled_share = sum(end - start for start, end in pauses) / duration_s
     phase = Phase(None, 100, 30, arrivals_s=STARTS) if open_loop else Phase(1, 100, 30)
-    figures = {"requests": 100, "errors": 0, "duration_s": duration_s}
+    figures = {"requests": 100, "errors": 0, "duration_s": duration_s, "itl_ms_mean": 10}
     return client(Evidence(Subject(Target("", "")), Workload(), phase, recording, requests, figures))[:2]
 
 
@@ -33,9 +33,9 @@ def over_first_tokens(count):
     return {"pauses": [(start + 0.099, start + 0.179) for start in STARTS[:count]], "changed": slice(count)}
 
 
-def test_pauses_between_the_first_and_last_token_move_nothing():
+def test_pauses_between_the_first_and_last_token_move_only_itl():
     outcome, detail = audited([(start + 0.2, start + 0.3) for start in STARTS])
-    assert outcome == "passed" and "paused for 20.0%" in detail and "ITL" in detail
+    assert outcome == "warning" and "20% of the time" in detail and "ITL's percentiles" in detail
 
 
 def test_a_few_first_tokens_that_were_read_late_move_nothing():
