@@ -1,5 +1,6 @@
 """What a `pdrun serve` folder says of its deployment, for sweeps that attach to it."""
 
+import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -26,8 +27,8 @@ class Served:
 
     @classmethod
     def read(cls, path: str) -> "Served":
-        folder = RunFolder(Path(path).expanduser().resolve())
-        if not folder.info_file.is_file():
+        folder = RunFolder(Path(path).resolve())
+        if not os.path.isfile(folder.info_file):  # noqa: PTH113  (Path.is_file raises on a name that is too long)
             cause = f"'{path}' is not an http or https URL, nor the folder of a `pdrun serve`."
             raise BadInput(Problem("endpoint", cause, "write it like http://127.0.0.1:8000, or give that folder."))
         info = folder.info()

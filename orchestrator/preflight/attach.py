@@ -1,5 +1,6 @@
 """Fills a config in with what a running deployment is: from its `pdrun serve` folder, or from its workers' metrics."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from engines.process import API_KEY_ENV
 from engines.topology import ROLES, Role, Topology
 from orchestrator.config.schema import Config, saved_config
 from orchestrator.facts.endpoint import request_headers
+from sweeps.store.run_folder import RunFolder
 
 THREADS = 32
 
@@ -21,12 +23,26 @@ THREADS = 32
 def attach(config: Config) -> Config:
     """Its endpoint is then a URL. A dry run asks no server."""
     telemetry = config.telemetry
-    if config.endpoint and "://" not in config.endpoint and Path(config.endpoint).expanduser().exists():
+    if _is_folder(config.endpoint):
         config = replace(config, endpoint="", telemetry=replace(telemetry, folder=config.endpoint))
     elif not telemetry.attached:
         return config
     refuse_if_any(_problems(config))
     return _by_folder(config) if config.telemetry.folder else _by_urls(config)
+
+
+def served_kind(endpoint: str | None) -> tuple[bool, bool]:
+    """Whether that folder's deployment is on a CPU, and whether it is simulated: either gets a shorter default sweep."""
+    if _is_folder(endpoint):
+        with contextlib.suppress(BadInput, KeyError, TypeError):  # attach says what is wrong with it
+            info = RunFolder(Path(endpoint or "")).info()
+            return info["config"]["hardware"]["kind"] == "cpu", info["source"] == "simulated"
+    return False, False
+
+
+def _is_folder(endpoint: str | None) -> bool:
+    """Or is meant as one: it is there, or has nothing of a URL."""
+    return bool(endpoint and (os.path.lexists(endpoint) or not re.search("[:@?]", endpoint)))
 
 
 def _problems(config: Config) -> Iterator[Problem]:
