@@ -26,6 +26,11 @@ _DOUBTS = {
         WARNING,
         "had chunks that came together, probably from a gateway's buffer. TPOT allows for that; TTFT and ITL show it.",
     ),
+    Doubt.ESTIMATED: (
+        WARNING,
+        "had much of their output in the first chunk, and no running usage. Its tokens were judged by its text, so "
+        "TPOT may be off by over 10%. Ask for more output, or use a shorter stream interval.",
+    ),
     Doubt.TOO_SHORT: (UNKNOWN, "came all at once, so they have no TPOT. Ask for more output tokens."),
 }
 
