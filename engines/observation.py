@@ -1,6 +1,5 @@
 """What can be told of a worker from outside, whoever started it: by its metrics page, or by its command."""
 
-import contextlib
 import importlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -44,11 +43,10 @@ def engine_of(samples: Iterable[Sample]) -> str | None:
     """Dynamo's workers pass their engine's series on, so this names what runs under it."""
     names = {sample.name for sample in samples}
     for engine in KNOWN_ENGINES:
-        with contextlib.suppress(ImportError):
-            series = series_of(engine)
-            own = {counter.name for counter in (*series.counters.values(), *series.gauges.values())}
-            if any(name.startswith(engine) for name in names & own):
-                return engine
+        series = series_of(engine)
+        own = {counter.name for counter in (*series.counters.values(), *series.gauges.values())}
+        if any(name.startswith(engine) for name in names & own):
+            return engine
     return None
 
 

@@ -24,7 +24,7 @@ class Registry:
 
     def series(self, engine: int, kind: type[Metric], name: str, buckets: Any = None, **labels: str) -> Metric:
         if name not in self._families:
-            options = {"buckets": buckets or _SECONDS} if kind is Histogram else {}
+            options: dict[str, Any] = {"buckets": buckets or _SECONDS} if kind is Histogram else {}
             self._families[name] = kind(name, "Simulated.", (*_LABELS, *labels), registry=self._registry, **options)
         return cast(Metric, self._families[name].labels(self.model, engine, *labels.values()))
 

@@ -1,5 +1,7 @@
 """The agent's sweep: feeds it what only the launcher can see, and saves each point as it ends."""
 
+from typing import Any
+
 import numpy as np
 
 from orchestrator.agent.deployment import LOG_GRACE_S, Deployment
@@ -65,7 +67,7 @@ def measure(
 def _subject(job: Job, target: Target, observer: WorkerObserver) -> Subject:
     """An aggregated worker moves no KV, so it needs no long probe."""
     aggregated = any(worker.role == "agg" for worker in observer.view.workers)
-    facts = {"real_model": False if job.simulated else None} | observer.facts()
+    facts: dict[str, Any] = {"real_model": False if job.simulated else None} | observer.facts()
     return Subject(target, job.gpus, **facts, prompt_tokens=0 if aggregated else _usual_prompt_tokens(job))
 
 

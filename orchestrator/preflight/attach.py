@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from engines.adapter import EngineSettings
@@ -32,7 +33,7 @@ def attach(config: Config) -> Config:
 
 
 def served_kind(endpoint: str | None) -> tuple[bool, bool]:
-    """Whether that folder's deployment is on a CPU, and whether it is simulated: either gets a shorter default sweep."""
+    """Whether that folder's deployment is on a CPU, and whether it is simulated: for the default sweep."""
     if _is_folder(endpoint):
         with contextlib.suppress(BadInput, KeyError, TypeError):  # attach says what is wrong with it
             info = RunFolder(Path(endpoint or "")).info()
@@ -115,7 +116,9 @@ def _by_urls(config: Config) -> Config:
         if len(engines := sorted({name for name, _ in found})) > 1:
             cause = f"these are the metrics of several engines: {' and '.join(engines)}."
             raise BadInput(Problem("telemetry.urls", cause, "give the workers of one deployment."))
-        sized = {name: replace(role, dp=max(role.dp, ranks[name])) for name, role in topology.roles.items()}
+        sized: dict[str, Any] = {
+            name: replace(role, dp=max(role.dp, ranks[name])) for name, role in topology.roles.items()
+        }
         topology = replace(topology, **sized)
     return replace(config, topology=topology, engine=EngineSettings(engine, router=None))
 

@@ -4,6 +4,8 @@ It reads one line of settings, which may hold a key, from its input, and ends wh
 them it only loads the tasks, which fetches their data. It prints one JSON object; all else goes to standard error.
 """
 
+# mypy: disable-error-code="import-not-found"
+
 import json
 import math
 import os

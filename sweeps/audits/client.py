@@ -145,7 +145,7 @@ def _paused_before(times: Times, pauses: Times) -> Times:
     if not len(pauses):
         return np.zeros_like(times)
     totals = np.cumsum(np.diff(pauses))
-    return np.interp(times, pauses.ravel(), np.repeat([0, *totals], 2)[1:-1])
+    return np.asarray(np.interp(times, pauses.ravel(), np.repeat([0, *totals], 2)[1:-1]))
 
 
 def _statistic(values: pd.Series, name: str) -> float:
