@@ -173,7 +173,8 @@ class Job:
 
     def loading_from(self, weights: str) -> "Job":
         assert self.engine
-        folders = (weights, self.config.model.speculative.draft or "") if self.config.launcher.container else ()
+        drafts = (self.engine.speculation(role).draft or "" for role in self.config.topology.roles.values())
+        folders = dict.fromkeys((weights, *drafts)) if self.config.launcher.container else {}
         given = list(filter(None, map(Mount.parse, self.config.launcher.mounts)))
         mounts = tuple(mount for folder in folders if folder.startswith("/") for mount in model_mounts(folder, given))
         return replace(

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Iterator
 from functools import partial
 
-from orchestrator.slurm.commands import SlurmError, ask
+from orchestrator.slurm.commands import ATTEMPTS, SlurmError, ask
 from orchestrator.slurm.queue import JobState, job_states
 
 _ask = partial(ask, timeout_s=20)  # the job has better things to do than wait
@@ -50,6 +50,10 @@ def describe_end(job_id: str, job: JobState) -> str | None:
 
 
 def own_state() -> JobState | None:
-    with contextlib.suppress(SlurmError):
-        return next(iter(job_states([os.environ["SLURM_JOB_ID"]], _ask).values()), None)
+    for _ in range(ATTEMPTS):
+        try:
+            return next(iter(job_states([os.environ["SLURM_JOB_ID"]], _ask).values()), None)
+        except SlurmError as error:  # as it ends a job, Slurm signals every process of it, squeue included
+            if error.is_passing:
+                break
     return None
