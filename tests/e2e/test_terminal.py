@@ -3,8 +3,10 @@
 import json
 import os
 import signal
+import subprocess
 from pathlib import Path
 
+from tests.rigs.command import PDRUN
 from tests.rigs.launching.terminal import Terminal
 
 WARNING = "WARNING 12-25 10:00:00 [system_utils.py:301] Found ulimit of 1024: OSError: [Errno 24] Too many open files"
@@ -27,3 +29,8 @@ def test_the_live_figures_show_and_the_cause_of_a_workers_death_is_on_the_final_
     assert (cause, log[:7]) == ("  | ValueError: the kernel is not built for this GPU", "  Log: ")
     assert "running" not in screen, "the live view is left behind"
     assert terminal.process.returncode == 1
+
+
+def test_a_closed_standard_output_costs_nothing():
+    done = subprocess.run(["sh", "-c", '"$0" dry_run=true out=run >&-', PDRUN], capture_output=True, text=True)
+    assert (done.returncode, done.stderr, Path("run/plan.json").exists()) == (0, "", True)

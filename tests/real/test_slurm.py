@@ -196,3 +196,14 @@ def test_real_vllm_moves_kv_between_two_nodes(slurm, vllm_python):
         0,
     ]
     assert {audit["name"]: audit["outcome"] for audit in point["audits"]}["probe"] == "passed"
+
+
+def test_a_sweep_attaches_to_a_deployment_on_other_nodes(slurm):
+    served = slurm.start("serve", *SIM, TWO_NODES, "out=served")
+    served.url()
+    for where_from in ("launcher=local", "launcher=slurm"):
+        run = slurm.run("endpoint=served", where_from, *SHORT_SWEEP, "telemetry.interval_s=0.05")
+        assert {(row["topology"], row["engine"], row["gpus"]) for row in run.summary()} == {("1p1d", "sim", "2")}
+        audits = {audit["name"]: audit["outcome"] for audit in run.json("points.json")[0]["audits"]}
+        assert [audits[name] for name in ("kv_transfer", "traffic", "router")] == ["passed"] * 3
+    assert served.process.poll() is None
