@@ -54,6 +54,8 @@ def token_times(reply: Reply, start_ns: int) -> TokenTimes:
         first = hidden + opening
     else:
         first, last_ns = hidden + _opening_tokens(reply, total - hidden, opening), _end_of_output(reply)
+        if reply.first_text_bytes and math.sqrt(first) / 2 > MAX_UNSEEN_SHARE * (total - first):
+            doubt = Doubt.ESTIMATED
         doubt = Doubt.UNSEEN_TOKENS if _has_unseen_tokens(reply, missing, last_ns) else doubt
     if total < 2:
         return TokenTimes(times, last_ns, math.nan, None)
@@ -63,9 +65,11 @@ def token_times(reply: Reply, start_ns: int) -> TokenTimes:
         if opening >= BUNCH or (len(times) > BUNCH and times[-1] - times[-BUNCH] < BUNCH * TOGETHER_NS // 2):
             doubt = doubt or Doubt.BUNCHED
         return TokenTimes(times, last_ns, tpot_ns, doubt)
+    if total < MIN_TOKENS_TO_STREAM:
+        return TokenTimes(times, last_ns, math.nan, Doubt.TOO_SHORT)
     if last_ns - start_ns < INSTANT_NS * (total - 1):
         return TokenTimes(times, last_ns, max(0, last_ns - times[0]) / (total - 1), None)
-    return TokenTimes(times, last_ns, math.nan, Doubt.ALL_AT_ONCE if total >= MIN_TOKENS_TO_STREAM else Doubt.TOO_SHORT)
+    return TokenTimes(times, last_ns, math.nan, Doubt.ALL_AT_ONCE)
 
 
 def _opening(times: list[int]) -> int:

@@ -139,7 +139,7 @@ def case(random, listener):
         assert skimmed[:3] == whole[:3], (skimmed, whole)
         _, error, doubts, tpot_ms = whole
         assert error is None, error
-        assert Doubt.ALL_AT_ONCE in doubts or abs(tpot_ms * 10**6 / TPOT_NS - 1) < 0.2, (whole, total)
+        assert doubts & {Doubt.ALL_AT_ONCE, Doubt.ESTIMATED} or abs(tpot_ms * 10**6 / TPOT_NS - 1) < 0.2, (whole, total)
 
 
 def fuzz(seeds):

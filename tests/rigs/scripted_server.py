@@ -54,14 +54,16 @@ class _Handler(BaseHTTPRequestHandler):
         super().setup()
 
     def do_GET(self):
-        self._send(*self.server.get(self.path))
+        self._answer(self.server.get(self.path))
 
     do_HEAD = do_GET
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.requests.append((dict(self.headers), body))
-        reply = self.server.reply(body)
+        self._answer(self.server.reply(body))
+
+    def _answer(self, reply):
         if isinstance(reply, tuple):
             self._send(*reply)
             return
@@ -96,9 +98,9 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextlib.contextmanager
-def scripted_server(reply=healthy_stream, model="m", tls=None, get=None, idle_s=None):
+def scripted_server(reply=healthy_stream, model="m", tls=None, get=None, idle_s=None, port=0):
     """reply(body) gives (status, JSON), or the pieces of a stream, in which None cuts the connection."""
-    with _Server(("127.0.0.1", 0), _Handler) as server:
+    with _Server(("127.0.0.1", port), _Handler) as server:
         server.reply, server.requests, server.idle_s = reply, [], idle_s
         server.get = get or (lambda path: (200, {"data": [{"id": model}]}))
         server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"

@@ -13,6 +13,8 @@ from dataclasses import replace
 
 import pytest
 
+from engines.problems import BadInput
+from orchestrator.facts.endpoint import describe
 from sweeps.client import connection, pool, tls
 from sweeps.client.fleet import run_phase
 from sweeps.client.phase import Phase
@@ -230,7 +232,11 @@ def test_https(monkeypatch):
     context.load_cert_chain("cert", "key")
     with scripted_server(tls=context) as server:
         assert "certificate" in run(server.url, Phase(1, 1, 30)).errors[0]
-        monkeypatch.setattr(tls, "_context", lambda: ssl.create_default_context(cafile="cert"))
+        with pytest.raises(BadInput, match="SSL_CERT_FILE"):
+            describe(server.url, None, WORKLOAD)
+        monkeypatch.setenv("SSL_CERT_FILE", "cert")
+        monkeypatch.setattr(tls, "_context", ssl.create_default_context)  # the first is cached
+        assert describe(server.url, None, WORKLOAD).model == "m"
         ((point, _),) = sweep(server, replace(WORKLOAD, isl=900_000), concurrency=[2], requests_per_user=2)
     assert (point.figures["requests"], point.figures["errors"]) == (4, 0)
 

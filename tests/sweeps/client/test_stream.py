@@ -38,9 +38,9 @@ def facts(reply):
     return reply.chunk_times_ns, reply.input_tokens, reply.output_tokens, reply.error
 
 
-def recorded(*timed_chunks):
-    pieces, recording = [(ms * 10**6, sse(chunk)) for ms, chunk in timed_chunks], Recording(0)
-    recording.add(RequestSpec(b"", 9, 9), Exchange(b"", read_reply(200, pieces), 0, ended_ns=pieces[-1][0]), 0, 0)
+def recorded(*timed_chunks, asked=9):
+    pieces, recording = [(round(ms * 10**6), sse(chunk)) for ms, chunk in timed_chunks], Recording(0)
+    recording.add(RequestSpec(b"", 9, asked), Exchange(b"", read_reply(200, pieces), 0, ended_ns=pieces[-1][0]), 0, 0)
     return recording
 
 
