@@ -22,8 +22,8 @@ class Load:
     isl: int = 128
     osl: int = 128
     limit_s: float = 300
-    at_scale: bool = False
-    """vLLM's bench then sends token ids as pdrun does, and saves each request's times so that runs can be pooled."""
+    prompts: Path | None = None
+    """A file of them for vLLM's bench, which then also saves each request's times."""
 
     @property
     def requests(self) -> int:
@@ -59,13 +59,14 @@ def pdrun_latency(folder: Path) -> Latency:
 
 
 def vllm_command(url: str, load: Load) -> list[str]:
+    dataset = f"--dataset-name random --random-input-len {load.isl} --random-output-len {load.osl}"
+    if load.prompts:
+        dataset = f"--dataset-name custom --dataset-path {load.prompts} --custom-output-len {load.osl} --save-detailed"
     return [
         peers.program("vllm-rs"),
-        *f"""bench serve --backend openai --base-url {url} --model {peers.MODEL} --tokenizer tokenizer
-        --dataset-name random --random-input-len {load.isl} --random-output-len {load.osl}
+        *f"""bench serve --backend openai --base-url {url} --model {peers.MODEL} --tokenizer tokenizer {dataset}
         --max-concurrency {load.streams} --num-prompts {load.requests} --disable-tqdm --percentile-metrics ttft,tpot
         --metric-percentiles 50,99 --save-result --result-filename result.json""".split(),
-        *(["--prompt-token-ids", "--save-detailed"] if load.at_scale else []),
     ]
 
 

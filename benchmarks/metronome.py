@@ -37,6 +37,8 @@ def prompt_length(body: Json, chat: bool) -> int:
         prompt = " ".join(c if isinstance(c, str) else " ".join(part.get("text", "") for part in c) for c in prompt)
     elif isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
         (prompt,) = prompt  # a batch of one
+    if isinstance(prompt, str) and len(prompt) > 2**14:  # splitting it would hold up the other streams
+        return prompt.count(" ") + 1
     return len(prompt.split() if isinstance(prompt, str) else prompt)
 
 

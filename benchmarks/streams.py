@@ -26,6 +26,8 @@ from clients import Load
 from tables import ratio, row, table
 from tree import Failed, Tree, claim_cores
 
+from engines.words import WORDS
+
 ISL, OSL, CHUNK_TOKENS = 8192, 1000, 50
 TTFT_MS, TPOT_MS = 10_000, 20  # every stream is open before the first one ends, at a pace that the server can hold
 USABLE_SHARE_OF_FILES = 0.9
@@ -43,12 +45,21 @@ class Result(NamedTuple):
     rss_mib: float
 
 
+def write_prompts(file: Path) -> Path:
+    """Repeating a few is the cheapest way of vLLM's bench. Its random text takes over 15 ms of CPU a prompt to make, and
+    its token ids over 1 MiB a stream to hold. pdrun makes a different prompt for each request."""
+    prompts = (" ".join(np.random.default_rng(seed).choice(WORDS, ISL)) for seed in range(16))
+    file.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+    return file
+
+
 def run_client(name: str, url: str, load: Load, parts: int, folder: Path) -> tuple[list[Tree], list[float]]:
     """Its processes; and the p50 and p99 of TTFT and the median TPOT that it reported."""
     if name == "pdrun":
         return [clients.run(name, url, load, folder)], list(clients.pdrun_latency(folder))
     folders = [Path(tempfile.mkdtemp(dir=folder)) for _ in range(parts)]
-    shares = [replace(load, streams=len(range(part, load.streams, parts))) for part in range(parts)]
+    prompts = write_prompts(folder / "prompts.jsonl")
+    shares = [replace(load, streams=len(range(part, load.streams, parts)), prompts=prompts) for part in range(parts)]
     with ThreadPoolExecutor(parts) as threads:
         trees = list(threads.map(lambda share, own: clients.run(name, url, share, own), shares, folders))
     results = [json.loads((own / "result.json").read_text()) for own in folders]
@@ -91,7 +102,7 @@ def main() -> None:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     claim_cores()
-    load = Load(args.streams, args.rounds, ISL, OSL, limit_s=200 + 40 * args.rounds, at_scale=True)
+    load = Load(args.streams, args.rounds, ISL, OSL, limit_s=200 + 40 * args.rounds)
     print(f"{ISL:,} tokens in and {OSL:,} out, in chunks of {CHUNK_TOKENS}. TTFT {TTFT_MS:,} ms, TPOT {TPOT_MS} ms.")
     errors = ("TTFT p50 error, ms", "TTFT p99 error, ms", "TPOT p50 error, ms")
     costs = ("CPU µs/request, whole command", "CPU µs/request, under load", "peak RSS, MiB")

@@ -1,7 +1,7 @@
 """From the stamped bytes of one streamed reply to the times of its tokens."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import orjson
@@ -19,6 +19,7 @@ _TEXT = re.compile(rb'"(text|content|reasoning|reasoning_content)":"(?!")')
 _MORE_TEXT = re.compile(rb'[^"].*?"finish_reason":null.*}\n').match
 _ONE_MORE_WORD = re.compile(rb'[^"][^" ]{0,%d}(?<!\\)".*?"finish_reason":null.*}\n' % (MAX_TOKEN_BYTES - 1)).match
 _ERROR = b'"error"'
+_COUNT = b'"completion_tokens"'
 _BOM = b"\xef\xbb\xbf"
 
 Piece = tuple[int, bytes]
@@ -69,7 +70,7 @@ class Reply:
             del self._partial[MAX_ERROR_BODY_BYTES:]
             return
         between_events, opening, times, skimmed = self._between_events(), self._opening, self.chunk_times_ns, None
-        more_text = _MORE_TEXT if self.first_count else _ONE_MORE_WORD
+        more_text = self._skimmer()
         for stamp, piece in pieces:
             # Nearly every piece is exactly one event on one line, which needs no splitting.
             whole = between_events and piece.find(10) == len(piece) - 2 and piece[-1] == 10 and 13 not in piece
@@ -78,35 +79,50 @@ class Reply:
                 whole
                 and opening
                 and piece.startswith(opening)
-                and more_text(piece, len(opening))
                 and piece.find(_ERROR, len(opening)) < 0
+                and more_text(piece, len(opening))
             ):
                 times.append(stamp)
                 skimmed = piece
                 continue
-            if skimmed:  # its running count is needed to judge this one
+            if skimmed and _COUNT in skimmed:  # its running count is needed to judge this one
                 self._event(times.pop(), b"", skimmed[6:])
-                skimmed = None
+            skimmed = None
             if whole and piece.startswith(b"data: {"):
                 tokens = len(times)
                 self._event(stamp, b"", piece[6:])
-                needs_text = self._keep_output or self.first_text_bytes or not self._past_first
-                if len(times) > tokens and not needs_text and (text := _TEXT.search(piece)):
-                    self._opening = piece[: text.end()]
-                    more_text = _MORE_TEXT if self.first_count else _ONE_MORE_WORD
+                if len(times) > tokens and self._past_first and not self._keep_output and (text := _TEXT.search(piece)):
+                    self._opening, more_text = piece[: text.end()], self._skimmer()
+            elif whole and piece == b"data: [DONE]\n\n":
+                self._finish_stream()
             else:
                 self._split(stamp, piece)
                 between_events = self._between_events()
             opening = self._opening
-        if skimmed:
+        if skimmed and _COUNT in skimmed:
             self._event(times.pop(), b"", skimmed[6:])
+
+    def _skimmer(self) -> Callable[[bytes, int], object]:
+        """With no running count, a chunk may be skimmed only if that leaves the sizes of the texts right."""
+        return _MORE_TEXT if self.first_count else self._more_long_text if self.first_text_bytes else _ONE_MORE_WORD
+
+    def _more_long_text(self, piece: bytes, start: int) -> bool:
+        end = piece.find(b'"', start)
+        if end - start <= MAX_TOKEN_BYTES or 92 in piece or _COUNT in piece or not _MORE_TEXT(piece, end - 1):
+            return False  # 92 is a backslash
+        self.text_bytes += end - start
+        self.long_chunks += 1
+        return True
+
+    def _finish_stream(self) -> None:
+        self._ended, self._done, self._opening = True, True, b""
 
     def _between_events(self) -> bool:
         return not (self._partial or self._data or self._name or self._after_cr)
 
     def finish(self, broken: str | None = None, secrets: Sequence[str] = ()) -> "Reply":
         """broken says why the body is incomplete, if it is."""
-        if self.status == 200 and not broken:
+        if self.status == 200 and not broken and not self._between_events():
             self._split(self._stamp, b"\n\n\n")  # some servers leave the last event unterminated
         if self.status not in (0, 200):
             self.error = f"HTTP {self.status}: {_message(bytes(self._partial))}"
@@ -165,7 +181,7 @@ class Reply:
             if name.lower() == b"error":
                 self.error = self.error or f"error event: {_message(data)}"
             elif data == b"[DONE]":
-                self._ended, self._done, self._opening = True, True, b""
+                self._finish_stream()
             elif name in (b"", b"message"):  # an event of another type, such as a ping, may hold anything
                 self.error = self.error or f"malformed event: {_message(data)}"
 
