@@ -46,8 +46,10 @@ class Result(NamedTuple):
 
 
 def write_prompts(file: Path) -> Path:
-    """Repeating a few is the cheapest way of vLLM's bench. Its random text takes over 15 ms of CPU a prompt to make, and
-    its token ids over 1 MiB a stream to hold. pdrun makes a different prompt for each request."""
+    """Repeating a few is the cheapest way of vLLM's bench, whereas pdrun makes a new prompt for each request.
+
+    The bench's random text takes over 15 ms of CPU a prompt to make, and its token ids over 1 MiB a stream to hold.
+    """
     prompts = (" ".join(np.random.default_rng(seed).choice(WORDS, ISL)) for seed in range(16))
     file.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
     return file
