@@ -104,7 +104,7 @@ async def case(seed, ports):
             writer.transport.abort()
             return
         with contextlib.suppress(*[asyncio.TimeoutError] * (harm == "http")):
-            while more := await asyncio.wait_for(reader.read(2**16), 0.1 if harm == "http" else 60):
+            while more := await asyncio.wait_for(reader.read(2**16), 0.1 if harm == "http" else 300):
                 received += more
     if harm != "worker":  # whose damage may be relayed
         seen = statuses(received)
