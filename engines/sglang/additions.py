@@ -4,19 +4,24 @@ from engines.flags import TELEMETRY_OFF
 from engines.flags.launch import NCCL_IN_A_RACK, Addition, Case
 from engines.memory import memory_fraction
 from engines.sglang import limits
-from engines.sglang.dialect import ALL_TO_ALL, OLDEST
+from engines.sglang.dialect import OLDEST
 from engines.sglang.limits import ranks
 
 OWN_DISPATCH_TOKENS = 128
 
 
-def _for_all_ranks(each: int | None, case: Case) -> int | None:
-    return each and each * ranks(case)
+def _running_requests(case: Case) -> int | None:
+    return (each := limits.added_running_limit(case)) and each * ranks(case)
+
+
+def _chunk(case: Case) -> int | None:
+    return (each := limits.added_chunk(case)) and each * ranks(case)
 
 
 def _outgrows_deepep(case: Case) -> bool:
-    deepep = case.given.get(ALL_TO_ALL) == "deepep" or limits.takes_deepep(case)
-    return deepep and OWN_DISPATCH_TOKENS < limits.dispatch_tokens(case) <= limits.MOST_DISPATCH_TOKENS
+    return (
+        limits.uses_deepep(case) and OWN_DISPATCH_TOKENS < limits.dispatch_tokens(case) <= limits.MOST_DISPATCH_TOKENS
+    )
 
 
 def _leaves_no_room(case: Case) -> bool:
@@ -93,8 +98,8 @@ WORKER = (
         when=limits.takes_deepep,
     ),
     Addition(
-        "NVFP4 experts take DeepEP's batches through these kernels.",
-        flags={"moe-runner-backend": "flashinfer_cutedsl"},
+        "NVFP4 experts take DeepEP's batches through these kernels, which must be told the format.",
+        flags={"moe-runner-backend": "flashinfer_cutedsl", "quantization": "modelopt_fp4"},
         env={"SGLANG_MOE_NVFP4_DISPATCH": 1},
         when=lambda case: limits.takes_deepep(case) and case.serving.model.quantization == "nvfp4",
     ),
@@ -107,13 +112,13 @@ WORKER = (
     Addition(
         "Under attention DP, CUDA graphs take memory for the batches of all ranks, so these are bounded. "
         "max_num_seqs sets the bound of one rank.",
-        flags={"max-running-requests": lambda case: _for_all_ranks(limits.added_running_limit(case), case)},
-        when=lambda case: ranks(case) > 1,
+        flags={"max-running-requests": _running_requests},
+        when=limits.is_bounded_by_graphs,
     ),
     Addition(
-        "When it speculates, SGLang would run at most 48 requests.",
-        flags={"max-running-requests": limits.added_running_limit},
-        when=lambda case: ranks(case) == 1,
+        "When it speculates, SGLang would run at most 48 requests on a whole worker.",
+        flags={"max-running-requests": _running_requests},
+        when=lambda case: not limits.is_bounded_by_graphs(case),
     ),
     Addition(
         "CUDA graphs cover a full decode batch. Larger steps than they cover run without one.",
@@ -121,7 +126,7 @@ WORKER = (
     ),
     Addition(
         "SGLang divides its own chunk among the DP ranks. This one is as large as their memory allows.",
-        flags={"chunked-prefill-size": lambda case: _for_all_ranks(limits.added_chunk(case), case)},
+        flags={"chunked-prefill-size": _chunk},
     ),
     Addition(
         "Prefill's DP ranks take prompts in turn. They would go by a number that this router draws at random.",

@@ -43,11 +43,15 @@ def ranks(case: Case) -> int:
 
 def added_running_limit(case: Case) -> int | None:
     """For one DP rank, where the role has none and SGLang's own would not serve."""
-    if case.role.max_num_seqs or case.name == "prefill" or not _tunes(case, "max-running-requests"):
+    if case.role.max_num_seqs or not _tunes(case, "max-running-requests"):
         return None
-    if ranks(case) > 1:  # the limit of its guide for Hopper; every rank's graphs hold the batches of all
+    if is_bounded_by_graphs(case):  # the limit of its guide for Hopper; every rank's graphs hold the batches of all
         return 128 if _memory_gib(case) < 160 else 256
     return _own_graph_batch(case) if case.speculation.method else None
+
+
+def is_bounded_by_graphs(case: Case) -> bool:
+    return ranks(case) > 1 and case.name != "prefill"
 
 
 def running_limit(case: Case) -> int | None:
@@ -103,6 +107,10 @@ def takes_deepep(case: Case) -> bool:
     return bool(model.fp8_block) and (9 <= case.capability < 10 or (case.capability >= 10 and case.spans_nodes))
 
 
+def uses_deepep(case: Case) -> bool:
+    return case.given.get(ALL_TO_ALL) == "deepep" or takes_deepep(case)
+
+
 def dispatch_tokens(case: Case) -> int:
     """What one GPU sends to the experts in a full decode step."""
     if case.name == "prefill":
@@ -135,7 +143,8 @@ def own_fraction(case: Case) -> float:
         tokens = chunk(case) * ranks(case)
     parallel = role.tp * ranks(case) * role.pp / 8 * GIB
     reserve = 512 * MIB + max(tokens, 2048) * RESERVE_PER_TOKEN + parallel + _graph_bytes(case)
-    return 1 - max(reserve, 10 * GIB if _memory_gib(case) > 60 else 0) / (_memory_gib(case) * GIB)
+    buffers = 2 * GIB if uses_deepep(case) and case.name != "prefill" and case.has_graphs else 0
+    return 1 - (max(reserve, 10 * GIB if _memory_gib(case) > 60 else 0) + buffers) / (_memory_gib(case) * GIB)
 
 
 def fraction_within(case: Case, utilization: float) -> float:

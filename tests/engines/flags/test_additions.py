@@ -167,3 +167,8 @@ def test_a_stated_version_chooses_the_flags_and_an_install_overrules_it():
 def test_sglangs_prefill_ranks_take_turns_behind_a_router_that_draws_rooms_at_random():
     prefill, _ = roles_on("h200", "sglang", "deepseek_r1", WIDE, {"engine.router": "native"})
     assert flag(prefill, "--load-balance-method") == "round_robin"
+
+
+def test_sglang_keeps_full_batches_on_both_roles_when_it_speculates():
+    workers = roles_on("h200", "sglang", "deepseek_r1", WIDE, {"model.speculative": {"method": "mtp"}})
+    assert [flag(worker, "--max-running-requests") for worker in workers] == [str(512 * 8), str(128 * 16)]
