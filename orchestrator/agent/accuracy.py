@@ -41,7 +41,8 @@ def score(config: Config, target: Target, folder: RunFolder, watch: Watch) -> No
     watch.enter(SCORING, doing)
     log = folder.log_file("accuracy")
     log.parent.mkdir(exist_ok=True)
-    server = {"url": f"{target.url}{target.root}", "model": target.model, "headers": target.headers}
+    server: dict[str, Any] = {"url": f"{target.url}{target.root}", "model": target.model, "headers": target.headers}
+    server["secrets"] = target.secrets
     with log.open("w+b") as output:
 
         def wait(seconds: float) -> None:
@@ -87,9 +88,13 @@ def run_harness(
         finally:
             harness.kill()
         result.seek(0)
-        with contextlib.suppress(ValueError):
-            return dict(json.load(result))
-    raise HarnessFailed(f"failed: {last_line(log) or f'it exited with status {harness.returncode}'}")
+        try:
+            outcome = dict(json.load(result))
+        except ValueError:
+            raise HarnessFailed(f"exited with status {harness.returncode}. {last_line(log)}") from None
+    if "error" in outcome:
+        raise HarnessFailed(f"failed: {outcome['error']}")
+    return outcome
 
 
 def last_line(log: IO[bytes]) -> str:

@@ -9,14 +9,38 @@ them it only loads the tasks, which fetches their data. It prints one JSON objec
 import json
 import math
 import os
+import re
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 LONGEST_CONTEXT = 2**24  # the server's own limit applies
+MAX_REFUSAL_CHARS = 300
+_REFUSAL = re.compile(r"(?:Response text|failed with error message): (.*?)(?:\. Retrying|$)", re.DOTALL)
+
+
+class _Log:
+    """Stands for standard error, where the harness writes a failed request's headers, and the server's reason."""
+
+    def __init__(self, secrets: list[str]) -> None:
+        self._stream, self._secrets, self.refusal = sys.stderr, secrets, ""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        if found := _REFUSAL.search(text):
+            self.refusal = f" The server said: {self.masked(found[1])[:MAX_REFUSAL_CHARS]}"
+        return self._stream.write(self.masked(text))
+
+    def masked(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return text
 
 
 def main() -> None:
@@ -24,7 +48,13 @@ def main() -> None:
     threading.Thread(target=_end_with_input, daemon=True).start()
     with os.fdopen(os.dup(1), "w") as result:
         os.dup2(2, 1)
-        json.dump(_outcome(settings), result, default=str)
+        sys.stdout = sys.stderr = log = _Log((settings["server"] or {}).get("secrets", []))
+        try:
+            outcome = _outcome(settings)
+        except Exception as error:
+            traceback.print_exc()
+            outcome = {"error": log.masked(f"{type(error).__name__}: {str(error).rstrip('.')}.{log.refusal}")}
+        json.dump(outcome, result, default=str)
     os._exit(0)
 
 

@@ -1,7 +1,6 @@
 """Sweeps that attach to one `pdrun serve` of real vLLM on the CPU, and the checks of its answers."""
 
 import json
-import shutil
 
 import pytest
 
@@ -10,8 +9,8 @@ from sweeps.store.results import load_runs
 from sweeps.store.run_folder import RunFolder
 from sweeps.store.telemetry_file import load_telemetry
 from sweeps.telemetry.breakdown import TERMS, ttft_breakdown
-from tests.conftest import require
 from tests.rigs.command import ROOT, Pdrun
+from tests.rigs.harness import secret_word_task
 
 pytestmark = pytest.mark.vllm
 LAUNCH_S = 900
@@ -33,7 +32,6 @@ if "engines.proxy.server" in " ".join(sys.orig_argv):
         return json.dumps(body).encode()
     handoff.decode_body = decode_body
 """
-SECRET_WORDS = ("tiger", "river", "piano", "garden", "castle", "rabbit", "pencil", "doctor")
 
 
 @pytest.fixture(scope="module")
@@ -100,29 +98,7 @@ def test_corrupt_later_blocks_pass_the_short_probe_and_fail_the_long_one(served,
 
 @pytest.fixture(scope="module")
 def accuracy(tmp_path_factory):
-    """The overrides for a task whose answer lies in the second block of its prompt."""
-    python = require(
-        shutil.which(ROOT / ".venv-lm-eval/bin/python"), "needs the harness: run tests/rigs/install/lm-eval"
-    )
-    folder, filler = tmp_path_factory.mktemp("task"), "Nothing happened that day. " * 28
-    items = (
-        {"text": f"{filler}The secret word is {w}. Once more: The secret word is", "word": w} for w in SECRET_WORDS
-    )
-    (folder / "items.jsonl").write_text("\n".join(map(json.dumps, items)))
-    task = {
-        "task": "secret_word",
-        "dataset_path": "json",
-        "dataset_kwargs": {"data_files": {"test": str(folder / "items.jsonl")}, "cache_dir": str(folder / "cache")},
-        "test_split": "test",
-        "output_type": "generate_until",
-        "doc_to_text": "text",
-        "doc_to_target": "word",
-        "generation_kwargs": {"until": ["."], "max_gen_toks": 2},
-        "filter_list": [{"name": "word", "filter": [{"function": "remove_whitespace"}, {"function": "take_first"}]}],
-        "metric_list": [{"metric": "exact_match", "aggregation": "mean", "higher_is_better": True}],
-    }
-    (folder / "task.yaml").write_text(json.dumps(task))
-    return f"accuracy.python={python}", f"accuracy.tasks=[{folder / 'task.yaml'}]", *UNPROBED
+    return *secret_word_task(tmp_path_factory.mktemp("task")), *UNPROBED
 
 
 @pytest.fixture(scope="module")
@@ -152,9 +128,3 @@ def test_the_harness_scores_prefill_and_decode_as_it_does_the_baseline(served, a
 def test_corrupt_kv_scores_clearly_under_the_baseline(served, corrupt, accuracy, baseline, pdrun):
     folder = pdrun.run(f"endpoint={served.folder}", *accuracy, timeout_s=LAUNCH_S).folder
     assert clearly_under(load_scores(RunFolder(folder)), baseline)
-
-
-@pytest.mark.slow
-def test_a_misspelt_task_is_refused_before_the_launch(accuracy, pdrun):
-    refusal = pdrun.run("engine=sim", accuracy[0], "accuracy.tasks=[gsm8kk]", expect=2, timeout_s=LAUNCH_S).stderr
-    assert "has no task 'gsm8kk'" in refusal and "did you mean gsm8k" in refusal
