@@ -16,6 +16,7 @@ from engines.flags.dialect import Dialect
 from engines.problems import BadInput, Problem, suggest
 from engines.process import Network, Process, Worker, base_url
 from engines.proxy.launch import pinned_routes
+from engines.proxy.routing import RANKS_HEADER
 from engines.routers import routers
 from engines.stack import Timing
 from engines.topology import Role
@@ -120,7 +121,7 @@ class Dynamo(Engine):
 
     def addressed(self, route: dict[str, str], self_reports: Mapping[str, str]) -> dict[str, str]:
         if not self.backend.first_share_has_every_rank():
-            route = {name: value for name, value in route.items() if name != frontend.RANKS_HEADER}
+            route = {name: value for name, value in route.items() if name != RANKS_HEADER}
         pins = frontend.pins(self.release, route, self_reports)
         return route | pins if pins else {}
 

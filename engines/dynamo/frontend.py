@@ -12,12 +12,11 @@ from engines.dynamo.runtime import NAMESPACE, WIRING_ENV
 from engines.flags import Flags, managed_env_problems, managed_flag_problems, passed_flags, spell_flags
 from engines.problems import Problem
 from engines.process import Network, Process
-from engines.proxy.routing import PIN_HEADER
+from engines.proxy.routing import PIN_HEADER, RANKS_HEADER
 from engines.routers import router_at
 
 ROUTER_MODES = {"round_robin": "round-robin", "least_loaded": "least-loaded", "kv_aware": "kv", "random": "random"}
 WORKER_TYPES = {"prefill": "prefill", "decode": "decode", "agg": "aggregated"}
-RANKS_HEADER = "x-pdrun-ranks"
 RUNTIME_FLAGS = {
     "discovery-backend": "engine.discovery",
     "store-kv": "engine.discovery",

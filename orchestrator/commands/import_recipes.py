@@ -39,7 +39,8 @@ def import_recipes(argv: list[str], interrupts: Interrupts) -> int:
 def read_experiments(paths: list[Path]) -> list[Experiment]:
     composer = Composer([])
     models, hardware = (_presets(composer, group) for group in ("model", "hardware"))
-    experiments, problems = [], []
+    experiments: list[Experiment] = []
+    problems: list[Problem] = []
     for path in dict.fromkeys(file for given in paths for file in _files(given)):
         try:
             experiments += [experiment_of(recipe, models, hardware) for recipe in read_recipes(path)]

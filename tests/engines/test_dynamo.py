@@ -5,6 +5,7 @@ import json
 import pytest
 
 from engines.problems import BadInput
+from engines.proxy.routing import PIN_HEADER, RANKS_HEADER
 from orchestrator.facts import hub
 from tests.rigs.command import ROOT
 from tests.rigs.engines.adapters import Stack
@@ -132,3 +133,60 @@ def test_mooncakes_bootstrap_server_is_advertised_at_prefills_address():
 def test_what_sglang_leaves_in_shared_memory_is_removed_under_dynamo_too():
     under, alone = Stack("dynamo", settings={"engine.backend": "sglang"}), Stack("sglang")
     assert under.processes()["decode-0"].shm_patterns == alone.processes()["decode-0"].shm_patterns != ()
+
+
+def test_an_old_release_gets_only_what_it_has():
+    job = job_for(f"{DYNAMO} engine.version=0.8.1 engine.routing=kv_aware")
+    processes = {process.name: process for process in job.plan().processes}
+    assert list(processes) == ["etcd", "nats", "prefill-0", "decode-0", "router"]
+    assert processes["router"].argv[7:] == ("--router-mode", "kv", "--kv-events", "--enforce-disagg")
+    assert ("--is-prefill-worker" in processes["prefill-0"].argv, flag(processes["decode-0"], "--connector")) == (
+        True,
+        "none",
+    )
+    assert [job.engine.is_ready(processes["router"], f'{{"data": {data}}}') for data in ("[]", "[{}]")] == [False, True]
+    assert "does not count its workers" in str(job.warnings)
+
+
+def test_a_development_build_is_sure_only_of_the_release_before():
+    assert (
+        "--no-router-conditional-disagg" not in processes_for(DYNAMO, "engine.version=1.5.0.dev20260816")["router"].argv
+    )
+
+
+def test_frontends_go_round_the_nodes_with_their_flags_and_variables():
+    routers = "engine.routers=3 engine.router_env.DYN_EVENT_PLANE=nats engine.router_args.no-kv-events=true"
+    processes, hosts = across_nodes(f"engine=dynamo engine.routing=kv_aware {routers} topology=1p-tp8_1d-tp8")
+    fronts = [process for process in processes.values() if process.role == "router"]
+    assert [flag(front, "--http-host") for front in fronts] == ["127.0.0.1", hosts["n1"], "127.0.0.1"]
+    assert all([word for word in front.argv if "kv-events" in word] == ["--no-kv-events"] for front in fronts)
+    assert "--kv-events-config" not in processes["prefill-0"].argv
+    assert (processes["decode-0"].env["DYN_EVENT_PLANE"], "nats" in processes) == ("nats", True)
+
+
+def test_with_hybrid_load_balancing_each_node_registers_and_publishes_for_its_own_ranks():
+    line = "engine=dynamo engine.routing=kv_aware model=deepseek_r1 topology.prefill.args.data-parallel-hybrid-lb=true"
+    processes, _ = across_nodes(f"{line} topology=1p-dp16_1d-tp8")
+    second = processes["prefill-0.1"]
+    base = int(json.loads(flag(second, "--kv-events-config"))["endpoint"].rpartition(":")[2])
+    assert set(range(base + 8, base + 16)) < set(second.ports)
+    assert ("prefill-0.1" in processes["router"].waits_for, "--headless" in second.argv) == (True, False)
+
+
+def test_a_request_is_pinned_to_workers_and_their_dp_ranks():
+    route = {PIN_HEADER: "prefill-0,decode-0", RANKS_HEADER: "1,3"}
+    reports = {"prefill-0": 'up{worker_id="a"} 1', "decode-0": 'up{worker_id="ff"} 1'}
+    headers = job_for(DYNAMO).engine.addressed(route, reports)
+    pins = {"prefill-instance-id": "10", "worker-instance-id": "255", "prefill-dp-rank": "1", "dp-rank": "3"}
+    assert headers == route | {f"x-dynamo-{name}": value for name, value in pins.items()}
+
+
+def test_workers_are_told_of_the_mooncake_store_and_wait_for_it():
+    processes = processes_for(
+        DYNAMO, "engine.mooncake_store.protocol=tcp", "engine.mooncake_master_args.rpc_thread_num=4"
+    )
+    master, worker = processes["mooncake"], processes["decode-0"]
+    ((name, config),) = worker.files.items()
+    assert json.loads(config) == {"protocol": "tcp", "master_server_address": f"127.0.0.1:{master.ports[0]}"}
+    assert (worker.env["MOONCAKE_CONFIG_PATH"].endswith(name), worker.waits_for) == (True, ("mooncake",))
+    assert "--rpc_thread_num=4" in master.argv

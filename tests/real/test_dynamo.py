@@ -3,11 +3,13 @@
 import os
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import huggingface_hub
 import pytest
 
+from engines.flags import release
 from engines.topology import ROLES
 from orchestrator.facts import hub
 from tests.conftest import require
@@ -19,6 +21,7 @@ from tests.rigs.planning import job_for
 pytestmark = pytest.mark.engine
 MOCKERS = ("engine=dynamo", "engine.backend=mocker", "model=llama8b", "model.dummy_weights=true")
 SWEEP = ("workload.isl=128", "workload.osl=8", "load.concurrency=[4]", "load.requests=24")
+MOCKER_GRID = "engine=dynamo engine.backend=mocker engine.routing=kv_aware"
 UNCHECKED = "engine.check_arguments=false"
 TOPOLOGIES = ("agg", "2p-tp4_2d-tp4", "1p-tp8_1d-tp16", "1p-tp2-dp4_1d-dp16")
 
@@ -94,6 +97,19 @@ def test_workers_over_real_vllm_transfer_every_prompts_kv(pdrun, python, vllm_py
     assert (decode["tokens_transferred"], decode["tokens_computed"]) == (128 * int(row["requests"]), 0)
 
 
+@pytest.mark.slow
+def test_an_imported_recipe_runs_over_real_vllm(pdrun, python, vllm_python):
+    files = ["*.json", "*.txt", "*.safetensors"]
+    model = huggingface_hub.snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
+    pdrun.run("import", ROOT / "tests/data/recipes/tiny-vllm.yaml")
+    run = pdrun.run("experiment=tiny-1p1d", f"engine.python={python}", f"model.path={model}", timeout_s=900)
+    (row,), (point,) = run.summary(), run.json("points.json")
+    assert (row["source"], row["requests"], outcomes(point)["kv_transfer"]) == ("measured", "6", "passed")
+    decode = point["counters"]["decode"]["decode-0"]
+    prompts = round(float(row["input_tokens_mean"]) * 6)
+    assert (decode["tokens_transferred"], decode["tokens_computed"]) == (prompts, 0)
+
+
 def grid(backend, *more):
     common = f"engine=dynamo engine.backend={backend} model=deepseek_r1"
     lines = [f"topology={name} engine.routing={how}" for name in TOPOLOGIES for how in ("least_loaded", "kv_aware")]
@@ -104,12 +120,21 @@ def grid(backend, *more):
     return engine_commands(*(f"{common} {line}" for line in (*lines, *more, settings)))
 
 
-def read_by_dynamo(python, backend, commands, first=""):
+def asked(python, backend, commands, first=""):
     """Its parsers must also refuse a mistyped flag, or their accepting would mean nothing."""
-    line = f"engine=dynamo engine.backend={backend} topology=agg topology.agg.args.sead=1 engine.router_args.sead=1"
+    line = f"engine=dynamo engine.backend={backend} topology=agg topology.agg.args.se-ad=1 engine.router_args.se-ad=1"
     parser = first + job_for(f"{ROOMY} {line}").engine.parser
-    *found, worker, router = parsed(parser, python, commands + engine_commands(line))
-    assert ("unrecognized arguments: --sead" in worker, "unrecognized arguments: --sead" in router) == (True, True)
+    *found, worker, router = parsed(parser, str(python), commands + engine_commands(line))
+    assert ("--se-ad" in worker, "--se-ad" in router) == (True, True), (worker, router)
+    return found
+
+
+def refusals(python, backend, commands, first=""):
+    return [args for args in asked(python, backend, commands, first) if isinstance(args, str)]
+
+
+def read_by_dynamo(python, backend, commands, first=""):
+    found = asked(python, backend, commands, first)
     assert [args for args in found if isinstance(args, str)] == []
     for process, args in zip(commands, found, strict=True):
         if process.role == "router":
@@ -133,6 +158,58 @@ def test_the_parser_of_dynamos_vllm_worker(python, vllm_python):
         assert (sizes, args["headless"]) == (len(process.gpus) * engine["nnodes"], process.node_rank > 0)
         assert args["component"] == ("prefill" if process.role == "prefill" else "backend")
         assert bool(engine["kv_transfer_config"]) == (process.role != "agg")
+
+
+def trtllm_grid(*more):
+    common = "engine=trtllm model=deepseek_r1 " + " ".join(more)
+    lines = (
+        "topology=agg-dp8-ep8 model.speculative.method=mtp engine.routers=2",
+        "topology=2p-tp4_1d-dp16-ep16 hardware=gb200 engine.routing=kv_aware topology.prefill.block_size=32",
+        "topology=1p-tp8-pp2_1d-tp8 topology.decode.args.max-batch-size=8 topology.decode.args.stream_interval=20",
+    )
+    return engine_commands(*(f"{common} {line}" for line in lines))
+
+
+def test_the_parser_of_dynamos_tensorrt_llm_worker(python):
+    for process, args in read_by_dynamo(python, "trtllm", trtllm_grid()):
+        assert args["component"] == ("prefill" if process.role == "prefill" else "backend")
+        assert (args["model"], args["publish_metrics"]) == ("deepseek-ai/DeepSeek-R1", True)
+        assert args["publish_kv_events"] == ("--publish-kv-events" in process.argv)
+        assert args["extra_engine_args"].endswith(f"/{process.name}/engine.yaml")
+
+
+def test_two_frontends_share_a_sweep_before_mockers_of_tensorrt_llm(pdrun, python):
+    mocked = (f"topology.{role}.args.engine-type=trtllm" for role in ("prefill", "decode"))
+    routers = ("engine.routers=2", "engine.router_env.DYN_LOG=info")
+    run = pdrun.run(*MOCKERS, f"engine.python={python}", "topology=1p1d", *mocked, *routers, UNCHECKED, *SWEEP)
+    assert served(run) == {"prefill-0": 24, "decode-0": 24}
+    for name in ("router", "router-1"):
+        assert (run.folder / f"logs/{name}.log").read_text().count("route request completed") >= 2 * 8
+
+
+@pytest.fixture(params=("0.8.1", "0.9.1", "1.0.2", "1.1.1", "1.2.1", "1.3.1", "1.4.2", "1.5.1"))
+def older(request):
+    found = shutil.which(ROOT / f".venv-dynamo-releases/{request.param}/bin/python")
+    return request.param, require(found, "needs tests/rigs/install/dynamo-releases")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["mocker", "trtllm"])
+def test_the_parsers_of_an_older_release(older, backend):
+    version, python = older
+    lines = (f"{MOCKER_GRID} engine.version={version} topology={name}" for name in ("agg", "2p_1d-dp2"))
+    commands = trtllm_grid(f"engine.version={version}") if backend == "trtllm" else engine_commands(*lines)
+    assert refusals(python, backend, commands) == []
+
+
+@pytest.mark.slow
+def test_the_frontend_of_an_older_release_serves_a_sweep(pdrun, older, services):
+    version, python = older
+    streams = subprocess.check_output(["nats-server", "--version"], text=True)
+    require(release(version) >= (1, 1) or release(streams) >= (2, 10), "needs nats-server 2.10 or later")
+    folder = hub.write_dummy_model(job_for(f"{ROOMY} model=tiny").config.model, Path.cwd() / "model")
+    run = pdrun.run(*MOCKERS, f"engine.python={python}", f"model.path={folder}", "topology=2p1d", *SWEEP, timeout_s=400)
+    assert served(run) == {"prefill-0": 12, "prefill-1": 12, "decode-0": 24}
 
 
 @pytest.mark.slow
