@@ -23,6 +23,7 @@ COMMANDS = {
     "predict": "orchestrator.commands.predict:predict",
     "plan": "orchestrator.commands.plan:plan",
     "import": "orchestrator.commands.import_recipes:import_recipes",
+    "export": "orchestrator.commands.export:export",
     "calibrate": "orchestrator.commands.calibrate:calibrate",
 }
 """Each takes its arguments and the Interrupts, and returns the exit status."""

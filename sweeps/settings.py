@@ -229,7 +229,7 @@ class Load:
     probe: bool = True
     """Check with a greedy known-answer request that the output is not garbage."""
     save_replies: bool = False
-    """Write the text of each measured reply to replies.jsonl."""
+    """Write the text of each measured reply to replies/."""
     outage_s: float = setting(120.0, at_least=0, at_most=MAX_SECONDS)
     """How long to wait for a server that has gone away, before the run fails and can be resumed."""
 

@@ -63,7 +63,7 @@ def derived(asked: Config, resolved: Config) -> dict[str, Any]:
 
 def starting_values(info: dict[str, Any], config: Config, typed: set[str]) -> dict[str, Any]:
     """For Hydra, which puts the typed overrides on top. A typed group replaces the saved one."""
-    values = asdict(config) | {"out": None}
+    values: dict[str, Any] = {**asdict(config), "out": None}
     if any(key.startswith(("model.", "workload")) for key in typed):
         for key, value in _mapping(info.get("derived")).items():
             if (key not in _PINNED or "model.path" in typed) and key.removeprefix("model.") in values["model"]:

@@ -237,7 +237,8 @@ def _points(content: Any) -> Iterator[Point]:
 
 
 def _slo(fields: dict[str, Any]) -> Slo:
-    slo = Slo(**{key: bool(value) if key == "joint" else float(value) for key, value in fields.items()})
+    limits = {key: float(value) for key, value in fields.items() if key != "joint"}
+    slo = Slo(joint=bool(fields.get("joint", True)), **limits)
     if any(limit_problems(slo)):
         raise ValueError("its SLO is out of range")
     return slo

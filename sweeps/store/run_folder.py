@@ -17,7 +17,8 @@ FORMAT_VERSION = 1
 DEFAULT_PARENT = Path("runs")
 _OURS = (
     *("run.json", "plan.json", "points.json", "summary.csv", "requests.parquet", "telemetry.parquet"),
-    *("report.html", "answer.txt", "verdict.json", "job.sbatch", "replies.jsonl", "figures", "logs", "profiles"),
+    *("report.html", "answer.txt", "verdict.json", "accuracy.json", "job.sbatch"),
+    *("figures", "logs", "profiles", "replies"),
 )
 _KINDS: dict[str, Any] = dict.fromkeys(("runs", "hosts", "warnings", "varied", "resumed"), list)
 _KINDS |= dict.fromkeys(("planned", "plan", "config", "versions", "inputs"), dict)
