@@ -90,7 +90,7 @@ def test_the_recorded_command_repeats_the_run_on_any_machine(main_job, machine):
 
 def test_the_report_in_a_browser(main_job, visit):
     page = visit(main_job, 390)
-    assert "Simulated" in page.inner_text("#source")
+    assert "simulator" in page.inner_text("#source")
     charts = page.locator("figure")
     assert page.locator("#figure-ttft, #figure-pareto, #figure-ttft-breakdown, #bottlenecks").count() == 4
     assert all("simulated" in text for text in charts.all_text_contents())
