@@ -15,7 +15,7 @@ from pathlib import Path
 from tables import row, table
 
 from engines.problems import BadInput
-from engines.sim.cost import cost_model
+from engines.sim.cost.pricing import cost_model
 from engines.sim.cost_constants import constants_for
 from orchestrator.config.compose import Composer
 from orchestrator.facts.gpus import detect_gpus

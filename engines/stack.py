@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+ALL_TOKENS = 2**31
+
 
 @dataclass(frozen=True)
 class Stack:
@@ -19,6 +21,10 @@ class Stack:
     """Decoding waits while there is a prompt to run. Otherwise one step takes both."""
     cost_family: str | None = None
     """Whose constants in sim/cost_fitted.json time its steps. Default: those of the engine's name, or else vLLM's."""
+    output_reserve: int = 0
+    """A request begins only when the KV cache has room for so many tokens of each output. A full cache preempts."""
+    ranks_in_turn: bool = False
+    """A worker's DP ranks get requests in turn. Otherwise the one with the fewest gets the next."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +43,17 @@ class Timing:
 
 STACKS = {
     "vllm": Stack(cost_family="vllm"),
-    "trtllm": Stack(first_token="relayed", cost_family="trtllm"),
-    "sglang": Stack("dual", "relayed", "chunks", decode_caches=False, prefill_first=True, cost_family="sglang"),
+    "trtllm": Stack(first_token="relayed", cost_family="trtllm", output_reserve=ALL_TOKENS),
+    "sglang": Stack(
+        "dual",
+        "relayed",
+        "chunks",
+        decode_caches=False,
+        prefill_first=True,
+        cost_family="sglang",
+        output_reserve=512,
+        ranks_in_turn=True,
+    ),
     "lightllm": Stack("dual", "prefill", "chunks", prefill_first=True, cost_family="sglang"),
     "fastdeploy": Stack("dual", "relayed", "layers", cost_family="vllm"),
 }

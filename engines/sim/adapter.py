@@ -6,10 +6,11 @@ from engines.adapter import Engine, EngineSettings, Needs, Serving
 from engines.problems import Problem, suggest
 from engines.process import Network, Process, Worker, base_url, own_program, own_python
 from engines.proxy.launch import pinned_routes, proxy_problems, proxy_process
+from engines.routers import routers
 from engines.sglang import metrics as sglang_metrics
 from engines.sglang import router as sglang_router
-from engines.sim.cost import missing_rates
-from engines.sim.spec import WorkerSpec, worker_spec
+from engines.sim.cost.operators import missing_rates
+from engines.sim.spec import WorkerSpec, size_problems, worker_spec
 from engines.stack import STACKS
 from engines.topology import Role
 from engines.vllm.metrics import COUNTERS, FLUSH_PATH, GAUGES, KV_USAGE
@@ -45,6 +46,7 @@ class Simulator(Engine):
             fix = "name a GPU, such as hardware=h100, or run on the CPU for real with engine=vllm."
             yield Problem("hardware", "the simulator models GPUs only.", fix)
         yield from missing_rates(hardware, "the simulator")
+        yield from size_problems(self.serving)
         if self.serving.engine.transfer != "nixl":
             yield Problem("engine.transfer", "the simulator models NIXL only.", "use engine.transfer=nixl.")
         if (workers := sum(role.workers for role in topology.roles.values())) > MAX_WORKERS:
@@ -54,10 +56,10 @@ class Simulator(Engine):
     def _routing_problems(self) -> Iterator[Problem]:
         settings = self.serving.engine
         if self._speaks_sglang:
-            yield from self.unused_settings("backend", "router_args")
+            yield from self.unused_settings("backend", "router_args", "routers", "router_env")
             yield from sglang_router.router_problems(self.serving)
             return
-        yield from self.unused_settings("backend")
+        yield from self.unused_settings("backend", "routers", "router_env")
         yield from proxy_problems(settings)
         if settings.backend not in (None, *PROTOCOLS):
             cause = f"the simulator does not speak the protocol of '{settings.backend}'."
@@ -74,7 +76,8 @@ class Simulator(Engine):
     def processes(self, workers: Sequence[Worker], network: Network) -> list[Process]:
         servers = [process for worker in workers for process in self._servers(worker, network)]
         if not self._speaks_sglang:
-            return [*servers, proxy_process(servers, network, self.serving.engine.routing)]
+            settings = self.serving.engine
+            return [*servers, *routers(settings, network, lambda view: proxy_process(servers, view, settings.routing))]
         bootstrap_ports = {
             server.name: server.ports[1] for server in servers if server.role == "prefill" and server.url
         }

@@ -48,8 +48,8 @@ class Exchange:
         role = {"index": 0, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
         return self._chunk(role, 0) if self.chat else b""
 
-    def token(self, count: int) -> bytes:
-        return self._chunk(self._choice(range(count - 1, count), "delta"), count)
+    def tokens(self, positions: range) -> bytes:
+        return self._chunk(self._choice(positions, "delta"), positions.stop)
 
     def closing(self) -> bytes:
         usage = event(self._envelope | {"choices": [], "usage": self._usage(self.max_tokens)})

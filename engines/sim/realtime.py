@@ -6,7 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from prometheus_client import Counter
+
 from engines.sim.link import Link
+from engines.sim.lockstep import Balance, lockstep_s
 from engines.sim.metrics import LaneMetrics, Registry
 from engines.sim.scheduler import Scheduler, Sequence, State, Step
 from engines.sim.spec import WorkerSpec
@@ -30,12 +33,17 @@ class Listener:
 
 
 class EngineCore:
-    def __init__(self, spec: WorkerSpec, registry: Registry, index: int) -> None:
-        self._spec, self._cost = spec, spec.cost
-        self._scheduler, self._link = Scheduler(spec.limits), Link(spec)
-        self.metrics = LaneMetrics(registry, index, self._scheduler)
+    """One lane. Its pace times its steps."""
+
+    def __init__(self, spec: WorkerSpec, registry: Registry, index: int, wake: Callable[[float], None]) -> None:
+        self._spec, self._cost, self._wake = spec, spec.cost, wake
+        self.scheduler, self._link = Scheduler(spec.limits), Link(spec)
+        self.metrics = LaneMetrics(registry, index, self.scheduler)
         self._listeners: dict[Sequence, Listener] = {}
-        self._stepping = False
+        self.decode_step_s, self._drafts = 0.0, None
+        if spec.cost.drafted:
+            self._drafts = registry.series(index, Counter, "vllm:spec_decode_num_drafts")
+            self._accepted = registry.series(index, Counter, "vllm:spec_decode_num_accepted_tokens")
 
     @property
     def load(self) -> int:
@@ -46,12 +54,13 @@ class EngineCore:
         # Under dual dispatch, prefill read the request while decode was reserving.
         read_already = sequence.holds_kv and self._spec.stack.dispatch == "dual"
         if not read_already:
-            listener.intake_s = self._cost.request_s(sequence.prompt_tokens, self._scheduler.decoding.count)
+            step_s = self.decode_step_s if self.scheduler.decoding.count else 0
+            listener.intake_s = self._cost.request_s(sequence.prompt_tokens, step_s)
             listener.arrived += listener.intake_s
 
         def enqueue() -> None:
             if sequence in self._listeners:
-                self._scheduler.add(sequence)
+                self.scheduler.add(sequence)
                 self._wake(listener.arrived)
 
         _call_at(listener.arrived, enqueue)
@@ -65,22 +74,15 @@ class EngineCore:
     def release(self, sequence: Sequence) -> None:
         if self._listeners.pop(sequence, None):
             self.metrics.finished["abort"].inc()
-        self._scheduler.release(sequence)
+        self.scheduler.release(sequence)
         self._wake(time.monotonic())
 
     def flush_cache(self) -> bool:
         """Refused while any block is in use, as in vLLM."""
-        return self._scheduler.pool.forget()
+        return self.scheduler.pool.forget()
 
-    def _wake(self, due: float) -> None:
-        if not self._stepping:
-            self._begin_step(due)
-
-    def _begin_step(self, due: float) -> None:
-        # From when it was due, so that the timer's lateness does not add up. After a stall, from now.
-        now = time.monotonic()
-        start, step = max(due, now - MAX_CATCH_UP_S), self._scheduler.schedule()
-        self._stepping = True  # a listener may call back
+    def begin(self, start: float, admit: bool) -> Step:
+        now, step = time.monotonic(), self.scheduler.schedule(admit)
         for sequence in (*step.batch, *step.given):
             self._listeners[sequence].scheduled = self._listeners[sequence].scheduled or now
         for sequence in step.transfers:
@@ -88,23 +90,28 @@ class EngineCore:
         self._emit(step.given)
         if step.preemptions:
             self.metrics.preemptions.inc(step.preemptions)
-        if step.batch or step.decodes:
-            end = start + self._cost.batch_s(*step.sums())
-            _call_at(end, partial(self._end_step, step, end))
-        else:
-            self._stepping = False
-            if step.given:  # they ended at once, which may have made room
-                self._begin_step(start)
+        return step
 
-    def _end_step(self, step: Step, end: float) -> None:
-        scheduler = self._scheduler
+    def finish(self, step: Step) -> list[Callable[[], None]]:
+        """Returns what hands over each prompt that is now done."""
+        scheduler = self.scheduler
         decoded = [sequence for sequence in scheduler.running if sequence.decoding] if step.decodes else []
+        before = sum(sequence.generated for sequence in decoded)
         sampled = [sequence for sequence in scheduler.finish_step(step) if sequence in step.batch]
         for sequence in decoded:
             if sequence.decoding:
                 scheduler.decoding.catch_up(sequence)
-        self._emit(decoded + sampled)
-        self._begin_step(end)
+        if self._drafts:
+            accepted = sum(sequence.generated for sequence in decoded) - before - len(decoded)
+            self._drafts.inc(len(decoded))
+            self._accepted.inc(accepted)
+            self.metrics.generated.inc(accepted)
+        self._emit(decoded + [sequence for sequence in sampled if not sequence.holds_kv])
+        return [partial(self._hand_over, sequence) for sequence in sampled if sequence.holds_kv]
+
+    def _hand_over(self, sequence: Sequence) -> None:
+        if sequence in self._listeners:
+            self._emit([sequence])
 
     def _emit(self, sampled: list[Sequence]) -> None:
         now = time.monotonic()
@@ -133,7 +140,7 @@ class EngineCore:
         listener, size = self._listeners[sequence], self._link.tokens(sequence) * self._cost.kv_bytes_per_token
 
         def finish(end: float) -> None:
-            if self._scheduler.finish_transfer(sequence):
+            if self.scheduler.finish_transfer(sequence):
                 self.metrics.transfer_s.observe(end - start)
                 self.metrics.transfer_bytes.observe(size)
                 listener.on_transferred()
@@ -141,6 +148,44 @@ class EngineCore:
 
         for end in self._link.move(sequence, start, listener.peer, prefill_s):
             _call_at(end, partial(finish, end))
+
+
+class Pace:
+    """Times the steps of one lane, or of those that are in lockstep."""
+
+    def __init__(self, spec: WorkerSpec, registry: Registry, first_index: int) -> None:
+        indices = range(first_index, first_index + spec.ranks_in_lockstep)
+        self.lanes = [EngineCore(spec, registry, index, self._wake) for index in indices]
+        self._cost, self._balance = spec.cost, Balance(spec.balance_steps, [lane.scheduler for lane in self.lanes])
+        self._stepping, self._number = False, 0
+
+    def _wake(self, due: float) -> None:
+        if not self._stepping:
+            self._begin(due)
+
+    def _begin(self, due: float) -> float:
+        """Returns how long the step will take."""
+        # From when it was due, so that the timer's lateness does not add up. After a stall, from now.
+        start, admit = max(due, time.monotonic() - MAX_CATCH_UP_S), not self._balance.hold(self._number)
+        self._stepping = True  # a listener may call back
+        steps = [lane.begin(start, admit) for lane in self.lanes]
+        decodes, prompts = [step.decodes for step in steps], [step for step in steps if step.batch]
+        if not (prompts or any(decodes)):
+            self._stepping = False
+            # Those that ended at once may have made room.
+            return self._begin(start) if any(step.given for step in steps) else 0.0
+        step_s = lockstep_s(self._cost, len(steps), decodes, sum(step.context for step in steps), prompts)
+        for lane in () if prompts else self.lanes:
+            lane.decode_step_s = step_s
+        _call_at(start + step_s, partial(self._end, steps, start + step_s))
+        return step_s
+
+    def _end(self, steps: list[Step], end: float) -> None:
+        self._number += 1
+        handovers = [each for lane, step in zip(self.lanes, steps, strict=True) for each in lane.finish(step)]
+        delay_s = self._cost.handover_steps * self._begin(end)
+        for hand_over in handovers:
+            _call_at(end + delay_s, hand_over)
 
 
 def _call_at(when: float, callback: Callable[[], None]) -> None:

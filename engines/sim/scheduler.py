@@ -7,6 +7,7 @@
 Decoding that finds the pool full preempts the youngest sequence, which waits again and recomputes.
 """
 
+import math
 from collections import deque
 from dataclasses import dataclass
 
@@ -28,6 +29,12 @@ class Limits:
     """A step holds only prompts whenever one can run. Otherwise they get the tokens that decoding leaves."""
     stages: int = 1
     """A transfer has a part for each pipeline stage."""
+    recv_interval: int = 1
+    """While it only decodes, it looks for new requests once in so many steps."""
+    accept_length: float = 1.0
+    """The tokens that a decode step gains on average, which speculation makes more than one."""
+    output_reserve: int = 0
+    """A request begins only when there is room for so many tokens of its output, and of the others'."""
 
 
 class Step:
@@ -60,34 +67,40 @@ class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.pool = KvPool(limits.kv_blocks)
-        self.decoding = Decoding(limits.block_size)
+        self.decoding = Decoding(limits.block_size, limits.accept_length)
         # Dicts serve as ordered sets.
         self.waiting: deque[Sequence] = deque()
         self.transferring: dict[Sequence, None] = {}
         self.ready: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}
         self._prefilling: dict[Sequence, None] = {}
+        self._unread: deque[Sequence] = deque()
+        self._decodes_in_a_row = self._reserved = 0
         self._slots = min(limits.max_seqs, limits.max_batched_tokens)
 
     @property
     def queued(self) -> int:
-        return len(self.waiting) + len(self.transferring) + len(self.ready)
+        return len(self._unread) + len(self.waiting) + len(self.transferring) + len(self.ready)
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        (self.waiting if self.limits.recv_interval == 1 else self._unread).append(sequence)
 
-    def schedule(self) -> Step:
+    def schedule(self, admit: bool = True) -> Step:
+        """Without admit, no prompt that waits begins."""
         step, limits = Step(), self.limits
+        if self._unread and not (self.decoding.count and self._decodes_in_a_row % limits.recv_interval):
+            self.waiting += self._unread
+            self._unread.clear()
         if self.ready:
             self._start_ready(step)
         if limits.prefill_first:
-            self._add_prompts(step, limits.max_batched_tokens)
+            self._add_prompts(step, limits.max_batched_tokens, admit)
             if step.batch:
                 return step
         if self.decoding.count:
             self._add_decodes(step)
         if (self._prefilling or self.waiting) and not (limits.prefill_first and step.decodes):
-            self._add_prompts(step, limits.max_batched_tokens - step.decodes)
+            self._add_prompts(step, limits.max_batched_tokens - step.decodes, admit)
         if step.preemptions and self.ready and not self.running:  # those that wait for a slot now have one
             return self._schedule_again(step)
         return step
@@ -96,11 +109,13 @@ class Scheduler:
         """How often this step would be scheduled in a row, its context growing, if nothing came from outside."""
         if step.batch or step.preemptions:
             return 1
-        return self.decoding.steps_within(self.pool.size - self.pool.used)
+        steps, interval = self.decoding.steps_within(self.pool.size - self.pool.used), self.limits.recv_interval
+        return min(steps, interval - self._decodes_in_a_row % interval) if self._unread else steps
 
     def finish_step(self, step: Step, repeats: int = 1) -> list[Sequence]:
         """Returns the sequences that gained their last token, or the one that follows their prompt."""
         sampled = []
+        self._decodes_in_a_row = 0 if step.batch else self._decodes_in_a_row + repeats
         if step.decodes:
             if repeats > 1:
                 self.pool.take(self.decoding.grow(repeats - 1))
@@ -140,15 +155,17 @@ class Scheduler:
         if state is RUNNING:
             self._stop(sequence)
         elif state is WAITING:
-            if sequence in self.waiting:
-                self.waiting.remove(sequence)
+            for queue in (self.waiting, self._unread):
+                if sequence in queue:
+                    queue.remove(sequence)
         elif state is TRANSFERRING:
             del self.transferring[sequence]
         elif state is READY:
             self.ready.remove(sequence)
         if sequence.blocks:
             self.pool.release(sequence, sequence.computed // self.limits.block_size)
-        sequence.state = DONE
+        self._reserved -= sequence.reserved
+        sequence.state, sequence.reserved = DONE, 0
 
     def _schedule_again(self, empty: Step) -> Step:
         step = self.schedule()
@@ -182,12 +199,12 @@ class Scheduler:
             self.pool.take(decoding.grow(1))
             step.decodes, step.context = decoding.count, decoding.context
 
-    def _add_prompts(self, step: Step, budget: int) -> None:
+    def _add_prompts(self, step: Step, budget: int, admit: bool) -> None:
         for sequence in self._prefilling:
             if budget:
                 step.batch[sequence] = min(sequence.prompt_tokens + sequence.generated - sequence.computed, budget)
                 budget -= step.batch[sequence]
-        if self.waiting and not (step.preemptions and self.running):
+        if admit and self.waiting and not (step.preemptions and self.running):
             self._admit_waiting(step, budget)
 
     def _admit_waiting(self, step: Step, budget: int) -> None:
@@ -203,8 +220,13 @@ class Scheduler:
             # A preempted sequence may have outgrown a whole batch, so it is chunked in any case.
             if budget < missing and not (self.limits.chunked_prefill or sequence.generated or sequence.pulls_kv):
                 return
+            whole = self._reserve_for(sequence) - cached if self.limits.output_reserve else 0
+            if self._reserved and self._reserved + whole > pool.size:
+                return
             if not pool.allocate(sequence, -(-length // size), cached):
                 return
+            self._reserved += whole
+            sequence.reserved = whole
             self.waiting.popleft()
             sequence.computed = cached * size
             if not sequence.generated:
@@ -218,6 +240,13 @@ class Scheduler:
                 self.running[sequence] = self._prefilling[sequence] = None
                 step.batch[sequence] = min(missing, budget)
                 budget -= step.batch[sequence]
+
+    def _reserve_for(self, sequence: Sequence) -> int:
+        limits = self.limits
+        output = min(
+            sequence.max_tokens + math.ceil(limits.accept_length) - 1, sequence.generated + limits.output_reserve
+        )
+        return -(-(sequence.prompt_tokens + output) // limits.block_size)
 
     def _fill(self, sequence: Sequence, tokens: int) -> None:
         sequence.computed += tokens

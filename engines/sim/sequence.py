@@ -35,6 +35,8 @@ class Sequence:
     blocks: int = 0
     pinned: int = 0
     """How many of its leading runs are open to others. The blocks after them are its own."""
+    reserved: int = 0
+    """Blocks that were set aside for it, with room for output."""
     computed: int = 0
     """Tokens whose KV is in the blocks."""
     generated: int = 0

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +15,7 @@ from engines.http.server import HttpError, Request, Response, Routes, guarded, h
 from engines.sim.kv_pool import block_hashes
 from engines.sim.metrics import Registry
 from engines.sim.openai import DONE, Exchange, event
-from engines.sim.realtime import EngineCore, Listener
+from engines.sim.realtime import EngineCore, Listener, Pace
 from engines.sim.scheduler import Sequence
 from engines.sim.side_channel import SideChannel
 from engines.sim.spec import WorkerSpec
@@ -28,7 +29,9 @@ class Worker(ABC):
 
     def __init__(self, spec: WorkerSpec) -> None:
         self._spec, self._registry = spec, Registry(spec.model)
-        self._lanes = [EngineCore(spec, self._registry, index) for index in range(spec.lanes)]
+        paces = [Pace(spec, self._registry, first) for first in range(0, spec.lanes, spec.ranks_in_lockstep)]
+        self._lanes = [lane for pace in paces for lane in pace.lanes]
+        self._turns = itertools.cycle(self._lanes)
 
     def routes(self) -> Routes:
         return {
@@ -54,8 +57,8 @@ class Worker(ABC):
         emptied = [lane.flush_cache() for lane in self._lanes]
         return all(emptied)
 
-    def _idlest_lane(self) -> EngineCore:
-        return min(self._lanes, key=lambda lane: lane.load)
+    def _next_lane(self) -> EngineCore:
+        return next(self._turns) if self._spec.stack.ranks_in_turn else min(self._lanes, key=lambda lane: lane.load)
 
     def _sequence(self, exchange: Exchange, **handoff: Any) -> Sequence:
         spec = self._spec
@@ -65,7 +68,7 @@ class Worker(ABC):
     @contextlib.contextmanager
     def _admitted(self, sequence: Sequence, listener: Listener) -> Iterator[EngineCore]:
         """Its blocks are freed when the block ends, in whatever state it is."""
-        lane = self._idlest_lane()
+        lane = self._next_lane()
         lane.add(sequence, listener)
         try:
             yield lane
@@ -77,11 +80,13 @@ class Worker(ABC):
     ) -> tuple[Callable[[], None], "asyncio.Future[bool]"]:
         """What to call at each token, and what is true after the last."""
         finished: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        sent = 0
 
         def on_token() -> None:
+            nonlocal sent
             if exchange.stream:
-                opening = exchange.opening() if sequence.generated == 1 else b""
-                response.write(opening + exchange.token(sequence.generated))
+                response.write((b"" if sent else exchange.opening()) + exchange.tokens(range(sent, sequence.generated)))
+                sent = sequence.generated
             if sequence.generated == sequence.max_tokens and not finished.done():
                 finished.set_result(True)
 
@@ -138,7 +143,7 @@ class VllmWorker(Worker):
 
         try:
             claimed = source is None or await source.claim(exchange.handoff)
-            lane = self._idlest_lane()
+            lane = self._next_lane()
             if not claimed:
                 lane.metrics.failed_transfers.inc()
                 lane.metrics.finished["error"].inc()

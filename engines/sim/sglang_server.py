@@ -29,8 +29,8 @@ class Generation(Exchange):
         }
         super().__init__(completion, False, spec)
 
-    def token(self, count: int) -> bytes:
-        return event(self._output(range(count - 1, count)))
+    def tokens(self, positions: range) -> bytes:
+        return event(self._output(positions))
 
     def whole(self, handoff: dict[str, Any] | None) -> dict[str, Any]:
         return self._output(range(self.max_tokens))
@@ -102,7 +102,7 @@ class SglangWorker(Worker):
             finally:
                 room.close()
         if received and exchange.stream:
-            response.write(exchange.opening() + exchange.token(1))
+            response.write(exchange.opening() + exchange.tokens(range(1)))
         return received
 
     async def _decode(self, exchange: Exchange, response: Response, ticket: Ticket) -> bool:

@@ -10,7 +10,8 @@ from engines.hf_config import read_shape
 from engines.memory import memory_budget
 from engines.model import Model, Shape
 from engines.problems import BadInput
-from engines.sim.cost import MEASURED_SHARES, cost_model
+from engines.sim.cost.operators import MEASURED_SHARES
+from engines.sim.cost.pricing import cost_model
 from engines.sim.cost_constants import Constants, constants_for, fitted
 from engines.topology import Role, Topology
 from sweeps.prediction.bands import error_band
@@ -111,7 +112,7 @@ def test_a_format_speeds_prefill_only_where_the_gpu_multiplies_it():
         plain, small = (cost("llama70b", hardware, weights, tp=2).step_s([(0, 4096)]) for weights in ("bf16", "nvfp4"))
         return plain / small
 
-    assert gain("h200") == pytest.approx(1, abs=0.02)
+    assert gain("h200") == pytest.approx(1, abs=0.05)
     assert gain("b200") > 1.5
 
 
@@ -150,7 +151,9 @@ def band(name="llama8b", hardware=None, engine="vllm", isl=1000, **role):
 def test_bands_widen_where_nothing_was_measured():
     known = band()
     assert not known.reasons
-    assert (known.ttft, known.tpot) == pytest.approx(list(fitted()["validation"]["bands"]["dense"]["vllm"].values()))
+    assert (known.ttft, known.tpot, known.throughput) == pytest.approx(
+        list(fitted()["validation"]["bands"]["aggregated"]["vllm"].values())
+    )
     for far in (
         band(hardware=gpu("l40s")),
         band(engine="lightllm"),

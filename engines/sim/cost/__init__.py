@@ -1,0 +1,1 @@
+"""What steps and transfers cost: from the curves of kernels and the fitted overheads to seconds."""
