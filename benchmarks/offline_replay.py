@@ -54,7 +54,7 @@ class LinearCosts:
     """What the mocker does with two tables: a step takes its prompts' time plus a decode step's, or only its role's."""
 
     role: str
-    transfer_s = first_transfer_s = 0.0
+    transfer_s = first_transfer_s = handover_steps = 0.0
     kv_bytes_per_token = KV_BYTES
 
     def batch_s(self, sequences, tokens, context, pairs):
@@ -65,7 +65,7 @@ class LinearCosts:
     def decode_line(self, sequences):
         return DECODE_MS / 1000, DECODE_MS_PER_KV_TOKEN / 1000
 
-    def request_s(self, tokens, running):
+    def request_s(self, tokens, step_s):
         return 0.0
 
     def wire_s(self, tokens):

@@ -13,7 +13,7 @@ import numpy as np
 from tables import row, table, verdict
 
 from engines.hardware import Calibration
-from engines.sim.cost import CostModel
+from engines.sim.cost.step import CostModel
 from engines.sim.cost_constants import constants_for
 from engines.topology import Topology
 from orchestrator.config.compose import Composer
@@ -29,8 +29,8 @@ from sweeps.planner.planner import STARTUP_MINUTES, Planner, Trial
 from sweeps.planner.settings import Planning
 from sweeps.prediction.client import Client
 from sweeps.prediction.cluster import Cluster, ClusterSpec
+from sweeps.prediction.lane import Request
 from sweeps.prediction.point import predict_point
-from sweeps.prediction.request import Request
 from sweeps.search.capacity import capacity
 from sweeps.search.next_level import next_level
 from sweeps.settings import Level, Slo

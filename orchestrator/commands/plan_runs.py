@@ -21,10 +21,11 @@ from orchestrator.preflight.fit import fit_problems
 from orchestrator.preflight.prediction import predicted_job
 from sweeps.planner.belief import Measurement
 from sweeps.planner.budget import planner_for_rate
-from sweeps.planner.curves import PlannerInput, mean_lengths
+from sweeps.planner.curves import PlannerInput
 from sweeps.planner.layouts import Candidate, WorkerType
 from sweeps.planner.planner import STARTUP_MINUTES, Planner, Trial
 from sweeps.planner.verdict import make_verdict, verdict_file
+from sweeps.prediction.limits import mean_lengths
 from sweeps.search.capacity import MISSED
 from sweeps.store import results
 from sweeps.store.multirun import add_member, members

@@ -2,16 +2,17 @@
 
 from typing import Any
 
-from engines.problems import BadInput, refuse_if_any
-from orchestrator import display
-from orchestrator.commands.common import Multirun, attempt, read_command_line, run_record
+from engines.problems import BadInput, Problem, refuse_if_any
+from orchestrator import display, terminal
+from orchestrator.commands.common import Multirun, attempt, folder_hint, read_command_line, run_record
+from orchestrator.config.schema import Config
 from orchestrator.exit_status import of_runs
 from orchestrator.interrupts import Interrupts
 from orchestrator.job.job import Job
 from orchestrator.job.provenance import command_line, now
 from orchestrator.preflight.auto import ResolvedConfig
 from orchestrator.preflight.prediction import predicted_job
-from sweeps.prediction.limits import prediction_warnings
+from sweeps.prediction.limits import load_problems, prediction_warnings
 from sweeps.store.multirun import close_multirun, members
 from sweeps.store.run_folder import RunFolder, out_problems, write_json
 from sweeps.store.run_info import Status
@@ -23,18 +24,26 @@ def predict(argv: list[str], interrupts: Interrupts) -> int:
     return _publish(folder)
 
 
+def _job(config: Config, found: list[Problem]) -> Job:
+    job = predicted_job(config, found)
+    assert job.engine
+    assert job.material
+    refuse_if_any(load_problems(job.engine.serving, job.material, job.config.load))
+    return job
+
+
 def _one(request: ResolvedConfig) -> RunFolder:
-    job = predicted_job(request.config, list(out_problems(request.config.out)))
+    job = _job(request.config, list(out_problems(request.config.out)))
     info = _describe(request, job, varied=[])
     _announce(job, request.notes)
-    folder = RunFolder.create(request.config.out, f"predicted_{info['topology']}_{info['model']}", info)
+    folder = RunFolder.create(request.config.out, f"predicted_{folder_hint(info)}", info)
     _fill(folder, job)
     return folder
 
 
 def _several(requests: list[ResolvedConfig], command: str) -> RunFolder:
     multirun = Multirun(requests)
-    jobs = [attempt(predicted_job, request.config, []) for request in requests]
+    jobs = [attempt(_job, request.config, []) for request in requests]
     refusals = [job for job in jobs if isinstance(job, BadInput)]
     if len(refusals) == len(jobs):
         refuse_if_any(problem for refusal in refusals for problem in refusal.problems)
@@ -87,6 +96,7 @@ def _announce(job: Job, notes: list[str]) -> None:
 
 
 def _fill(folder: RunFolder, job: Job) -> None:
+    from sweeps.prediction.bands import reasons_of
     from sweeps.prediction.sweep import predict_sweep
 
     config, bands, status = job.config, [], Status.INTERRUPTED
@@ -98,14 +108,15 @@ def _fill(folder: RunFolder, job: Job) -> None:
         *(config.load, config.slo, config.telemetry.interval_s),
     )
     try:
-        with display.console().status("Predicting") as spinner:
+        with terminal.step("Predicting") as step:
             for level, band in sweep:
                 bands.append(band)
-                spinner.update(f"Predicted {level}")
+                step.text = f"Predicted {level}"
         status = Status.DONE
     finally:
-        reasons = list(dict.fromkeys(reason for band in bands for reason in band.reasons))
+        reasons = reasons_of(bands)
         folder.update(status=status, ended=now(), error_band_reasons=reasons)
-    ttft, tpot = (1 + max(getattr(band, latency) for band in bands) for latency in ("ttft", "tpot"))
+    ttft, tpot, pace = (1 + max(getattr(band, name) for band in bands) for name in ("ttft", "tpot", "throughput"))
     widened = f" The bands are widened because {'; '.join(reasons)}." if reasons else ""
-    display.say(f"Expect 80% of measurements within a factor of {ttft:.2f} on TTFT and {tpot:.2f} on TPOT.{widened}")
+    factors = f"{ttft:.2f} on TTFT, {tpot:.2f} on TPOT and {pace:.2f} on throughput"
+    display.say(f"Expect 80% of measurements within a factor of {factors}.{widened}")

@@ -15,10 +15,10 @@ from engines.adapter import Serving
 from engines.sim.spec import WorkerSpec
 from sweeps.planner.layouts import Candidate, WorkerType
 from sweeps.prediction.cluster import ClusterSpec
+from sweeps.prediction.limits import mean_lengths
 from sweeps.prediction.point import predict_point
 from sweeps.settings import Level, Load, Slo
 from sweeps.traffic.material import Material
-from sweeps.traffic.sessions import draw_sessions
 
 Vector = NDArray[np.float64]
 
@@ -75,15 +75,8 @@ class Curve:
         return np.asarray(overload / np.interp(rates, self.rates, 1 / self.latencies_ms[statistic]))
 
 
-def mean_lengths(material: Material) -> tuple[float, float]:
-    """Of prompts and outputs, over the first conversations."""
-    traffic = draw_sessions(material, 0)
-    isl, osl = np.mean([ask[:2] for number in range(200) for ask in traffic.session(0, number)], axis=0).tolist()
-    return isl, osl
-
-
 class _NoCost:
-    transfer_s = first_transfer_s = kv_bytes_per_token = 0.0
+    transfer_s = first_transfer_s = kv_bytes_per_token = handover_steps = 0.0
 
     def batch_s(self, *sums: float) -> float:
         return 1e-9
@@ -91,7 +84,7 @@ class _NoCost:
     def decode_line(self, sequences: int) -> tuple[float, float]:
         return 1e-9, 0.0
 
-    def request_s(self, prompt_tokens: float, running: float = 0) -> float:
+    def request_s(self, prompt_tokens: float, step_s: float = 0) -> float:
         return 0.0
 
     def wire_s(self, tokens: int) -> float:

@@ -1,7 +1,7 @@
 """How far a prediction may be from a measurement: the validation's errors, widened where the model extrapolates."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from engines.hardware import Hardware
@@ -18,6 +18,8 @@ UNMEASURED = 0.3
 PER_DOUBLING = 0.1
 UNCALIBRATED_CPU = 1.2
 
+LOADS = {"isl": "the prompts' length is", "osl": "the outputs' length is", "concurrency": "the requests in flight are"}
+
 
 @dataclass(frozen=True)
 class Band:
@@ -27,6 +29,12 @@ class Band:
     tpot: float
     reasons: tuple[str, ...] = ()
     """Why it was widened."""
+    throughput: float = 0.0
+
+
+def reasons_of(bands: Iterable[Band]) -> list[str]:
+    """Each once."""
+    return list(dict.fromkeys(reason for band in bands for reason in band.reasons))
 
 
 def layouts(topology: Topology) -> list[str]:
@@ -45,18 +53,27 @@ def error_band(
     load = {"isl": isl, "osl": osl, "concurrency": concurrency}
     if calibration.holds_for(engine) and calibration.ttft_error is not None and calibration.tpot_error is not None:
         shares = [max(LEAST_CALIBRATED, error) for error in (calibration.ttft_error, calibration.tpot_error)]
+        shares.append(shares[-1])
         ranges = {name: getattr(calibration, name) for name in load}
         steps = [*_beyond_calibration(model, hardware, topology), *_beyond(load, ranges, "calibrated")]
     else:
-        rows = "disaggregated" if topology.disaggregated else "moe" if model.shape.experts else "dense"
-        # The disaggregated rows are too few to tell engines apart.
-        bands = validation["bands"][rows]
-        own = bands["any"] if topology.disaggregated else bands.get(engine, bands["any"])
-        shares = [own["ttft"], own["tpot"]]
+        shares = _validated(model, topology, engine)
         load["concurrency"] /= max(role.workers for role in topology.roles.values())
         steps = [*_beyond_validation(model, hardware, topology, engine), *_beyond(load, validation["ranges"], "fitted")]
-    ttft, tpot = (math.expm1(math.hypot(math.log1p(share), *(size for size, _ in steps))) for share in shares)
-    return Band(ttft, tpot, tuple(reason for _, reason in steps))
+    ttft, tpot, throughput = (
+        math.expm1(math.hypot(math.log1p(share), *(size for size, _ in steps))) for share in shares
+    )
+    return Band(ttft, tpot, tuple(reason for _, reason in steps), throughput)
+
+
+def _validated(model: Model, topology: Topology, engine: str) -> list[float]:
+    """A family with no run whose flags are described gets at least the band of the runs that were only sampled."""
+    validation = fitted()["validation"]
+    kinds = ["disaggregated" if topology.disaggregated else "aggregated"]
+    if model.shape.family not in validation["described_families"]:
+        kinds.append("sampled")
+    bands = [by_engine.get(engine, by_engine["any"]) for by_engine in map(validation["bands"].get, kinds)]
+    return [max(band.get(metric, band["tpot"]) for band in bands) for metric in ("ttft", "tpot", "throughput")]
 
 
 def _beyond_validation(
@@ -78,8 +95,11 @@ def _beyond_validation(
         yield UNMEASURED, "no run with pipeline parallelism was in the fit"
     if any(role.eager for role in roles):
         yield UNMEASURED, "no run without CUDA graphs was in the fit"
-    if any(role.dp > 1 or role.tp > hardware.node_size for role in roles):
-        yield UNMEASURED / 2, "few runs with DP attention, or across nodes, were in the fit"
+    if not model.known:
+        yield UNMEASURED, f"the shape of {model.name} is a guess"
+    speculative = model.speculative
+    if speculative.method not in (None, "mtp") and speculative.accept_length is None:
+        yield UNMEASURED, f"no run with {speculative.method} speculation was in the fit"
 
 
 def _beyond_calibration(model: Model, hardware: Hardware, topology: Topology) -> Iterator[tuple[float, str]]:
@@ -94,7 +114,5 @@ def _beyond(load: dict[str, float], ranges: dict[str, list[float]], known: str) 
         if ranges[name] and value > 0:
             low, high = min(ranges[name]), max(ranges[name])
             if (doublings := max(math.log2(low / value), math.log2(value / high))) > 0.25:
-                yield (
-                    PER_DOUBLING * doublings,
-                    f"{name} {round(value, 1):,g} is outside the {known} {low:,.0f} to {high:,.0f}",
-                )
+                side = "above" if value > high else "below"
+                yield PER_DOUBLING * doublings, f"{LOADS[name]} {side} the {known} {low:,.0f} to {high:,.0f}"

@@ -3,15 +3,16 @@
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
+from itertools import cycle
 from operator import attrgetter
 
 from engines.adapter import Serving
 from engines.sim.sequence import Runs
-from engines.sim.spec import WorkerSpec, worker_spec
+from engines.sim.spec import WorkerSpec, as_launched, worker_spec
 from sweeps.audits.evidence import Counters
 from sweeps.prediction.clock import Clock
-from sweeps.prediction.engine_core import EngineCore, Fault, Tally
-from sweeps.prediction.request import Leg, Request
+from sweeps.prediction.lane import Fault, Lane, Leg, Request, Tally
+from sweeps.prediction.pace import set_pace
 from sweeps.traffic.sessions import RequestShape
 
 TIMERS = ("admission", "prefill", "first_token", "decode")
@@ -31,6 +32,7 @@ class ClusterSpec:
 
     @classmethod
     def of(cls, serving: Serving) -> "ClusterSpec":
+        serving = as_launched(serving)
         roles = serving.topology.roles
         return cls(
             {name: worker_spec(serving, role) for name, role in roles.items()},
@@ -47,17 +49,18 @@ class Team:
         self.spec, self._routing = spec, routing
         self.tallies = [Tally() for _ in range(workers)]
         self.lanes = [
-            [EngineCore(spec, worker, tally, cluster) for _ in range(spec.lanes)]
-            for worker, tally in enumerate(self.tallies)
+            [Lane(spec, worker, tally, cluster) for _ in range(spec.lanes)] for worker, tally in enumerate(self.tallies)
         ]
+        for lanes in self.lanes:
+            set_pace(lanes, cluster)
+        self._turns = [cycle(lanes) for lanes in self.lanes] if spec.stack.ranks_in_turn or spec.lanes == 1 else None
         self._loads, self._turn, self._random = [0] * workers, 0, random.Random(len(cluster.teams))
 
     def route(self, request: Request, max_tokens: int) -> Leg:
         ask = request.ask
         leg = Leg(ask.input_tokens, max_tokens, self._runs(ask) if self.spec.prefix_caching else ())
         worker = self._choose(leg)
-        lanes = self.lanes[worker]
-        leg.lane = lanes[0] if len(lanes) == 1 else min(lanes, key=_LOAD)
+        leg.lane = next(self._turns[worker]) if self._turns else min(self.lanes[worker], key=_LOAD)
         leg.request, leg.routed, leg.scheduled, leg.first = request, True, -1.0, -1.0
         leg.lane.load += 1
         self._loads[worker] += 1
@@ -100,7 +103,6 @@ class Cluster:
     def __init__(self, cluster_spec: ClusterSpec) -> None:
         self.clock, self.fault = Clock(), cluster_spec.fault
         self.gaps: list[float] = []
-        """Each time between two tokens, followed by how many gaps were that long."""
         self.on_end: Callable[[Request], None] = lambda request: None
         self.teams: dict[str, Team] = {}
         for role, spec in cluster_spec.specs.items():
@@ -159,6 +161,8 @@ class Cluster:
             self._end(request)
             return
         assert self._prefill
+        if request.error:  # it was aborted while it waited to be handed over
+            return
         self._prefill.unload(leg)
         if target := request.decode:
             target.lane.transfer(target, leg.first - leg.scheduled)
@@ -173,6 +177,8 @@ class Cluster:
                 values = asdict(tally) | {f"{timer}_count": tally.requests for timer in TIMERS}
                 values["first_token_s"] = values.pop("intake_s") + tally.admission_s + tally.prefill_s
                 values["busy_s"] /= team.spec.lanes
+                if (gain := team.spec.limits.accept_length) > 1:
+                    values["draft_steps"] = (tally.tokens_generated - tally.requests) / gain
                 counters[role][f"{role}-{index}"] = values
                 tally.__init__()  # type: ignore[misc]  # its lanes hold it
         return counters

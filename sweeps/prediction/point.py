@@ -12,7 +12,7 @@ from sweeps.client.phase import Phase, no_collections
 from sweeps.phases import measured_phase, natural_ramp_s, warmup_phase
 from sweeps.prediction.client import Client, request_table
 from sweeps.prediction.cluster import Cluster, ClusterSpec
-from sweeps.prediction.request import Request
+from sweeps.prediction.lane import Request
 from sweeps.settings import Figures, Level, Load, Slo
 from sweeps.stats.figures import point_figures
 from sweeps.stats.metrics import PERCENTILES
@@ -20,7 +20,7 @@ from sweeps.store.telemetry_file import Reading
 from sweeps.traffic.material import Material
 from sweeps.traffic.sessions import draw_sessions
 
-MAX_SAMPLES = 500
+MAX_SAMPLES, MAX_READINGS = 500, 100_000
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Prediction:
     readings: list[Reading]
     end_s: float
     cut_short: bool
+    stream_interval: int = 1
 
     @cached_property
     def warmup(self) -> pd.DataFrame:
@@ -56,13 +57,13 @@ class Prediction:
 
     def _itl_ms(self) -> list[float] | None:
         seconds, counts = np.array(self.gaps).reshape(-1, 2).T
-        gaps = (self.measured.output_tokens - 1).clip(lower=0)
-        if not len(seconds) or not gaps.sum():
+        if not len(seconds) or not (self.measured.output_tokens > 1).any():
             return None
         order = np.argsort(seconds)
         running = np.cumsum(counts[order])
         ranks = np.searchsorted(running, [running[-1] * percentile / 100 for percentile in PERCENTILES])
-        return [(self.measured.tpot_ms * gaps).sum() / gaps.sum(), *seconds[order][ranks] * 1000]
+        scale = 1000 * self.stream_interval
+        return [seconds @ counts / running[-1] * scale, *seconds[order][ranks] * scale]
 
 
 def predict_point(
@@ -98,6 +99,7 @@ def predict_point(
     return Prediction(
         *(index, level, phase, cluster_spec.gpus, slo or Slo(), warmup, requests),
         *(cluster.gaps, cluster.counters(), readings, cluster.clock.now, client.cut_short),
+        max(spec.stream_interval for role, spec in cluster_spec.specs.items() if role != "prefill"),
     )
 
 
@@ -107,7 +109,7 @@ def _sample(cluster: Cluster, interval_s: float, readings: list[Reading]) -> Non
 
     def take(interval_s: float) -> None:
         sample = [Reading(clock.now - start, *gauge) for gauge in cluster.gauges()]
-        if len(readings) >= MAX_SAMPLES * len(sample):
+        if len(readings) >= max(2 * len(sample), min(MAX_SAMPLES * len(sample), MAX_READINGS)):
             readings[:] = [reading for at, reading in enumerate(readings) if at // len(sample) % 2 == 0]
             interval_s *= 2
         readings.extend(sample)

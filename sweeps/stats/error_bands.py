@@ -6,11 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from engines.sim.cost_constants import fitted
 from sweeps.settings import Figures, Slo
 from sweeps.stats.metrics import BOUNDED, LATENCIES, PERCENTILES, STATISTICS, slo_scale, slo_scales
 
-ERRORS = ("ttft_error", "tpot_error")
+ERRORS = ("ttft_error", "tpot_error", "throughput_error")
 """Only a predicted point has them. Four in five measurements lie within a factor of 1 + error of their prediction."""
+PAIRS = ("agg : agg", "disagg : agg", "disagg : disagg")
+"""By how many of the two are disaggregated."""
 TTFT_BINDS = 0.15
 """The pairs were measured by throughput. This is a judgement of what a limit on TTFT adds, as a logarithm."""
 
@@ -20,7 +23,7 @@ def ratio_error(one: bool, other: bool, *, ttft_binds: bool = False, own_errors:
 
     one and other say whether each is disaggregated. own_errors are those of predictions that share none of their error.
     """
-    shares = [(0.12, 0.30, 0.23)[one + other], *own_errors]
+    shares = [fitted()["validation"]["ratio_bands"][PAIRS[one + other]], *own_errors]
     return math.expm1(math.hypot(*map(math.log1p, shares), TTFT_BINDS * ttft_binds))
 
 
@@ -41,7 +44,7 @@ def widened(intervals: Figures, figures: Figures, repeats: Sequence[pd.DataFrame
 
 
 def _if_slower(figures: Figures, requests: pd.DataFrame, slo: Slo, power: int) -> Figures:
-    ttft, tpot = ((1 + figures[error]) ** power for error in ERRORS)
+    ttft, tpot = ((1 + figures[error]) ** power for error in ERRORS[:2])
     ttft_ms, tpot_ms, e2e_ms = (requests[latency].to_numpy(float) for latency in LATENCIES)
     latencies = {"ttft_ms": ttft_ms * ttft, "tpot_ms": tpot_ms * tpot}
     latencies["e2e_ms"] = ttft_ms * ttft + (e2e_ms - ttft_ms) * tpot
@@ -53,8 +56,10 @@ def _if_slower(figures: Figures, requests: pd.DataFrame, slo: Slo, power: int) -
             end |= {f"{latency}_{name}": value for name, value in zip(STATISTICS, statistics, strict=True)}
     if not figures["req_s"]:
         return end
-    # TTFT's error is mostly that of queues and front ends. A server's pace is off by about a step's, which is TPOT's.
-    slowdown = sorted((1, end["e2e_ms_mean"] / np.nanmean(e2e_ms), tpot**2))[1]
+    if error := figures.get("throughput_error"):
+        slowdown = (1 + error) ** power
+    else:  # an older folder has no such error
+        slowdown = sorted((1, end["e2e_ms_mean"] / np.nanmean(e2e_ms), tpot**2))[1]
     if figures["rate"]:  # the arrivals keep their pace, and only the drain after the last one takes longer
         drain_share = max(0.0, 1 - figures["requests"] / figures["rate"] / figures["duration_s"])
         # A server that is already behind its arrivals slows as a whole.

@@ -31,9 +31,14 @@ class RoundCosts:
     context_s: float = 0.0
     transfer_s: float = 0.0
     first_transfer_s: float = 1.0
+    handover_steps: float = 0.0
     kv_bytes_per_token: float = 1000.0
 
-    def batch_s(self, sequences, tokens, context, pairs):
+    @property
+    def kv_read_s_per_token(self):
+        return self.context_s
+
+    def batch_s(self, sequences, tokens, context, pairs, evenness=1):
         return self.step_s + (tokens - sequences) * 1e-3 + context * self.context_s
 
     def decode_line(self, sequences):
@@ -147,7 +152,7 @@ def test_the_requests_are_those_that_a_server_would_be_sent():
     material = Material(Workload(300, 100, osl=50, osl_stdev=20, isl_cached=20, seed=5))
     real = rendering.Traffic(material, Target("http://127.0.0.1:1", "m"), Dialect("completions", True, ()), 20)
     real.draw(1)
-    sent, virtual = [next(real.session(number)) for number in range(20)], draw_sessions(material, 1)
+    sent, virtual = [real.opening(number)[0] for number in range(20)], draw_sessions(material, 1)
     assert [virtual.session(0, number)[0][:2] for number in range(20)] == [
         (ask.input_tokens, ask.output_tokens) for ask in sent
     ]
