@@ -12,16 +12,16 @@ from rich.table import Table
 
 from engines.hardware import Hardware
 from engines.problems import BadInput, Problem, refuse_if_any
-from orchestrator import display
-from orchestrator.commands.calibrate_runs import DEPLOYMENT, common_engine, common_hardware, points_of
+from orchestrator import display, terminal
+from orchestrator.commands.calibrate_runs import DEPLOYMENT, common_engine, common_hardware, is_undescribed, points_of
 from orchestrator.commands.options import Parser, parse_options, split_arguments, switch
 from orchestrator.config.hardware_file import existing_file, name_from, name_problems, write_hardware
 from orchestrator.exit_status import DONE
 from orchestrator.interrupts import Interrupts
-from sweeps.calibration.points import MeasuredPoint, calibrated, predict_ms
+from sweeps.calibration.points import MeasuredPoint, acceptances, calibrated, predict_ms
 from sweeps.store.results import load_runs
 
-USAGE = """pdrun calibrate DIR... [name=...] [hardware=...] [overwrite=true] [dry_run=true]
+USAGE = """pdrun calibrate DIR... [name=...] [hardware=...] [overwrite=true] [dry_run=true] [--trust]
 
 Fits the cost model to the valid, measured points of these runs, which share one engine and one kind of hardware.
 Writes conf/hardware/<name>.yaml; from this folder, `pdrun predict hardware=<name>` then uses it.
@@ -30,6 +30,7 @@ name       default: <hardware>-<engine>
 hardware   a preset whose rates to start from, in place of the runs' own
 overwrite  replace an earlier calibration of that name
 dry_run    show the fit, and write nothing
+--trust    load the adapter that another user's run names, if it is not one of pdrun's
 
 For runs against an endpoint, say what was behind it as for pdrun serve: model=, topology=, engine= and hardware=."""
 OPTIONS: dict[str, Parser] = {"name": str, "overwrite": switch, "dry_run": switch, **dict.fromkeys(DEPLOYMENT, str)}
@@ -37,14 +38,14 @@ POOR_FIT = 0.2
 
 
 def calibrate(argv: list[str], interrupts: Interrupts) -> int:
-    folders, given = split_arguments(argv, USAGE)
+    folders, given = split_arguments([word for word in argv if word != "--trust"], USAGE)
     overrides = [f"{key}={given.pop(key)}" for key in list(given) if key.partition(".")[0] in DEPLOYMENT]
     options = parse_options(given, OPTIONS)
     runs = {run.folder.path: run for folder in folders for run in load_runs(folder)}
-    if not any(run.info["engine"] == "endpoint" for run in runs.values()):
+    if not any(map(is_undescribed, runs.values())):
         refuse_if_any(_unused(overrides))
     left_out: list[str] = []
-    points = [point for run in runs.values() for point in points_of(run, overrides, left_out)]
+    points = [point for run in runs.values() for point in points_of(run, overrides, left_out, "--trust" in argv)]
     if not points:
         cause = " ".join(["no valid, measured point was found.", *left_out])
         raise BadInput(Problem("calibrate", cause, "give a run that pdrun launched on a real engine."))
@@ -58,8 +59,11 @@ def calibrate(argv: list[str], interrupts: Interrupts) -> int:
     for reason in left_out:
         display.say(f"Left out: {reason}")
     display.say(f"Fitting {display.counted(len(points), 'measured point')} of {engine} on {hardware.name}.")
-    fitted = calibrated(points, hardware)
+    with terminal.step("Predicting them again under other constants"):
+        fitted = calibrated(points, hardware)
     _show(points, hardware, fitted)
+    for constant, chance in acceptances(points).items():
+        display.say(f"{chance:.0%} of the drafted tokens were accepted in turn, which the profile has as {constant}.")
     if not options.get("dry_run"):
         file, served_by = _save(fitted, name, len(points)), points[0].serving.engine.name
         display.say(f"From this folder, use it with: pdrun predict hardware={name} engine={served_by}")

@@ -9,6 +9,7 @@ from engines.hardware import RATES, Calibration, Hardware
 from engines.problems import BadInput, Problem, refuse_if_any
 from engines.settings import limit_problems
 from orchestrator.config.compose import Composer, compose_group
+from orchestrator.config.saved import refuse_untrusted
 from orchestrator.config.schema import Config, saved_config
 from orchestrator.preflight.auto import resolve_auto
 from orchestrator.preflight.checks import preflight
@@ -21,19 +22,21 @@ from sweeps.traffic.material import load_material
 DEPLOYMENT = ("model", "topology", "engine", "hardware")
 
 
-def points_of(run: Run, overrides: list[str], left_out: list[str]) -> Iterator[MeasuredPoint]:
+def points_of(run: Run, overrides: list[str], left_out: list[str], trusted: bool) -> Iterator[MeasuredPoint]:
     """overrides say what was behind an endpoint. left_out gains a sentence for each run or point of no use."""
     name = run.folder.path.name
     if reason := _unusable(run, overrides):
         left_out.append(f"{name} {reason}.")
         return
     config = _config(run)
+    if not (config.engine._target_ or "engines.").startswith("engines."):
+        refuse_untrusted(run.folder, config, trusted)
     try:
         material = load_material(config.workload)
     except BadInput as error:
         left_out.append(f"{name} needs its workload's file. {error.problems[0].key}: {error.problems[0].cause}")
         return
-    served = _described(overrides) if config.endpoint else config
+    served = _described(overrides) if is_undescribed(run) else config
     serving = Serving(served.model, served.hardware, served.topology, served.engine, "")
     for figures in (point.figures for point in run.points):
         if figures["valid"] and figures["requests"] and not figures["errors"]:
@@ -41,6 +44,12 @@ def points_of(run: Run, overrides: list[str], left_out: list[str]) -> Iterator[M
         else:
             why = "had failed requests" if figures["valid"] else f"failed its audit ({figures['flags']})"
             left_out.append(f"point {figures['point']} of {name} {why}.")
+
+
+def is_undescribed(run: Run) -> bool:
+    """Of an endpoint that is not a `pdrun serve` folder, whose deployment the run would record."""
+    config = run.info.get("config") or {}
+    return bool(config.get("endpoint")) and not (config.get("telemetry") or {}).get("folder")
 
 
 def _unusable(run: Run, overrides: list[str]) -> str | None:
@@ -51,7 +60,7 @@ def _unusable(run: Run, overrides: list[str]) -> str | None:
     if run.info["source"] != "measured":
         return f"is {run.info['source']}, not measured"
     given = {re.split("[.=]", override)[0] for override in overrides}
-    if run.info["engine"] == "endpoint" and (missing := [f"{group}=" for group in DEPLOYMENT if group not in given]):
+    if is_undescribed(run) and (missing := [f"{group}=" for group in DEPLOYMENT if group not in given]):
         return f"is of an endpoint; say what was behind it with {', '.join(missing)}, as for pdrun serve"
     return None
 

@@ -1,93 +1,119 @@
-"""Fits the constants that pdrun ships to the public GPU measurements."""
+"""Fits each engine's overheads to the public GPU measurements. The kernels' efficiencies stay as their curves say."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
-from scipy.linalg import block_diag
-from scipy.optimize import approx_fprime, least_squares
+from scipy.optimize import least_squares
 
-from engines.sim.cost_constants import NAMES, Constants
-from sweeps.calibration.closed_loop import ClosedLoops, Vector, Workers
-from sweeps.calibration.gpu_runs import GpuRun, TimedSteps
-from sweeps.calibration.refit import TERMS
+from engines.sim.cost_constants import Constants
+from sweeps.calibration.closed_loop import ClosedLoops, Vector
+from sweeps.calibration.gpu_runs import GpuRun
 
-HOST = ("launch_s", "host_sequence_s", "admission_steps")
-UNSEEN = (*TERMS["transfer"], "request_s", "prompt_token_s")
-KERNELS = tuple(name for name in NAMES if name not in HOST + UNSEEN)
-FITTED = (*KERNELS, *HOST)
-STEP_ENGINE = "splitwise"
-"""The file of step times has an engine of its own, whose constants are not shipped."""
+Overheads = dict[str, dict[str, float]]
+"""By engine and name."""
 
-# As logarithms of factors: how far the engines' mean may be from a round guess, and an engine from that mean.
-GUESS_SPREAD, KERNEL_SPREAD, HOST_SPREAD = 0.5, 0.15, 0.6
-NOISE = np.array([0.3, 0.08])
-"""As shares of TTFT and TPOT. A larger miss counts in proportion and not by its square, so no row has to be dropped."""
-STEP_WEIGHT = 0.3
-DENSE_WEIGHT = 2**0.5
-"""Dense models have half as many rows as MoE models, and count as much in all."""
-
-
-def fit_constants(runs: Sequence[GpuRun], steps: Sequence[TimedSteps]) -> dict[str, Constants]:
-    """Each engine's. They share kernels more than host code, so each is held near the engines' mean."""
-    runs = [run for run in runs if not run.topology.disaggregated]
-    engines = [*sorted({run.engine for run in runs}), STEP_ENGINE]
-    guess = np.log([getattr(Constants(), name) for name in FITTED])
-    spread = np.array([KERNEL_SPREAD] * len(KERNELS) + [HOST_SPREAD] * len(HOST))
-    own = [_RunMisses([run for run in runs if run.engine == engine]) for engine in engines[:-1]]
-    misses: list[Callable[[Constants], Vector]] = [*own, _StepMisses(steps)]
-
-    def priors(logs: Vector) -> Vector:
-        by_engine = logs.reshape(len(engines), -1)
-        mean = by_engine.mean(axis=0)
-        return np.append((by_engine - mean) / spread, (mean - guess) / GUESS_SPREAD)
-
-    def residuals(logs: Vector) -> Vector:
-        parts = (miss(_constants(row)) for miss, row in zip(misses, logs.reshape(len(engines), -1), strict=True))
-        return np.concatenate([*parts, priors(logs)])
-
-    def jacobian(logs: Vector) -> Vector:
-        blocks = [
-            approx_fprime(row, lambda row, miss=miss: miss(_constants(row)), 1e-5)
-            for miss, row in zip(misses, logs.reshape(len(engines), -1), strict=True)
-        ]
-        return np.vstack([block_diag(*blocks), approx_fprime(logs, priors)])
-
-    ceiling = np.tile([0 if name.endswith("efficiency") else np.inf for name in FITTED], len(engines))
-    best = least_squares(residuals, np.tile(guess, len(engines)), jacobian, (-np.inf, ceiling), ftol=2e-4).x
-    rows = best.reshape(len(engines), -1)
-    return {engine: _constants(row) for engine, row in zip(engines[:-1], rows, strict=False)}
+_FIXED = ("kernel_share", "layer_s", "stage_s", "quantise_s", "collective_s", "exchange_s")
+_OF_HARDWARE = (
+    *("activation_passes", "exchange_passes", "routing_skew", "expert_imbalance", "expert_scatter"),
+    *("network_s", "network_exchange_s", "sequence_s", "grace_slowdown"),
+)
+_OF_ENGINE = (
+    *("width_passes", "routing_passes", "draft_s", "draft_sequence_s", "draft_rereads"),
+    *("launch_s", "host_sequence_s", "stream_s", "request_s", "prompt_token_s"),
+    *("admission_steps", "handover_steps", "lockstep_handover_steps", "transfer_s"),
+)
+SPREADS = dict.fromkeys(_FIXED, 0.3) | dict.fromkeys(_OF_HARDWARE, 0.2) | dict.fromkeys(_OF_ENGINE, 0.6)
+"""How far an engine's may be from the engines' mean, as the logarithm of a factor."""
+GUESS_SPREAD = 0.25
+"""The same for that mean and the round guess."""
+NOISE = np.array([0.2, 0.06, 0.06])
+"""Of TTFT, TPOT and throughput. A larger miss counts for less than its square, so no row has to be dropped."""
+DISCOUNT = np.array([0.4, 0.3, 0.3])
+"""The more for TTFT, since some deployments took seconds for no reason that a model could know."""
+SHARES = ("kernel_share", "draft_rereads")
+"""They cannot pass 1."""
+UNKNOWN_FLAGS = np.array([0.35, 0.6, 0.6])
+"""The weights of a run whose flags are not known."""
+FULL_GROUP = 20
+"""More runs than this of one model, GPU, engine and kind share their errors, and count for less each."""
+PROBE = 1e-4
 
 
-def _constants(logs: Vector) -> Constants:
-    return Constants(**dict(zip(FITTED, np.exp(logs).tolist(), strict=True)))
-
-
-def _robust(predicted: Vector, measured: Vector) -> Vector:
-    scaled = (predicted / measured - 1) / NOISE
-    return np.asarray(scaled / (1 + scaled**2) ** 0.25)
-
-
-class _RunMisses:
+class Fit:
     def __init__(self, runs: Sequence[GpuRun]) -> None:
-        self._loops = ClosedLoops(runs)
-        self._measured = np.array([[run.ttft_ms, run.tpot_ms] for run in runs])
-        self._weights = np.array([[DENSE_WEIGHT if run.kind == "dense" else 1] for run in runs])
+        self.runs, self.engines = runs, sorted({run.engine for run in runs})
+        self._parts = []
+        for engine in self.engines:
+            for split in (False, True):
+                own = [(run.engine, run.serving.topology.disaggregated) == (engine, split) for run in runs]
+                if (rows := np.flatnonzero(own)).size:
+                    self._parts.append((engine, rows, ClosedLoops([runs[row] for row in rows])))
+        self.measured = np.array([[run.ttft_ms, run.tpot_ms, run.tok_s_per_gpu] for run in runs])
+        self.corrections = np.ones_like(self.measured)
+        """The simulator's figures over the closed form's."""
+        kinds = [(run.group, run.engine, run.kind, run.flags_known) for run in runs]
+        sizes = Counter(kinds)
+        self._weights = np.array([np.ones(3) if run.flags_known else UNKNOWN_FLAGS for run in runs])
+        self._weights *= np.array([[min(1, FULL_GROUP / sizes[kind]) ** 0.35] for kind in kinds])
+        self.guess: Overheads = {
+            engine: {name: getattr(Constants(), name) for name in SPREADS} for engine in self.engines
+        }
 
-    def __call__(self, constants: Constants) -> Vector:
-        return np.ravel(self._weights * _robust(self._loops.predict_ms(constants), self._measured))
+    def estimate(self, overheads: Overheads) -> Vector:
+        """Nearly what the simulator would give for each run."""
+        figures = np.empty_like(self.measured)
+        for engine, rows, loops in self._parts:
+            figures[rows] = loops.predict({name: np.array([value]) for name, value in overheads[engine].items()})[0]
+        return figures * self.corrections
 
+    def correct(self, overheads: Overheads, simulated: Vector) -> None:
+        """simulated is what the simulator gives with these."""
+        self.corrections *= simulated / self.estimate(overheads)
 
-class _StepMisses:
-    def __init__(self, steps: Sequence[TimedSteps]) -> None:
-        self._workers = Workers([(step.model, step.hardware, step.role) for step in steps])
-        self._sizes = np.array([[step.batch, step.isl, step.osl] for step in steps], dtype=float).T
-        self._measured = np.array([[step.prefill_ms, step.decode_ms] for step in steps])
-
-    def __call__(self, constants: Constants) -> Vector:
-        cost, (batch, isl, osl) = self._workers.cost(constants), self._sizes
-        tokens, context = batch * isl, batch * (isl + osl / 2)
-        times = (
-            cost.batch_s(batch, tokens, tokens, tokens * (isl + 1) / 2),
-            cost.batch_s(batch, batch, context, context),
+    def solve(self, start: Overheads, unseen: Container[tuple[str, str]] = ()) -> Overheads:
+        """Without the runs of those groups."""
+        names, engines = list(SPREADS), self.engines
+        weights = self._weights * np.array([[run.group not in unseen] for run in self.runs])
+        centring = np.eye(len(engines)) - 1 / len(engines)
+        priors = np.vstack(
+            [
+                np.kron(centring, np.diag(1 / np.array(list(SPREADS.values())))),
+                np.kron(np.full(len(engines), 1 / len(engines)), np.eye(len(names)) / GUESS_SPREAD),
+            ]
         )
-        return STEP_WEIGHT * _robust(np.stack(times, axis=1) * 1000, self._measured).ravel()
+        guess = _logs(self.guess)
+
+        def misses(logs: Vector, probes: Vector) -> list[Vector]:
+            """For each part, a row for each probe."""
+            parts = []
+            for engine, rows, loops in self._parts:
+                trials = np.exp(logs.reshape(len(engines), -1)[engines.index(engine)] + probes)
+                predicted = loops.predict(dict(zip(names, trials.T, strict=True))) * self.corrections[rows]
+                scaled = np.nan_to_num(np.log(predicted / self.measured[rows])) / NOISE
+                parts.append((weights[rows] * scaled / (1 + scaled**2) ** DISCOUNT).reshape(len(probes), -1))
+            return parts
+
+        def residuals(logs: Vector) -> Vector:
+            return np.concatenate([*(part[0] for part in misses(logs, np.zeros((1, 1)))), priors @ (logs - guess)])
+
+        def slopes(logs: Vector) -> Vector:
+            parts = misses(logs, np.eye(len(names) + 1, len(names), -1) * PROBE)
+            blocks = (
+                np.kron(np.eye(len(engines))[engines.index(engine)], (part[1:] - part[0]).T / PROBE)
+                for (engine, _, _), part in zip(self._parts, parts, strict=True)
+            )
+            return np.vstack([*blocks, priors])
+
+        ceiling = np.tile([0 if name in SHARES else np.inf for name in names], len(engines))
+        first = np.minimum(_logs(start), ceiling - PROBE)
+        best = np.exp(least_squares(residuals, first, slopes, (-np.inf, ceiling), ftol=1e-3, max_nfev=15).x)
+        rows = best.reshape(len(engines), -1)
+        return {
+            engine: {name: float(f"{value:.3g}") for name, value in zip(names, row, strict=True)}
+            for engine, row in zip(engines, rows, strict=True)
+        }
+
+
+def _logs(overheads: Mapping[str, Mapping[str, float]]) -> Vector:
+    return np.log([own[name] for own in overheads.values() for name in SPREADS])

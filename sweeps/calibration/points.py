@@ -1,5 +1,6 @@
 """Measured load points, each with what it takes to predict it again, and a calibration from them."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -7,7 +8,9 @@ import numpy as np
 
 from engines.adapter import Serving
 from engines.hardware import Hardware
-from engines.sim.cost_constants import cost_engine
+from engines.sim.cost.speculation import accept_length, acceptance_name, drafting
+from engines.sim.cost_constants import Constants, cost_engine
+from engines.sim.spec import speculation_of
 from sweeps.calibration.refit import Vector, refit
 from sweeps.prediction.bands import layouts
 from sweeps.prediction.point import predict_point
@@ -57,6 +60,9 @@ class MeasuredPoint:
         in_flight = requests.e2e_ms.sum() / 1000 / busy_s if level.open_loop else level.concurrency
         means = (float(requests[column].astype(float).mean()) for column in _COLUMNS[:4])
         ttft_ms, tpot_ms, isl, osl = means
+        if measured_length := figures.get("accept_length"):
+            speculative = replace(serving.model.speculative, accept_length=max(1, measured_length))
+            serving = replace(serving, model=replace(serving.model, speculative=speculative))
         return cls(run.folder.path.name, serving, material, load, level, ttft_ms, tpot_ms, isl, osl, in_flight or 1)
 
 
@@ -73,6 +79,17 @@ def predict_ms(points: Sequence[MeasuredPoint], hardware: Hardware) -> Vector:
     return np.array(rows, dtype=float)
 
 
+def acceptances(points: Sequence[MeasuredPoint]) -> dict[str, float]:
+    """For each kind of speculation, the chance for a drafted token that gives the points' accept lengths."""
+    chances, grid = defaultdict(list), np.linspace(0.001, 1, 1000)
+    for point in points:
+        speculative = speculation_of(point.serving, list(point.serving.topology.roles.values())[-1])
+        if speculative.method and speculative.accept_length:
+            lengths = [accept_length(chance, drafting(speculative, Constants()).tokens) for chance in grid]
+            chances[acceptance_name(speculative.method)].append(np.interp(speculative.accept_length, lengths, grid))
+    return {name: round(float(np.mean(own)), 3) for name, own in chances.items()}
+
+
 def calibrated(points: Sequence[MeasuredPoint], hardware: Hardware) -> Hardware:
     """The hardware with a calibration to these points, which are all of one engine."""
     measured = [[point.ttft_ms, point.tpot_ms] for point in points]
@@ -83,6 +100,7 @@ def calibrated(points: Sequence[MeasuredPoint], hardware: Hardware) -> Hardware:
 
     calibration = replace(
         fitted.calibration,
+        constants=fitted.calibration.constants | acceptances(points),
         models=sorted({point.serving.model.name or "" for point in points}),
         layouts=sorted({layout for point in points for layout in layouts(point.serving.topology)}),
         isl=span("isl"),

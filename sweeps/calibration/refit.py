@@ -14,15 +14,21 @@ from sweeps.prediction.bands import COVERAGE
 Vector = NDArray[np.float64]
 
 TERMS = {
-    "compute": ("matmul_efficiency", "expert_efficiency", "link_efficiency", "activation_passes", "expert_passes"),
-    "attention": ("attention_efficiency",),
+    "compute": (
+        *("matmul_efficiency", "expert_efficiency", "link_efficiency"),
+        *("activation_passes", "width_passes", "expert_passes", "routing_passes"),
+    ),
+    "attention": ("attention_efficiency", "attention_passes"),
     "weights": ("memory_efficiency", "expert_read_efficiency"),
     "kv": ("kv_efficiency",),
-    "fixed": ("layer_s", "stage_s", "quantise_s", "collective_s"),
+    "fixed": (
+        *("kernel_share", "layer_s", "stage_s", "quantise_s", "draft_s"),
+        *("collective_s", "exchange_s", "network_s", "network_exchange_s"),
+    ),
     "launch": ("launch_s",),
-    "sequence": ("sequence_s", "host_sequence_s"),
+    "sequence": ("sequence_s", "host_sequence_s", "stream_s", "draft_sequence_s"),
     "request": ("request_s", "prompt_token_s", "admission_steps"),
-    "transfer": ("transfer_efficiency", "transfer_s", "first_transfer_s"),
+    "transfer": ("transfer_efficiency", "transfer_s", "first_transfer_s", "handover_steps", "lockstep_handover_steps"),
 }
 """A few runs cannot tell the constants of one term apart, so they move by one factor."""
 
@@ -52,7 +58,9 @@ def refit(serving: Serving, measured: ArrayLike, predict: Callable[[Hardware], A
         for names, factor in zip(TERMS.values(), np.exp(logs), strict=True):
             for name in names:
                 constants[name] = float(f"{start[name] * (1 / factor if name.endswith('efficiency') else factor):.4g}")
-        return replace(hardware, calibration=Calibration(engine, constants))
+        return replace(
+            hardware, calibration=Calibration(engine, {name: value for name, value in constants.items() if value})
+        )
 
     def misses(logs: Vector) -> Vector:
         with np.errstate(divide="ignore", invalid="ignore"):

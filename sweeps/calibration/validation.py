@@ -1,96 +1,147 @@
-"""Scores `pdrun predict` on measured runs, each with constants that were fitted without its whole group."""
+"""Scores `pdrun predict` on measured runs, each with overheads that were fitted without its model on its GPU."""
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from engines.adapter import EngineSettings, Serving
-from engines.hardware import Calibration
-from engines.sim.cost_constants import Constants
-from sweeps.calibration.closed_loop import ClosedLoops
-from sweeps.calibration.fit import fit_constants
-from sweeps.calibration.gpu_runs import LENGTH_SPREAD, REQUESTS_PER_USER, GpuRun, TimedSteps
+from engines.sim.cost_constants import constants_of
+from engines.sim.spec import cost_of
+from engines.stack import Timing
+from sweeps.calibration.fit import Fit, Overheads
+from sweeps.calibration.gpu_runs import GpuRun, TimedSteps
+from sweeps.calibration.pairs import decision_table, find_pairs
+from sweeps.calibration.replay import simulate
 from sweeps.prediction.bands import COVERAGE
-from sweeps.prediction.point import predict_point
-from sweeps.settings import Level, Load, Workload
-from sweeps.traffic.material import Material
+from sweeps.stats.error_bands import PAIRS
 
-SCORED_ENGINES = ("vllm", "sglang")
-METRICS = ("ttft", "tpot")
-FOLDS = 10
-DAY_S = 86_400.0
-
-
-def simulate_ms(run: GpuRun, constants: Constants) -> tuple[float, float]:
-    """The mean TTFT and TPOT that `pdrun predict` gives for this run."""
-    spread = LENGTH_SPREAD / 3**0.5
-    workload = Workload(
-        isl=run.isl, isl_stdev=run.isl * spread, osl=run.osl, osl_stdev=run.osl * spread, distribution="uniform", seed=0
-    )
-    load = Load(
-        concurrency=[run.concurrency],
-        requests_per_user=REQUESTS_PER_USER,
-        seconds_per_rate=1,
-        min_requests=0,
-        warmup_per_user=0,
-        ramp_s=0,
-        timeout_s=DAY_S,
-        idle_timeout_s=DAY_S,
-    )
-    hardware = replace(run.hardware, calibration=Calibration(run.engine, asdict(constants)))
-    serving = Serving(run.model, hardware, run.topology, EngineSettings(name=run.engine), "")
-    requests = predict_point(serving, Material(workload), load, Level(run.concurrency)).measured
-    return float(requests.ttft_ms.mean()), float(requests.tpot_ms.mean())
+METRICS = ("ttft", "tpot", "throughput")
+RESERVED = {
+    *(("deepseek_r1", gpu) for gpu in ("h200", "b300", "gb300")),
+    *((model, "h100") for model in ("gpt_oss_120b", "minimax_m25", "llama8b")),
+    *((model, "h200") for model in ("qwen235b", "kimi_k25", "glm5")),
+    *(("llama70b", "b200"), ("minimax_m25", "b300"), ("qwen397b", "b300")),
+}
+"""The groups that took no part in choosing the model's form. They are left out together."""
+MOST_CORRECTED = 25_000
+"""A run of more requests saturates its workers, where the closed form does well and the simulator is slow."""
+LEAST_FOR_BAND = 20
 
 
-def held_out(runs: Sequence[GpuRun], steps: Sequence[TimedSteps]) -> Iterator[list[dict[str, Any]]]:
-    """A record of each run of the scored engines, fold by fold. The groups are dealt to the folds in turn."""
-    groups = sorted({run.group for run in runs if run.engine in SCORED_ENGINES})
-    for fold in range(FOLDS):
-        left_out = set(groups[fold::FOLDS])
-        constants = fit_constants([run for run in runs if run.group not in left_out], steps)
-        yield [_record(run, constants[run.engine]) for run in runs if run.group in left_out]
+def corrected(fit: Fit) -> Overheads:
+    """Sets the closed form's level by the simulator. Returns the overheads of the groups that are not reserved."""
+    overheads = fit.solve(fit.guess, RESERVED)
+    figures = fit.estimate(overheads)
+    for index, run in enumerate(fit.runs):
+        if run.requests <= MOST_CORRECTED:
+            figures[index] = simulate(run, overheads[run.engine])
+    fit.correct(overheads, figures)
+    return fit.solve(overheads, RESERVED)
 
 
-def _record(run: GpuRun, constants: Constants) -> dict[str, Any]:
-    closed_form = [np.nan] * 2 if run.topology.disaggregated else ClosedLoops([run]).predict_ms(constants)[0]
-    figures = {"measured": (run.ttft_ms, run.tpot_ms), "predicted": simulate_ms(run, constants), "closed": closed_form}
-    record: dict[str, Any] = dict(zip(("model", "hardware", "engine", "tp"), run.group, strict=True))
-    record |= {"source_row": run.row, "kind": run.kind, "isl": run.isl, "osl": run.osl, "concurrency": run.concurrency}
-    return record | {
-        f"{metric}_{name}": pair[at] for name, pair in figures.items() for at, metric in enumerate(METRICS)
+def held_out(fit: Fit, start: Overheads) -> Iterator[dict[str, Any]]:
+    """A record of each run. The reserved groups are left out of every fit, and each other group out of its own."""
+    for group in sorted({run.group for run in fit.runs}, key=lambda group: (group not in RESERVED, group)):
+        overheads = start if group in RESERVED else fit.solve(start, RESERVED | {group})
+        yield from (_record(run, simulate(run, overheads[run.engine])) for run in fit.runs if run.group == group)
+
+
+def _record(run: GpuRun, predicted: Sequence[float]) -> dict[str, Any]:
+    topology = run.serving.topology
+    record: dict[str, Any] = {"source_row": run.row, "model": run.group[0], "hardware": run.group[1]}
+    record |= {"engine": run.engine, "kind": run.kind, "topology": topology.label, "work": run.work, "date": run.date}
+    record |= {"isl": run.isl[1], "osl": run.osl[1], "concurrency": run.concurrency}
+    record |= {"users_per_gpu": run.concurrency / topology.gpus, "disaggregated": topology.disaggregated}
+    record |= {"rows": "flags known" if run.flags_known else "layout known" if run.medians else "sampled"}
+    record |= {"reserved": run.group in RESERVED, "speculative": bool(run.serving.model.speculative.method)}
+    for metric, measured, guess in zip(METRICS, (run.ttft_ms, run.tpot_ms, run.tok_s_per_gpu), predicted, strict=True):
+        record |= {f"{metric}_measured": measured, f"{metric}_predicted": guess}
+    return record
+
+
+def _ratios(records: pd.DataFrame) -> pd.DataFrame:
+    return pd.DataFrame({name: records[f"{name}_predicted"] / records[f"{name}_measured"] for name in METRICS})
+
+
+def error_table(records: pd.DataFrame, by: list[str]) -> pd.DataFrame:
+    """Absolute errors in percent; and the median of predicted over measured."""
+    ratios, keys = _ratios(records), [records[key] for key in by]
+    errors = ((ratios - 1).abs() * 100).groupby(keys)
+    parts = [errors.size().rename("count"), errors.mean().round(1).add_suffix("_mean")]
+    parts += [
+        errors.median().round(1).add_suffix("_median"),
+        ratios.groupby(keys).median().round(2).add_suffix("_bias"),
+    ]
+    return pd.concat(parts, axis=1)
+
+
+def _band(ratios: "pd.Series[float]") -> float:
+    """The share within which the next ratio lies four times in five. With few ratios, that is beyond four in five."""
+    misses = np.sort(np.abs(np.log(ratios.dropna().astype(float))))
+    return round(math.expm1(misses[min(len(misses), math.ceil((len(misses) + 1) * COVERAGE)) - 1]), 3)
+
+
+def _classes(records: pd.DataFrame) -> "pd.Series[str]":
+    layout = records.disaggregated.map({True: "disaggregated", False: "aggregated"})
+    return layout.where(records["rows"] != "sampled", "sampled")
+
+
+def fit_bands(records: pd.DataFrame) -> dict[str, dict[str, dict[str, float]]]:
+    """By kind of layout and engine. The sampled rows have more models and no flags, and a band of their own."""
+
+    def band(rows: pd.DataFrame) -> dict[str, float]:
+        return {metric: _band(ratios) for metric, ratios in _ratios(rows).dropna(axis=1, how="all").items()}  # type: ignore[misc]
+
+    return {
+        str(name): {str(engine): band(own) for engine, own in rows.groupby("engine") if len(own) >= LEAST_FOR_BAND}
+        | {"any": band(rows)}
+        for name, rows in records.groupby(_classes(records))
     }
 
 
-def error_table(records: pd.DataFrame, by: list[str], of: str = "predicted", against: str = "measured") -> pd.DataFrame:
-    """Absolute errors, in percent."""
-    errors = records.assign(
-        **{metric: (records[f"{metric}_{of}"] / records[f"{metric}_{against}"] - 1).abs() * 100 for metric in METRICS}
+def coverage(records: pd.DataFrame, bands: dict[str, dict[str, dict[str, float]]]) -> pd.DataFrame:
+    """The percentage of these rows that the bands hold."""
+    classes = _classes(records)
+    own = [bands[name].get(engine, bands[name]["any"]) for name, engine in zip(classes, records.engine, strict=True)]
+    misses = np.abs(np.log(_ratios(records)))
+    held = (misses <= np.log1p(pd.DataFrame(own, index=records.index, columns=METRICS))).where(misses.notna())
+    return (held.astype(float).groupby(classes).mean() * 100).round()
+
+
+def step_errors(steps: Sequence[TimedSteps]) -> pd.DataFrame:
+    """Predicted over measured, for step times that are in no fit."""
+    rows = []
+    for step in steps:
+        serving = step.serving
+        cost = cost_of(constants_of(serving), serving, serving.topology.agg, Timing())
+        prefill_s, decode_s = (
+            cost.step_s([work] * step.batch) for work in ((0, step.isl), (step.isl + step.osl // 2, 1))
+        )
+        ratios = (prefill_s * 1000 / step.prefill_ms, decode_s * 1000 / step.decode_ms)
+        rows.append((serving.model.name, serving.hardware.name, *ratios))
+    return (
+        pd.DataFrame(rows, columns=["model", "hardware", "prefill", "decode"]).groupby(["model", "hardware"]).median()
     )
-    columns = {f"{metric}_{how}": (metric, how) for how in ("mean", "median") for metric in METRICS}
-    return errors.groupby(by).agg(rows=("source_row", "size"), **columns).dropna().round(1)
 
 
 def summary(runs: Sequence[GpuRun], records: pd.DataFrame) -> dict[str, Any]:
-    """What sweeps.prediction.bands needs, and the errors that the docs give."""
-    fitted = [run for run in runs if not run.topology.disaggregated]
-
-    def band(rows: pd.DataFrame, metric: str) -> float:
-        misses = np.abs(np.log(rows[f"{metric}_predicted"] / rows[f"{metric}_measured"]))
-        return round(float(np.expm1(misses.quantile(COVERAGE))), 3)
-
-    values = {name: [getattr(run, name) for run in fitted] for name in ("isl", "osl", "concurrency")}
+    """What sweeps.prediction.bands and sweeps.stats.error_bands need, and the figures that the docs give."""
+    pairs = find_pairs(records)
+    loads = {"isl": [np.mean(run.isl) for run in runs], "osl": [np.mean(run.osl) for run in runs]}
+    workers = [max(role.workers for role in run.serving.topology.roles.values()) for run in runs]
+    loads["concurrency"] = [max(1, run.concurrency / count) for run, count in zip(runs, workers, strict=True)]
+    errors = error_table(records.assign(layout=_classes(records)), ["rows", "layout"]).dropna(axis=1, how="all")
     return {
-        "errors_percent": error_table(records, ["kind"]).to_dict("index"),
-        "bands": {
-            kind: {engine: {metric: band(own, metric) for metric in METRICS} for engine, own in rows.groupby("engine")}
-            | {"any": {metric: band(rows, metric) for metric in METRICS}}
-            for kind, rows in records.groupby("kind")
+        "errors_percent": {", ".join(key): row.dropna().to_dict() for key, row in errors.iterrows()},  # type: ignore[arg-type]
+        "decisions": decision_table(pairs).to_dict("index"),
+        "bands": fit_bands(records),
+        "ratio_bands": {
+            kind: _band(own.predicted / own.measured) for kind in PAIRS if len(own := pairs[pairs.kind == kind])
         },
-        "ranges": {name: [min(column), max(column)] for name, column in values.items()},
-        "hardware": sorted({run.hardware.name for run in fitted}),
-        "families": sorted({run.model.shape.family or "" for run in fitted}),
+        "ranges": {name: [round(min(column)), round(max(column))] for name, column in loads.items()},
+        "hardware": sorted({run.serving.hardware.name for run in runs}),
+        "families": sorted({run.serving.model.shape.family or "" for run in runs}),
+        "described_families": sorted({run.serving.model.shape.family or "" for run in runs if run.medians}),
     }
