@@ -16,9 +16,10 @@ from sweeps.settings import Workload
 
 
 def config_problems(config: Config) -> Iterator[Problem]:
-    yield from limit_problems(config)
-    yield from config.workload.problems()
-    yield from config.load.problems(config.workload)
+    yield from (out_of_range := list(limit_problems(config)))
+    if not any(problem.key.startswith(("workload.", "load.")) for problem in out_of_range):  # these compute with them
+        yield from config.workload.problems()
+        yield from config.load.problems(config.workload)
     yield from config.launcher.problems()
     yield from secret_problems(config)
     yield from _header_problems(config.workload)
