@@ -24,7 +24,8 @@ def read_back(
 ) -> tuple["EngineSettings", Model, Topology]:
     """Reading the result again changes nothing. A key of the model or the engine is set if all roles agree on it."""
     problems: list[Problem] = []
-    roles, shared = {}, []
+    roles: dict[str, Any] = {}
+    shared = []
     for name in topology.roles:
         try:
             roles[name], found = _read_role(dialect, name, settings, model, topology)
@@ -58,7 +59,7 @@ def _read_role(
     role, given, shared = replace(typed), dialect.given(typed.args), {}
     named = (parse_name(topology.name or "") or {}).get(name, {})
     groups = {"": (typed, Role()), "model": (model, Model()), "engine": (settings, type(settings)())}
-    problems = []
+    problems: list[Problem] = []
     for reading in dialect.readings_of(role, model):
         if (value := _converted(where, given, reading.flag, reading.convert)) is None:
             continue

@@ -44,9 +44,9 @@ def model_readings(role: Role, model: Model, overrides: str, length: str, allows
 
 def _weight_format(model: Model, method: str) -> str | None:
     """Most methods only name the loader of what the checkpoint holds, so they matter only in choosing a preset's."""
-    stored = (name for name, path in model.checkpoints.items() if model.path in (None, path))
+    stored = [name for name, path in model.checkpoints.items() if model.path in (None, path)]
     if method == "fp8":  # it also loads checkpoints whose experts are in an MX format
-        return None if (model.quantization or next(stored, "")).startswith("mx") else "fp8"
+        return None if (model.quantization or next(iter(stored), "")).startswith("mx") else "fp8"
     named = _FORMATS.get(method.removesuffix("_marlin"))
     return named if model.quantization or named in stored else None
 

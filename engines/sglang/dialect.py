@@ -84,7 +84,7 @@ class _Sglang(Dialect):
 
 def spreads_all_experts(given: Flags) -> bool:
     """With all-to-all kernels SGLang raises ep to the size of the TP group, whatever it is told."""
-    return given.get(ALL_TO_ALL, "none") != "none"
+    return str(given.get(ALL_TO_ALL, "none")) != "none"
 
 
 SGLANG = _Sglang(

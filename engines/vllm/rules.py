@@ -8,7 +8,7 @@ from engines.flags import release
 from engines.flags.dialect import lookup
 from engines.flags.launch import Case
 from engines.memory import block_size
-from engines.problems import Problem
+from engines.problems import Problem, suggest
 from engines.rules import (
     cache_formats,
     draft_problems,
@@ -42,6 +42,8 @@ WATCHED_ENV = ("PYTORCH_CUDA_ALLOC_CONF",)
 SHARED_ARGS = ("revision", "hf-overrides", "disable-hybrid-kv-cache-manager")
 DRAFTERS_WITH_KV = ("eagle", "eagle3", "mtp", "dflash", "dspark")
 """The speculative methods whose own KV is transferred with the model's."""
+METHODS = (*DRAFTERS_WITH_KV, "draft_model", "ngram", "suffix")
+RARE_METHODS = ("ngram_gpu", "dfly", "medusa", "mlp_speculator", "custom_class", "extract_hidden_states")
 
 
 def worker_problems(serving: Serving) -> Iterator[Problem]:
@@ -64,12 +66,30 @@ def worker_warnings(serving: Serving) -> Iterator[str]:
         if case.transfers and lookup(case.given, f"{CONNECTOR}.kv_load_failure_policy") == "recompute":
             yield f"With kv_load_failure_policy=recompute on {name}, only an audit shows a failed transfer."
         yield from _all_to_all_warnings(case)
+    yield from _method_warnings(serving)
+    if topology.disaggregated and _mooncake_misses_nvlink(case_of(serving, "decode")):
+        yield "Between nodes, vLLM's Mooncake connector takes RDMA and not NVLink by default. Try engine.transfer=nixl."
     unequal = topology.disaggregated and topology.prefill.tp != topology.decode.tp
     if unequal and serving.model.shape.linear_layers and topology.decode.prefix_caching:
         yield (
             "vLLM sizes a hybrid model's blocks by tp, and can pair some unequal sizes only with prefix caching off. "
             "If the first request fails for that, set prefix_caching=false on both roles."
         )
+
+
+def _method_warnings(serving: Serving) -> Iterator[str]:
+    """vLLM's parser takes any speculative method, so a wrong one shows only once a worker starts."""
+    named = {case_of(serving, name).speculation.method for name in serving.topology.roles}
+    for method in sorted(filter(None, named)):
+        if method not in (*METHODS, *RARE_METHODS) and not method.endswith("_mtp"):
+            cause = f"No vLLM that pdrun knows has the speculative method '{method}'."
+            yield f"{cause} If the run fails: {suggest(method.lower(), METHODS)}"
+
+
+def _mooncake_misses_nvlink(decode: Case) -> bool:
+    protocol = lookup(decode.given, f"{CONNECTOR}.kv_connector_extra_config.mooncake_protocol")
+    chosen = protocol or "MC_FORCE_MNNVL" in decode.role.env
+    return decode.transfers_in_a_rack and decode.transfers_over("mooncake") and not chosen
 
 
 def _all_to_all_warnings(case: Case) -> Iterator[str]:

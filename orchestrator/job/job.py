@@ -12,6 +12,7 @@ from engines.memory import memory_fraction
 from engines.process import LOOPBACK, Device, Front, NodeBinding, Process, Worker
 from orchestrator.config.schema import Config
 from orchestrator.facts.endpoint import Endpoint
+from orchestrator.facts.hub import is_folder
 from orchestrator.job.containers import Container
 from orchestrator.job.mounts import Mount, model_mounts
 from orchestrator.job.mpi import as_one_step, srun_step, under_mpirun, with_path
@@ -77,6 +78,13 @@ class Job:
         """As given; else time to compile kernels, and to read the weights from a busy shared disk."""
         loading_s = self.config.model.loaded_bytes(1) / SLOW_DISK_BYTES_S if self.engine and not self.simulated else 0
         return self.config.launcher.startup_timeout_s or max(STARTUP_S, 60 * math.ceil((COMPILE_S + loading_s) / 60))
+
+    @property
+    def drafts(self) -> list[str]:
+        """The roles' draft models, as hub ids or folders."""
+        roles = self.config.topology.roles.values()
+        named = (self.engine.speculation(role).draft for role in roles if self.engine)
+        return list(dict.fromkeys(filter(None, named)))
 
     @property
     def gpus(self) -> int | None:
@@ -173,10 +181,13 @@ class Job:
 
     def loading_from(self, weights: str) -> "Job":
         assert self.engine
-        drafts = (self.engine.speculation(role).draft or "" for role in self.config.topology.roles.values())
-        folders = dict.fromkeys((weights, *drafts)) if self.config.launcher.container else {}
+        model = self.engine.serving.model
+        if (draft := model.speculative.draft) and is_folder(draft):  # a worker may start in another folder
+            found = str(Path(draft).expanduser().absolute())
+            model = replace(model, speculative=replace(model.speculative, draft=found))
+        named = (weights, model.speculative.draft or "", *self.drafts)
+        folders = dict.fromkeys(named) if self.config.launcher.container else {}
         given = list(filter(None, map(Mount.parse, self.config.launcher.mounts)))
         mounts = tuple(mount for folder in folders if folder.startswith("/") for mount in model_mounts(folder, given))
-        return replace(
-            self, engine=type(self.engine)(replace(self.engine.serving, weights=weights)), model_mounts=mounts
-        )
+        serving = replace(self.engine.serving, model=model, weights=weights)
+        return replace(self, engine=type(self.engine)(serving), model_mounts=mounts)

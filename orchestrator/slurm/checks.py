@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from engines.problems import Problem, suggest
+from orchestrator.facts.hub import is_folder
 from orchestrator.job.batch import Batch, PendingRun
 from orchestrator.job.channel import Channel
 from orchestrator.job.job import Allocation, Job
 from orchestrator.slurm.commands import SlurmError
-from orchestrator.slurm.nodes import NodeKind, Surroundings, survey, usable
+from orchestrator.slurm.nodes import NodeKind, Surroundings, architecture, held_allocation, survey, usable
 from orchestrator.slurm.request import client_cpus
 from sweeps.store.run_folder import RunFolder
 
@@ -36,10 +37,14 @@ _REFUSALS = (
 
 
 def cluster_problems(job: Job) -> Iterator[Problem]:
-    if job.allocation is None or job.allocation.job_id:
+    if job.allocation is None:
         return
     launcher, wanted = job.config.launcher, job.allocation
     try:
+        if wanted.job_id:  # salloc leaves its shell on the login node
+            held = held_allocation(launcher)
+            yield from _architecture_problems(job, held.names if held else "")
+            return
         found = survey(launcher)
         node = found.usual(launcher, bool(wanted.gpus), job.config.hardware.name)
         problems = [*_size_problems(job, wanted, found), *(_node_problems(job, wanted, usable(node)) if node else ())]
@@ -73,18 +78,31 @@ def _holding(wanted: Allocation, counts: dict[NodeKind, int]) -> int:
     return sum(count for kind, count in counts.items() if kind.gpus >= wanted.gpus and kind.gpu_type in types)
 
 
-def _node_problems(job: Job, wanted: Allocation, node: NodeKind) -> Iterator[Problem]:
-    here = platform.machine()
-    if node.architecture not in (None, here) and not job.config.launcher.python:
-        cause = f"the nodes are {node.architecture} and this host is {here}, so they cannot run this Python."
+def _architecture_problems(job: Job, nodes: str) -> Iterator[Problem]:
+    here, there = platform.machine(), architecture(nodes)
+    if there not in (None, here) and not job.config.launcher.python:
+        cause = f"the nodes are {there} and this host is {here}, so they cannot run this Python."
         fix = "install the same pdrun from one of the nodes and give its interpreter here, or run pdrun on a node."
         yield Problem("launcher.python", cause, fix)
+
+
+def _node_problems(job: Job, wanted: Allocation, node: NodeKind) -> Iterator[Problem]:
+    yield from _architecture_problems(job, node.names)
     needed = client_cpus(job.config, wanted.nodes)
     if wanted.cpus - wanted.gpus < needed:
         job.warnings.append(
             f"This load wants {needed} CPUs for the client and routers, and a node has {node.cpus} for them and its "
             "workers. The audits will say if they were the limit."
         )
+
+
+def draft_warnings(job: Job) -> Iterator[str]:
+    for draft in job.drafts:
+        if "/" in draft and not is_folder(draft) and draft != job.config.model.path:
+            yield (
+                f"The engine downloads the draft model {draft} itself, on the nodes. "
+                "If they have no network, download it first and give its folder."
+            )
 
 
 def path_problems(out: str | None) -> Iterator[Problem]:

@@ -23,7 +23,7 @@ from orchestrator.job.placement import Placement
 from orchestrator.node.cleanup import IMAGE_REMOVAL_S
 from orchestrator.node.process_tree import identity, living
 from orchestrator.slurm import inside
-from orchestrator.slurm.checks import cluster_problems, explain_refusal, path_problems
+from orchestrator.slurm.checks import cluster_problems, draft_warnings, explain_refusal, path_problems
 from orchestrator.slurm.commands import TIMEOUT_S, SlurmError, ask
 from orchestrator.slurm.queue import POLLER, JobState, submitted_for
 from orchestrator.slurm.sizing import size_for_slurm
@@ -55,6 +55,7 @@ class SlurmLauncher(LocalLauncher):
         return size_for_slurm(config)
 
     def check(self, job: Job) -> Iterable[Problem]:
+        job.warnings.extend(draft_warnings(job))
         return list(path_problems(job.config.out)) or ([] if job.config.dry_run else cluster_problems(job))
 
     def script(self, batch: Batch) -> str | None:

@@ -31,7 +31,6 @@ class NodeKind:
     all_gpus: int = 0
     names: str = field(default="", compare=False)
     """Some of them, as a node list."""
-    architecture: str | None = None
 
 
 @dataclass(frozen=True)
@@ -69,6 +68,8 @@ class Held:
     gpus: int
     """On the node that has the fewest."""
     gpu_type: str | None
+    names: str = ""
+    """As a node list."""
 
 
 def survey(launcher: LauncherSettings) -> Surroundings:
@@ -92,19 +93,24 @@ def survey(launcher: LauncherSettings) -> Surroundings:
 
 def usable(kind: NodeKind) -> NodeKind:
     """Less the memory and the cores that its nodes keep for their system, which sinfo does not show."""
+    reserved_mb = max(map(_number, _node_values(kind.names, "MemSpecLimit")), default=0)
+    cpus = min(map(_number, _node_values(kind.names, "CPUEfctv")), default=kind.cpus)
+    return replace(kind, cpus=cpus, mem_mb=kind.mem_mb - reserved_mb)
+
+
+def architecture(names: str) -> str | None:
+    """Of the nodes in this list, as uname gives it."""
+    return next(iter(_node_values(names, "Arch")), None)
+
+
+def _node_values(names: str, name: str) -> list[str]:
     try:
-        text = describe("scontrol", "--oneliner", "show", "node", kind.names) if kind.names else ""
+        text = describe("scontrol", "--oneliner", "show", "node", names) if names else ""
     except SlurmError as error:  # some sites keep scontrol from users
         if error.is_passing:
             raise
-        return kind
-
-    def values(name: str) -> list[str]:
-        return re.findall(rf"\b{name}=(\w+)", text)
-
-    reserved_mb = max(map(_number, values("MemSpecLimit")), default=0)
-    cpus = min(map(_number, values("CPUEfctv")), default=kind.cpus)
-    return replace(kind, cpus=cpus, mem_mb=kind.mem_mb - reserved_mb, architecture=next(iter(values("Arch")), None))
+        return []
+    return re.findall(rf"\b{name}=(\w+)", text)
 
 
 def has_blocks(launcher: LauncherSettings) -> bool:
@@ -128,7 +134,8 @@ def held_allocation(launcher: LauncherSettings) -> Held | None:
     details = describe("scontrol", "--details", "show", "job", job_id)
     shares = [_gpus(gres) for gres in re.findall(r"^\s+Nodes=.* GRES(?:_IDX)?=(\S*)", details, re.M)]
     fewest, count = min(shares, key=Counter.total, default=Counter()), re.search(r"NumNodes=(\d+)", details)
-    return Held(job_id, int(count[1]) if count else 1, fewest.total(), next(iter(fewest), None))
+    names = ",".join(re.findall(r"^\s+Nodes=(\S+)", details, re.M))
+    return Held(job_id, int(count[1]) if count else 1, fewest.total(), next(iter(fewest), None), names)
 
 
 def gpu_type(launcher: LauncherSettings) -> str | None:

@@ -125,6 +125,9 @@ def test_kv_crosses_a_racks_nodes_over_nvlink():
     for worker in roles_on("gb300", "sglang", *line, {"engine.transfer": "mooncake"}):
         assert (worker.env["MC_FORCE_MNNVL"], worker.env["SGLANG_MOONCAKE_CUSTOM_MEM_POOL"]) == ("1", "NVLINK")
     assert "engine.transfer=mooncake" in warnings_on("gb200", "sglang", *line)
+    mooncake = {"engine.transfer": "mooncake", "engine.router": "native"}
+    assert "engine.transfer=nixl" in warnings_on("gb200", "vllm", *line, mooncake)
+    assert not warnings_on("h100", "vllm", "llama70b", "1p-tp8_1d-tp8", mooncake)
     assert "MNNVL" not in repr(roles_on("h100", "vllm", "llama70b", "1p-tp8_1d-tp8"))
 
 

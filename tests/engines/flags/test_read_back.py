@@ -171,6 +171,12 @@ def test_a_method_that_cannot_be_set_up_is_refused():
     assert "model.speculative.draft" in Stack("vllm", settings={"model.speculative": {"method": "eagle3"}}).refusal()
 
 
+@pytest.mark.parametrize(("method", "warned"), [("EAGLE3", True), ("egale3", True), ("eagle3", False)])
+def test_a_method_that_vllm_does_not_have_is_named_before_a_worker_starts(method, warned):
+    stack = Stack("vllm", settings={"model.speculative": {"method": method, "draft": "a/b"}})
+    assert ("did you mean eagle3?" in " ".join(stack.adapter.warnings())) == warned
+
+
 def test_flags_that_change_timing_are_read():
     args = {"stream_interval": 50, "scheduler-recv-interval": 10, "enable-prefill-delayer": True, "sleep-on-idle": True}
     stack = Stack("sglang", "agg", {"role.args": args})

@@ -55,3 +55,12 @@ def test_an_image_and_its_mounts_are_found_from_any_folder(tmp_path, monkeypatch
     command = " ".join(job.plan(folder=RunFolder(Path("/run"))).processes[0].argv)
     assert f"--container-image={tmp_path}/vllm.sqsh" in command
     assert f"{tmp_path}/data:/data:ro" in command
+
+
+def test_a_draft_models_folder_is_mounted_and_found_from_any_folder(tmp_path):
+    (tmp_path / "eagle").mkdir()
+    line = "engine=vllm dry_run=true launcher.container=image model.speculative.method=eagle3"
+    job = job_for(line, "model.speculative.draft=eagle").loading_from("/weights")
+    command = " ".join(job.plan(folder=RunFolder(Path("/run"))).processes[0].argv)
+    assert f"source={tmp_path}/eagle," in command
+    assert f'"model":"{tmp_path}/eagle"' in command

@@ -56,6 +56,21 @@ def test_nodes_of_another_architecture_need_their_own_python(slurm_says, monkeyp
     assert job.engine.serving.install is None, "the login node cannot run it, so the job looks"
 
 
+def test_so_do_the_nodes_of_the_shells_own_allocation(slurm_says, monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    slurm_says("squeue", "7|RUNNING|1|1|1:00:00|0|N/A|None|(null)||\n")
+    slurm_says("scontrol", "NumNodes=2\n   Nodes=n[1-2] GRES=gpu:gb200:4(IDX:0-3)\nNodeName=n1 Arch=aarch64\n")
+    assert "launcher.python: the nodes are aarch64" in str(refusal_for(REAL))
+    assert job_for(REAL, "launcher.python=/arm/bin/python").allocation.job_id == "7"
+
+
+def test_a_draft_model_that_the_nodes_would_have_to_download_is_named():
+    line = f"{DRY} engine=vllm model.speculative.method=eagle3"
+    said = [" ".join(job_for(line, f"model.speculative.draft={draft}").warnings) for draft in ("a/b", "/a/b")]
+    assert ["download it first" in text for text in said] == [True, False]
+
+
 def test_a_query_that_fails_is_repeated_and_then_refused(slurm_says, tmp_path, monkeypatch):
     once = f"#!/bin/sh\n[ -e asked ] || {{ touch asked; echo {BUSY} >&2; exit 1; }}\nprintf %s '{MIXED}'"
     script(tmp_path / "machine/bin/sinfo", once)
