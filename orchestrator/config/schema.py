@@ -1,8 +1,7 @@
 """Every config key, with its type and default. The groups' own types live with the code that uses them."""
 
 from dataclasses import dataclass, field, fields, is_dataclass
-from types import UnionType
-from typing import Any, get_args, get_origin
+from typing import Any
 
 from engines.adapter import EngineSettings
 from engines.hardware import Hardware
@@ -16,6 +15,7 @@ from sweeps.planner.settings import Planning
 from sweeps.settings import Load, Slo, Workload
 from sweeps.sizing import Sizing
 from sweeps.store.run_folder import RunFolder, reading
+from sweeps.store.shapes import check
 from sweeps.telemetry.settings import Profile, Telemetry
 
 
@@ -51,17 +51,14 @@ class Config:
 def saved_config(folder: RunFolder, record: dict[str, Any]) -> Config:
     """The config in a record of the folder's run.json."""
     with reading(folder.info_file):
-        config: Config = _rebuilt(Config, record["config"], "config")
+        check(folder.info_file, record["config"], Config)
+        config: Config = _rebuilt(Config, record["config"])
         return config
 
 
-def _rebuilt(declared: Any, value: Any, key: str) -> Any:
-    """Not through OmegaConf, which would expand a ${...} in the user's text once more."""
+def _rebuilt(declared: Any, value: Any) -> Any:
+    """Not through OmegaConf, which would expand a ${...} in the user's text once more. An unknown key is an error."""
     if isinstance(declared, type) and is_dataclass(declared):
         types = {spec.name: spec.type for spec in fields(declared)}
-        return declared(**{name: _rebuilt(types.get(name, Any), each, f"{key}.{name}") for name, each in value.items()})
-    options = get_args(declared) if isinstance(declared, UnionType) else [declared]
-    allowed = tuple(int | float if each is float else get_origin(each) or each for each in options)
-    if Any not in allowed and not isinstance(value, allowed):
-        raise TypeError(f"{key} has the wrong type")
+        return declared(**{name: _rebuilt(types.get(name), each) for name, each in value.items()})
     return value

@@ -11,12 +11,17 @@ from typing import Any
 
 import pandas as pd
 
+from engines.adapter import EngineSettings
+from engines.hardware import Hardware
+from engines.model import Model
 from engines.problems import BadInput
 from engines.settings import limit_problems
+from engines.topology import Topology
 from sweeps.audits.evidence import Audit, Counters
 from sweeps.search.capacity import Capacity, capacity
 from sweeps.search.levels import by_level, is_evidence
-from sweeps.settings import Slo
+from sweeps.settings import Load, Slo, Workload
+from sweeps.sizing import Sizing
 from sweeps.stats.figures import scored
 from sweeps.stats.metrics import Figures
 from sweeps.stats.pooling import POOLED_COLUMNS, pool
@@ -26,16 +31,26 @@ from sweeps.store.request_file import check_requests, last_point, read_requests,
 from sweeps.store.request_file import request_table as request_table
 from sweeps.store.run_folder import RunFolder, read_json, reading, write_json
 from sweeps.store.run_info import NOT_STARTED, Status, swept_values
+from sweeps.store.shapes import Counts, Number, Plan, check
 from sweeps.store.summary_file import CONTRACT_FIGURES as CONTRACT_FIGURES
 from sweeps.store.summary_file import IDENTITY, append_row, write_rows
 from sweeps.store.summary_file import SUMMARY_COLUMNS as SUMMARY_COLUMNS
 from sweeps.store.summary_file import csv_cell as csv_cell
 from sweeps.store.telemetry_file import merge_telemetry
 
-_INFO_KINDS: dict[str, Any] = {"topology": str, "status": str, "gpus": int | None, "versions": dict}
-_INFO_KINDS |= dict.fromkeys(("hosts", "warnings", "varied"), list)
-_PROCESS_KINDS = {"gpus": list, "argv": list, "env": dict}
-_FIGURE_KINDS = {"flags": str, "point": int, "requests": int, "errors": int}
+
+@dataclass
+class _Settings:
+    """The groups of a saved config that reports read."""
+
+    topology: Topology | None = None
+    model: Model | None = None
+    engine: EngineSettings | None = None
+    hardware: Hardware | None = None
+    workload: Workload | None = None
+    load: Load | None = None
+    sizing: Sizing | None = None
+    endpoint: str | None = None
 
 
 @dataclass(frozen=True)
@@ -165,8 +180,6 @@ def load_runs(path: Path, tolerant: bool = False) -> Iterator[Run]:
             yield load_run(folder)
             return
         with reading(folder.info_file):
-            if not isinstance(info["runs"], list):
-                raise TypeError("its runs are not a list")
             members = [RunFolder((folder.path / member).resolve()) for member in info["runs"]]
             slo = _slo(info["slo"]) if "slo" in info else None
     except BadInput as error:
@@ -187,20 +200,19 @@ def load_run(folder: RunFolder) -> Run:
     with reading(folder.info_file):
         if info["status"] in NOT_STARTED:
             info = _blank_info(folder) | info
-        _require(info, (*IDENTITY, "status", "error", "command", "started", "hosts", "versions"), _INFO_KINDS)
+        _require(info, (*IDENTITY, "status", "error", "command", "started", "hosts", "versions"))
+        check(folder.info_file, info["config"], _Settings)
         run = Run(folder, info, _slo(info["config"]["slo"]))
     if folder.plan_file.exists():
-        with reading(folder.plan_file):
-            for process in read_json(folder.plan_file)["processes"]:
-                _require(process, ("name", "role", "node", "gpus", "argv", "env"), _PROCESS_KINDS)
-                run.processes.append(process)
+        check(folder.plan_file, plan := read_json(folder.plan_file), Plan)
+        run.processes.extend(plan["processes"])
     # A finished sweep's summary must not be rebuilt from nothing.
     if folder.points_file.exists() or (info["status"] == Status.DONE and info.get("workload")):
         with reading(folder.points_file):
-            run.points.extend(_points(saved_points(folder)))
+            run.points.extend(_points(folder))
     if any(point.counters for point in run.points):  # the bottleneck rules read them beside these settings
         with reading(folder.info_file):
-            _require(info["config"], ("topology", "engine", "hardware", "model"), {})
+            _require(info["config"], ("topology", "engine", "hardware", "model"))
     if run.points and not info.get("summary_only"):
         check_requests(folder.requests_file, POOLED_COLUMNS, run.rows())
     return run
@@ -212,12 +224,9 @@ def unreadable(folder: RunFolder, error: BadInput) -> Run:
     with contextlib.suppress(BadInput), reading(folder.info_file):
         known = folder.info()
         slo = _slo(known["config"]["slo"])
-        info |= {key: value for key, value in known.items() if _fits(info, key, value)}
+        check(folder.info_file, known["config"], _Settings)
+        info |= known
     return Run(folder, info | {"status": Status.UNREADABLE, "error": str(error)}, slo)
-
-
-def _fits(blank: dict[str, Any], key: str, value: Any) -> bool:
-    return isinstance(value, _INFO_KINDS.get(key, object if blank.get(key) is None else type(blank[key])))
 
 
 def _blank_info(folder: RunFolder) -> dict[str, Any]:
@@ -226,13 +235,13 @@ def _blank_info(folder: RunFolder) -> dict[str, Any]:
     return texts | empty | {"topology": folder.path.name, "config": {"slo": asdict(Slo())}}
 
 
-def _points(content: Any) -> Iterator[Point]:
-    for point in content:
-        _require(point, ("figures", "audits", "counters"), {"counters": dict})
+def _points(folder: RunFolder) -> Iterator[Point]:
+    check(folder.points_file, points := saved_points(folder), list[Point])
+    for point in points:
         figures = point["figures"]
-        _require(figures, (*CONTRACT_FIGURES, "point", "slo_attainment"), _FIGURE_KINDS)
-        if any(isinstance(value, str | list | dict) for key, value in figures.items() if key != "flags"):
-            raise TypeError("a figure is not a number")
+        _require(figures, (*CONTRACT_FIGURES, "point", "slo_attainment"))
+        check(folder.points_file, figures, Counts)
+        check(folder.points_file, figures | {"flags": None}, dict[str, Number | bool | None])
         yield Point(figures, [Audit(**audit) for audit in point["audits"]], point["counters"])
 
 
@@ -244,13 +253,10 @@ def _slo(fields: dict[str, Any]) -> Slo:
     return slo
 
 
-def _require(content: dict[str, Any], keys: Iterable[str], kinds: dict[str, Any]) -> None:
+def _require(content: dict[str, Any], keys: Iterable[str]) -> None:
     for key in keys:
         if key not in content:
             raise KeyError(key)
-    for key, kind in kinds.items():
-        if key in content and not isinstance(content[key], kind):
-            raise TypeError(f"'{key}' has the wrong type")
 
 
 def write_summary(path: Path, runs: Iterable[Run]) -> list[str]:

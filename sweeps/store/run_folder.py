@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from engines.problems import BadInput, Problem
+from sweeps.store.shapes import Info, check
+from sweeps.store.shapes import damaged as damaged
 
 FORMAT_VERSION = 1
 DEFAULT_PARENT = Path("runs")
@@ -20,9 +22,6 @@ _OURS = (
     *("report.html", "answer.txt", "verdict.json", "accuracy.json", "job.sbatch"),
     *("figures", "logs", "profiles", "replies"),
 )
-_KINDS: dict[str, Any] = dict.fromkeys(("runs", "hosts", "warnings", "varied", "resumed"), list)
-_KINDS |= dict.fromkeys(("planned", "plan", "config", "versions", "inputs"), dict)
-_KINDS |= dict.fromkeys(("command", "started", "working_directory", "deployment_of"), str)
 
 
 @contextlib.contextmanager
@@ -49,16 +48,12 @@ def read_json(path: Path) -> Any:
         raise damaged(path, cause) from None
 
 
-def damaged(file: Path, cause: str) -> BadInput:
-    return BadInput(Problem(str(file), f"{cause}.", f"copy {file.name} back from a backup, or repeat the run."))
-
-
 @contextlib.contextmanager
 def reading(file: Path) -> Iterator[None]:
     """Blames the file for content of the wrong shape."""
     try:
         yield
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
         raise damaged(file, f"not as pdrun wrote it: {cause}") from None
 
@@ -134,12 +129,7 @@ class RunFolder:
         if version > FORMAT_VERSION:
             cause = f"format {version} is newer than this pdrun's ({FORMAT_VERSION})."
             raise BadInput(Problem(str(self.info_file), cause, "upgrade pdrun."))
-        if not isinstance(info.get("status"), str):
-            raise damaged(self.info_file, "not as pdrun wrote it: it has no status")
-        for key, kind in _KINDS.items():
-            value = info.get(key, kind())
-            if not isinstance(value, kind) or (kind is list and not all(isinstance(each, str) for each in value)):
-                raise damaged(self.info_file, f"not as pdrun wrote it: '{key}' has the wrong type")
+        check(self.info_file, info, Info)
         return dict(info)
 
     def refuse_outside_links(self) -> None:
