@@ -188,13 +188,13 @@ def file_hash(path: Path) -> str:
 
 def load_material(workload: Workload) -> Material:
     if workload.trace:
-        from sweeps.datasets.traces import read_trace
+        from sweeps.datasets.traces.reader import read_trace
         from sweeps.traffic.clipping import clipped
 
         trace = clipped(read_trace(Path(workload.trace), workload), workload)
         return Material(workload, trace, trace.conversations, trace.notes)
     if workload.prompts:
-        from sweeps.datasets.prompts import read_prompts
+        from sweeps.datasets.prompts.reader import read_prompts
 
         conversations, notes = read_prompts(Path(workload.prompts), workload)
         return Material(workload, conversations=conversations, notes=tuple(notes))

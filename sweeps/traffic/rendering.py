@@ -13,7 +13,7 @@ import numpy as np
 from engines.problems import BadInput, Problem
 from sweeps.client.stream import Reply
 from sweeps.client.target import Dialect, Target
-from sweeps.datasets.messages import CHAT_FIELDS, flattened
+from sweeps.datasets.prompts.messages import CHAT_FIELDS, flattened
 from sweeps.datasets.types import Link, Message
 from sweeps.traffic.dialogue import Ask, Dialogue
 from sweeps.traffic.material import Material

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from sweeps.datasets.columns import Column, read_dates, read_numbers
 from sweeps.datasets.names import UNITS, unit_of
-from sweeps.datasets.trace_cells import Cells
+from sweeps.datasets.traces.cells import Cells
+from sweeps.datasets.traces.columns import Column, read_dates, read_numbers
 from sweeps.settings import MAX_SECONDS, Workload
 
 LIKELY_RATE, UNLIKELY_RATE, UNLIKELY_GAP_S = 20, 100, 200

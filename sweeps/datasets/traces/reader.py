@@ -7,18 +7,18 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from sweeps.datasets.blocks import block_tokens
-from sweeps.datasets.columns import Column, read_numbers
-from sweeps.datasets.conversations import holds_text
-from sweeps.datasets.dialogues import read_text_trace
 from sweeps.datasets.names import find_columns
+from sweeps.datasets.prompts.conversations import holds_text
 from sweeps.datasets.records import open_records
 from sweeps.datasets.spelling import plain_name
 from sweeps.datasets.table import Table
 from sweeps.datasets.text import bad_file, bad_line
-from sweeps.datasets.times import Times, coarse_step_s, spread
-from sweeps.datasets.trace_cells import NESTED, Cells, flattened, read_cells
-from sweeps.datasets.trace_sessions import Order, by_session, by_time, has_sessions, holds_whole_prompts
+from sweeps.datasets.traces.blocks import block_tokens
+from sweeps.datasets.traces.cells import NESTED, Cells, flattened, read_cells
+from sweeps.datasets.traces.columns import Column, read_numbers
+from sweeps.datasets.traces.sessions import Order, by_session, by_time, has_sessions, holds_whole_prompts
+from sweeps.datasets.traces.times import Times, coarse_step_s, spread
+from sweeps.datasets.traces.with_text import read_text_trace
 from sweeps.datasets.types import BLOCK_TOKENS, Trace
 from sweeps.settings import MAX_TOKENS, Workload
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sweeps.datasets import records
-from sweeps.datasets.conversations import TEXT_KEYS, read_conversation
-from sweeps.datasets.dialogues import Dialogues, is_dialogue, unsent_notes
 from sweeps.datasets.json_records import Record, looks_like_json, read_records
-from sweeps.datasets.messages import OUTPUT_KEYS, Source
+from sweeps.datasets.prompts.conversations import TEXT_KEYS, read_conversation
+from sweeps.datasets.prompts.dialogues import Dialogues, is_dialogue, unsent_notes
+from sweeps.datasets.prompts.messages import OUTPUT_KEYS, Source
 from sweeps.datasets.spelling import plain_name
 from sweeps.datasets.text import bad_file, bad_line, place, read_chunks, split
 from sweeps.datasets.types import Conversation

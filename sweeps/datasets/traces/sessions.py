@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from sweeps.datasets.links import MAIN, Recorded, link_session
-from sweeps.datasets.times import Times
-from sweeps.datasets.trace_cells import NESTED, Cells
+from sweeps.datasets.traces.cells import NESTED, Cells
+from sweeps.datasets.traces.links import MAIN, Recorded, link_session
+from sweeps.datasets.traces.times import Times
 from sweeps.datasets.types import Link
 
 FEW_TURNS = 5

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from sweeps.datasets.json_records import Record
-from sweeps.datasets.messages import CHAT_FIELDS, OUTPUT_KEYS, Source, flattened
+from sweeps.datasets.prompts.messages import CHAT_FIELDS, OUTPUT_KEYS, Source, flattened
 from sweeps.datasets.types import Conversation, Message, Turn
 
 _BODIES = ("body", "payload", "request", "params")

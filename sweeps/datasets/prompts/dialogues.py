@@ -1,25 +1,17 @@
-"""Sessions that a file lays out with their text: turns with delays, forks and spawns, and timed prompts."""
+"""Sessions that a file lays out with their text: turns with delays, forks and spawns."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from sweeps.datasets.conversations import TEXT_KEYS, read_conversation
 from sweeps.datasets.json_records import Record
-from sweeps.datasets.messages import Source, flattened
-from sweeps.datasets.records import Records
+from sweeps.datasets.prompts.conversations import read_conversation
+from sweeps.datasets.prompts.messages import Source, flattened
 from sweeps.datasets.spelling import json_number
-from sweeps.datasets.table import Table
 from sweeps.datasets.text import shown
-from sweeps.datasets.times import Times
-from sweeps.datasets.trace_cells import read_cells
-from sweeps.datasets.trace_sessions import by_session, by_time, has_sessions
-from sweeps.datasets.types import Conversation, Link, Trace, Turn
-from sweeps.settings import BYTES_PER_TOKEN, MAX_SECONDS, MAX_SESSION_REQUESTS, Workload
+from sweeps.datasets.types import Conversation, Link, Turn
+from sweeps.settings import MAX_SECONDS, MAX_SESSION_REQUESTS
 
 MAX_DEPTH = 50
 
@@ -35,7 +27,7 @@ def unsent_notes(keys: set[str]) -> list[str]:
     ] * bool(keys)
 
 
-def _request(source: Source, record: Record, unsent: set[str]) -> Turn:
+def whole_request(source: Source, record: Record, unsent: set[str]) -> Turn:
     """A record as one request, whatever history it holds."""
     conversation = read_conversation(source, record, 1, unsent)
     if len(conversation.turns) != 1:
@@ -109,7 +101,10 @@ class Dialogues:
             step, last_ms = len(steps), at_ms
             after = (*link.after, *joins.get(number, ()))
             steps.append(
-                (_request(source, turn, self._unsent), Link(after, min(delay_ms / 1000, MAX_SECONDS), link.extends))
+                (
+                    whole_request(source, turn, self._unsent),
+                    Link(after, min(delay_ms / 1000, MAX_SECONDS), link.extends),
+                )
             )
             for child, is_fork, join_at in _branches(source, turn, number):
                 end = self._lay_out(source, child, Link((step,), 0.0, step if is_fork else None), steps, depth + 1)
@@ -140,53 +135,3 @@ def _branches(source: Source, turn: Record, number: int) -> Iterator[tuple[str, 
         group = spawn if isinstance(spawn, dict) else {"children": [spawn]}
         join_at = int(json_number(group.get("join_at"), whole=True) or number + 1)
         yield from ((str(child), False, join_at) for child in _listed(source, group.get("children")))
-
-
-def read_text_trace(path: Path, records: Records, table: Table | None, workload: Workload) -> Trace:
-    """A trace whose rows hold their prompts."""
-    rows, unsent = list(itertools.islice(records, workload.trace_limit)), set[str]()
-    if is_dialogue(rows[0][1]):
-        dialogues = Dialogues(path, unsent)
-        for line, record in rows:
-            if not is_dialogue(record):
-                raise Source(path, line).refuse("it has no turns, and the records above it have.")
-            dialogues.add(line, record)
-        parts, rows = dialogues.conversations(), list(dialogues.first_turns())
-        workload = replace(workload, trace_time_unit=workload.trace_time_unit or "ms", trace_sessions=False)
-    else:
-        parts = [
-            Conversation((_request(Source(path, line), record, unsent),), line=line, links=(Link(),))
-            for line, record in rows
-        ]
-    timing = ((line, {key: record[key] for key in record.keys() - TEXT_KEYS} | {"in": 1}) for line, record in rows)
-    cells = read_cells(path, timing, table, replace(workload, trace_limit=None))
-    times = Times(cells, workload)
-    order = (by_session if has_sessions(cells, times, workload.trace_sessions) else by_time)(
-        cells, times, np.arange(len(rows))
-    )
-    conversations = [parts[row] for row in order.rows]
-    if order.links and order.starts:
-        # A list of messages brings its own history, and a text adds to the conversation.
-        whole = [
-            workload.trace_history == "whole" or bool({"messages", "payload", "body"} & rows[row][1].keys())
-            for row in order.rows
-        ]
-        sessions = []
-        for first, end in itertools.pairwise(order.starts):
-            links = [
-                link if whole[row] or not link.after else link._replace(extends=link.after[0])
-                for row, link in enumerate(order.links[first:end], first)
-            ]
-            turns = tuple(each.turns[0] for each in conversations[first:end])
-            sessions.append(Conversation(turns, line=conversations[first].line, links=tuple(links)))
-        conversations = sessions
-    every = [(each, turn) for each in conversations for turn in each.turns]
-    return Trace(
-        order.arrival_s,
-        np.array([max(1, len(turn.text.encode()) // BYTES_PER_TOKEN) for _, turn in every]),
-        np.array([turn.output_tokens or workload.osl for _, turn in every]),
-        np.array([each.line for each, _ in every]),
-        timed=order.timed,
-        conversations=conversations,
-        notes=(*times.notes, *unsent_notes(unsent)),
-    )

@@ -9,14 +9,14 @@ from pathlib import Path
 import pandas as pd
 import pyarrow as pa
 
-from sweeps.datasets.blocks import BlockIds
-from sweeps.datasets.columns import Column
 from sweeps.datasets.json_records import REPEATED, Record, as_record, pick
 from sweeps.datasets.names import find_columns, spelling
 from sweeps.datasets.records import Records
 from sweeps.datasets.spelling import json_number
 from sweeps.datasets.table import Table
 from sweeps.datasets.text import bad_file, bad_line
+from sweeps.datasets.traces.blocks import BlockIds
+from sweeps.datasets.traces.columns import Column
 from sweeps.settings import Workload
 
 MAX_REQUESTS = 30_000_000

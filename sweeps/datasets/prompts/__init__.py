@@ -1,0 +1,1 @@
+"""The user's own prompts: texts, conversations and whole requests."""

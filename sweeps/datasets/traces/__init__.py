@@ -1,0 +1,1 @@
+"""Request traces: when each request came, how long it was, and what it shared."""
