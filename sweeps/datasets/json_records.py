@@ -16,7 +16,8 @@ Record = dict[str, Any]
 """Its keys are plain names."""
 
 # Up to 20 lines of title. One with a quoted key is a damaged record instead.
-_TITLE = re.compile(r'(?:\s*(?=#|//|(?!#|//|.*"\s*:))\S.*\n){0,20}?\s*(?=\{|\[\s*[{\]])')
+_TITLE = re.compile(r'(?:\s*(?=#|//|(?!#|//|.*"\s*:))\S.*\n){0,20}?\s*(?=\{|\[\s*[{\["\]])')
+_A_CHAT_A_LINE = re.compile(r'\[\s*\{.*"role".*\] *\n\s*\[')
 REPEATED = "repeated key"  # no plain name has a space
 _ESCAPE = re.compile(r"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(u[dD][89a-fA-F]..))")
 
@@ -31,12 +32,21 @@ def read_records(path: Path, chunks: Iterable[str]) -> Iterator[tuple[int, Recor
     start = title.end() if (title := _TITLE.match(head)) else 0
     first_line = head.count("\n", 0, start) + 1
     chunks = itertools.chain([head[start:]], chunks)
-    if head.startswith(("[", "{\n"), start):
+    if head.startswith(("[", "{\n"), start) and not _A_CHAT_A_LINE.match(head, start):
         values = _items(path, chunks, first_line, "item" if head[start] == "[" else "")
     else:
         values = _lines(path, chunks, first_line)
     for line, value in values:
-        yield line, as_record(path, line, value)
+        yield line, listed_record(path, line, value)
+
+
+def listed_record(path: Path, line: int, value: object) -> Record:
+    """A list of prompts may hold bare texts, or bare lists of messages."""
+    if isinstance(value, str):
+        return {"prompt": value}
+    if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
+        return {"messages": value}
+    return as_record(path, line, value)
 
 
 def as_record(path: Path, line: int, value: object) -> Record:

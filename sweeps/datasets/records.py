@@ -5,11 +5,12 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from sweeps.datasets.json_records import Record, as_record, looks_like_json, read_records
+from sweeps.datasets.json_records import Record, as_record, listed_record, looks_like_json, read_records
 from sweeps.datasets.table import KnownColumns, Table
 from sweeps.datasets.text import LINES_PER_FILE, MIB, bad_file, data_files, read_chunks, split
 
 MAX_BYTES = 2048 * MIB
+_WRAPPERS = ("data", "rows", "records", "items", "examples", "prompts", "requests")
 
 Records = Iterable[tuple[int, Record]]
 """Each with its line."""
@@ -33,8 +34,26 @@ def open_records(path: Path, known: KnownColumns, fix: str, *, legacy: bool, who
     head = next(chunks, "")
     chunks = itertools.chain([head], chunks)
     if looks_like_json(head):
-        return read_records(path, chunks)
+        return _unwrapped(path, read_records(path, chunks), known)
     return Table(path, (line + "\n" for line in split(chunks, "\n")), known, fix)
+
+
+def _unwrapped(path: Path, records: Iterator[tuple[int, Record]], known: KnownColumns) -> Records:
+    """A file that is one object, such as {"data": [...]}, stands for the list in it."""
+    head = list(itertools.islice(records, 1))
+    if head and (entries := _wrapped(head[0][1], known)):
+        head += itertools.islice(records, 1)
+        if len(head) == 1:
+            return ((head[0][0], listed_record(path, head[0][0], entry)) for entry in entries)
+    return itertools.chain(head, records)
+
+
+def _wrapped(record: Record, known: KnownColumns) -> list[object]:
+    key = next((key for key in _WRAPPERS if record.get(key) and isinstance(record[key], list)), None)
+    if key is None or known(list(record)):
+        return []
+    first = record[key][0]  # Weka's session has requests with a t, and UltraChat's conversation has texts as its data
+    return list(record[key]) if key == "prompts" or (isinstance(first, dict) and "t" not in first) else []
 
 
 def _is_parquet(path: Path) -> bool:

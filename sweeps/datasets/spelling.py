@@ -15,10 +15,21 @@ NUMBERS = {
 }
 
 
+class _PlainName(str):
+    written: str
+
+
 @functools.lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
     """ContextTokens, context_tokens and Context Tokens are one name."""
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
+    plain = _PlainName(re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold()))
+    plain.written = name.strip()
+    return plain
+
+
+def as_written(key: str) -> str:
+    """A record's key as its file spells it, for messages."""
+    return key.written if isinstance(key, _PlainName) else key
 
 
 def read_number(text: str, decimal: str, whole: bool = False) -> float | None:

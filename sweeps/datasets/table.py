@@ -28,7 +28,6 @@ class Table:
         self.line, self.delimiter, cells = max(readings, key=lambda each: known(list(map(plain_name, each[2]))))
         self._path, self._lines = path, itertools.chain(head[self.line :], lines)
         self._header = [plain_name(cell) for cell in cells]
-        self.spellings = {plain_name(cell): cell.strip() for cell in cells}
         if not (count := known(self._header)):
             raise bad_line(path, 1, f"there is no known header in {shown(head[0].strip())} or just below it.", fix)
         # Sorting a sheet with its header moves rows above it, and they must not pass for a title.

@@ -93,7 +93,7 @@ def _request(request: dict[str, Any], failed: bool) -> dict[str, Any]:
     info = request.get("info") or request.get("scheduler_info") or {}
     timings = info.get("timings") or {}
     ttft_ms, tokens = request.get("time_to_first_token_ms"), request.get("output_tokens")
-    if failed or ttft_ms is None:
+    if failed or ttft_ms is None or tokens is None:
         e2e_ms = 1000 * (request.get("request_latency") or 0)
         error = error_text(info.get("error") or request.get("error") or "the reply had no streamed token")
     else:  # its request latency runs on to the end of the connection

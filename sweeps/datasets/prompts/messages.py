@@ -7,7 +7,7 @@ from typing import Any
 
 from sweeps.datasets.json_records import Record, as_record, pick
 from sweeps.datasets.names import OUTPUT_NAMES
-from sweeps.datasets.spelling import json_number, plain_name
+from sweeps.datasets.spelling import as_written, json_number, plain_name
 from sweeps.datasets.text import bad_line, shown
 from sweeps.datasets.types import Message
 from sweeps.settings import MAX_TOKENS
@@ -25,8 +25,12 @@ MEND = "correct or remove the record."
 _MEDIA = {
     f"{kind}{ending}"
     for kind in ("image", "img", "picture", "photo", "audio", "video")
-    for ending in ("", "s", "url", "urls", "path", "uuids")
-}
+    for ending in ("", "s", "url", "urls", "path", "paths", "file", "files", "data", "base64", "b64", "bytes", "uuids")
+} | {"multimodaldata", "mmdata"}
+_SPEAKERS = ROLES | {"input": "user", "output": "assistant"}
+"""The keys of a round that is one object."""
+_TOOL_PARTS = ("tool_use", "tool_result", "thinking")
+_SETTINGS = ("samplingparams", "parameters", "generationconfig", "options", "extrabody")
 _KEPT = ("name", "tool_calls", "tool_call_id", "function_call", "reasoning_content")
 
 
@@ -46,25 +50,32 @@ class Source:
         return record
 
     def refuse_media(self, record: Record) -> None:
-        if key := next((key for key in _MEDIA.intersection(record) if record[key]), None):
-            raise self.refuse(f"it has {key}, and pdrun sends only text.", "remove images, audio and video.")
+        if key := next((key for key in record if key in _MEDIA and record[key]), None):
+            raise self.refuse(
+                f"it has {as_written(key)}, and pdrun sends only text.", "remove images, audio and video."
+            )
 
     def pick(self, record: Record, *names: str) -> Any:
         return pick(self.path, self.line, record, *names)
 
     def text(self, content: object) -> str:
         if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-            parts = [self.pick(as_record(self.path, self.line, part), "text", "value", "content") for part in content]
-            kinds = {str(part.get("type") or "text") for part in content}
-            if not all(isinstance(part, str) for part in parts) or not all(kind.endswith("text") for kind in kinds):
-                raise self.refuse("a message has a part that is not text.", "remove images, audio and files.")
-            content = "\n".join(parts)
+            content = "\n".join(map(self._part, content))
         if not isinstance(content, str | None):
             raise self.refuse(f"{shown(content)} is not text.")
         try:
             return (content or "").encode().decode()
         except UnicodeError:
             raise self.refuse("this record is not UTF-8 text.", "save the file as UTF-8.") from None
+
+    def _part(self, part: dict[str, Any]) -> str:
+        """Anthropic's tool calls and results go as the JSON that a chat template would make of them."""
+        if (kind := str(part.get("type") or "text")) in _TOOL_PARTS:
+            return json.dumps(self.structure(part, "parts"), ensure_ascii=False)
+        text = self.pick(as_record(self.path, self.line, part), "text", "value", "content")
+        if not (isinstance(text, str) and kind.endswith("text")):
+            raise self.refuse("a message has a part that is not text.", "remove images, audio and files.")
+        return text
 
     def structure(self, value: object, what: str) -> Any:
         """A table's cell holds a list as JSON. ijson's decimals and Parquet's nulls cannot be sent as they are."""
@@ -78,7 +89,8 @@ class Source:
 
     def output_tokens(self, record: Record) -> int | None:
         if (value := self.pick(record, *OUTPUT_KEYS)) is None:
-            return None
+            settings = next((record[key] for key in _SETTINGS if isinstance(record.get(key), dict)), None)
+            return self.output_tokens(self.record(settings)) if settings else None
         number = json_number(value, whole=True)
         if number is None or not 1 <= number <= MAX_TOKENS:
             raise self.refuse(
@@ -97,7 +109,9 @@ class Source:
         for number, entry in enumerate(entries, 1):
             record = self.record(entry)
             name = self.pick(record, "role", "from", "speaker")
-            if name is None and (pair := [(ROLES[key], text) for key, text in record.items() if key in ROLES and text]):
+            if name is None and (
+                pair := [(_SPEAKERS[key], text) for key, text in record.items() if key in _SPEAKERS and text]
+            ):
                 messages += [({"role": role, "content": self.text(text)}, None) for role, text in pair]
                 continue
             if (role := ROLES.get(plain_name(name)) if isinstance(name, str) else None) is None:

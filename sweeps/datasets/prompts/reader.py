@@ -52,7 +52,7 @@ def read_prompts(path: Path, workload: Workload) -> tuple[list[Conversation], li
         notes.append("The prompts' times and sessions are not used. To replay them, give the file as workload.trace.")
     if empty:
         notes.append(
-            f"{len(empty):,} conversations with no user message are left out, the first at {place(path, empty[0])}."
+            f"Records with no user message are left out: {len(empty):,}, the first at {place(path, empty[0])}."
         )
     if unused := sum(max(0, len(each.turns) - workload.turns) for each in conversations if not each.links):
         most = max(len(each.turns) for each in conversations)

@@ -10,9 +10,9 @@ import pandas as pd
 import pyarrow as pa
 
 from sweeps.datasets.json_records import REPEATED, Record, as_record, pick
-from sweeps.datasets.names import find_columns, spelling
+from sweeps.datasets.names import find_columns, unit_of
 from sweeps.datasets.records import Records
-from sweeps.datasets.spelling import json_number
+from sweeps.datasets.spelling import as_written, json_number
 from sweeps.datasets.table import Table
 from sweeps.datasets.text import bad_file, bad_line
 from sweeps.datasets.traces.blocks import BlockIds
@@ -31,6 +31,8 @@ class Cells:
     keys: dict[str, str] = field(default_factory=dict)
     """The plain name of each meaning's column."""
     all_keys: set[str] = field(default_factory=set)
+    units: dict[str, str | None] = field(default_factory=dict)
+    """Of each meaning's times, where the column's name or type gives it."""
     blocks: BlockIds = field(default_factory=BlockIds)
 
 
@@ -46,6 +48,7 @@ def read_cells(path: Path, records: Records, table: Table | None, workload: Work
             cells.all_keys.update(record)
             cells.keys = find_columns(record, workload.trace_columns) | cells.keys
             for meaning in cells.keys.keys() - texts.keys() - {"hash_ids"}:
+                cells.units[meaning] = unit_of(cells.keys[meaning])
                 texts[meaning] = [""] * (len(lines) % _BATCH)
                 packed[meaning] = [pa.repeat("", len(lines) - len(lines) % _BATCH)]
         if REPEATED in record:
@@ -53,7 +56,9 @@ def read_cells(path: Path, records: Records, table: Table | None, workload: Work
                 pick(path, line, record, key)
         for meaning, column in texts.items():
             value = record.get(cells.keys[meaning])
-            column.append(value.strip() if type(value) is str else _text(value))
+            if isinstance(value, timedelta):
+                value, cells.units[meaning] = value.total_seconds(), "s"
+            column.append(value.strip() if type(value) is str else "" if value is None else str(value)[:200])
         scope = record.get("sessionid") if record.get(NESTED) == "local" else None
         cells.blocks.add(path, line, record.get(cells.keys.get("hash_ids", "no key")), scope)
         lines.append(line)
@@ -72,16 +77,10 @@ def read_cells(path: Path, records: Records, table: Table | None, workload: Work
     index = pd.Index(lines)
     for meaning, column in texts.items():
         values = pa.chunked_array([*packed[meaning], pa.array(column, pa.string())]).cast(pa.large_string())
-        name = (table.spellings if table else {}).get(cells.keys[meaning]) or spelling(cells.keys[meaning])
+        name = as_written(cells.keys[meaning])
         series = pd.Series(pd.arrays.ArrowStringArray(values), index, name=name)
         cells.columns[meaning] = Column(path, series, table.delimiter if table else ",")
     return cells
-
-
-def _text(value: object) -> str:
-    if isinstance(value, timedelta):
-        value = value.total_seconds()
-    return "" if value is None else str(value)[:200]
 
 
 def flattened(path: Path, records: Records) -> Iterator[tuple[int, Record]]:

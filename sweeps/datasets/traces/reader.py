@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from sweeps.datasets.names import find_columns
+from sweeps.datasets.names import adds_to_a_request, find_columns
 from sweeps.datasets.prompts.conversations import holds_text
 from sweeps.datasets.records import open_records
-from sweeps.datasets.spelling import plain_name
+from sweeps.datasets.spelling import as_written, plain_name
 from sweeps.datasets.table import Table
 from sweeps.datasets.text import bad_file, bad_line
 from sweeps.datasets.traces.blocks import block_tokens
@@ -141,9 +141,11 @@ def _unused(cells: Cells, order: Order, hashed: bool) -> list[str]:
     notes, columns = [], cells.columns
     if "media" in columns and (count := int((~columns["media"].cells.isin(["", "0", "0.0", "[]"])).sum())):
         notes.append(
-            f"{count:,} requests of the trace have {columns['media'].cells.name}. pdrun sends only text, "
-            "of the same tokens."
+            f"The trace has images, audio or video ({columns['media'].cells.name}) in {count:,} of its requests. "
+            "pdrun sends only text, of the same tokens."
         )
+    if larger := sorted(map(as_written, filter(adds_to_a_request, cells.all_keys - set(cells.keys.values())))):
+        notes.append(f"These columns may change a request's size, and are not replayed: {', '.join(larger)}.")
     if not order.timed and NESTED not in cells.all_keys:
         notes.append(
             "The trace has no arrival times, so it is run by concurrency. If a column gives them, "

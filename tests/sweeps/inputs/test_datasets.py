@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from engines.problems import BadInput
-from sweeps.datasets import json_records, records, text, trace_cells
+from sweeps.datasets import json_records, records, text
+from sweeps.datasets.traces import cells
 from sweeps.datasets.types import Conversation, Turn
 from tests.rigs.inputs import material_of, read_conversations, read_trace
 
@@ -175,7 +176,7 @@ def test_sizes_are_limited(monkeypatch):
     assert "nested too deeply" in refusal(read_conversations, '{"a":' * 200_000)
     monkeypatch.setattr(records, "MAX_BYTES", 2 * text.MIB)
     assert "limit of 2 MiB" in refusal(read_conversations, gzip.compress(b"\n" * text.MIB) * 3)
-    monkeypatch.setattr(trace_cells, "MAX_REQUESTS", 1)
+    monkeypatch.setattr(cells, "MAX_REQUESTS", 1)
     assert "workload.trace_limit" in refusal(read_trace, AZURE)
     monkeypatch.setattr(records, "MAX_BYTES", 10)
     assert "more than the limit" in refusal(read_trace, AZURE)
@@ -195,7 +196,7 @@ def test_sharegpt_reads_in_spite_of_its_known_oddities():
         Conversation((Turn("e"),), system="s", line=4),
     ]
     assert material_of(prompts="data", turns=2).warnings == [
-        "1 conversations with no user message are left out, the first at data, line 3."
+        "Records with no user message are left out: 1, the first at data, line 3."
     ]
 
 
@@ -244,7 +245,7 @@ def test_records_read_the_same_wherever_the_file_is_cut_into_chunks():
         (b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "not text"),
         (b'{"prompt": "a"\n{"prompt": "b"}', "not valid JSON"),
         (b"just words", "not valid JSON"),
-        (b'"just words"', "not a JSON object"),
+        (b"[1, 2]", "not a JSON object"),
         (b'[{"prompt": "a"},', "cut short"),
     ],
 )

@@ -32,6 +32,16 @@ def texts(path, **keys):
         ("p.txt", "\ufeffName a river, please.\r\n\r\nName a lake.\r\n"),
         ("p.csv", 'Prompts of week 46\nid;Prompt\n1;"Name a river, please."\n2;Name a lake.\n'),
         ("p.csv", 'question\n"Name a river, please."\nName a lake.\n'),
+        ("p.json", '["Name a river, please.", "Name a lake."]'),
+        ("p.json", '{"prompts": ["Name a river, please.", "Name a lake."]}'),
+        ("p.json", '{"data": [{"payload": [{"prompt": "Name a river, please."}]}, {"article": "Name a lake."}]}'),
+        ("p.csv", 'role,text\nprompter,"Name a river, please."\nassistant,Rhine.\nuser,Name a lake.\n'),
+        (
+            "p.txt",
+            '[{"role": "user", "content": "Name a river, please."}, {"role": "assistant", "content": "Rhine."}]\n'
+            '[{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Name a lake."}]\n',
+        ),
+        ("p.jsonl", '{"turns": ["Name a river, please.", "A second"]}\n{"conversation": [{"input": "Name a lake."}]}'),
         ("p.txt", '{"prompt": "Name a river, please."}\n{"prompt": "Name a lake."}\n'),
         ("p.jsonl", '{"question": "Name a river, please.", "answer": "B"}\n{"texts": ["Name a lake."]}\n'),
         (
@@ -47,7 +57,7 @@ def texts(path, **keys):
 )
 def test_prompts_read_the_same_in_every_format(name, content):
     Path(name).write_text(content)
-    assert texts(name) == [["Name a river, please."], ["Name a lake."]]
+    assert [turns[:1] for turns in texts(name)] == [["Name a river, please."], ["Name a lake."]]
 
 
 def test_parquet_as_the_hub_serves_it():
@@ -69,6 +79,39 @@ def test_alpacas_task_comes_with_its_input_and_its_answer_gives_the_length():
 @pytest.mark.parametrize("key", ["output_tokens_count", "max_new_tokens", "expected_output_len", "completion_tokens"])
 def test_every_tools_name_for_the_output_length_counts(key):
     assert read_conversations(write_lines("p.jsonl", [{"prompt": "a", key: 6}]))[0].turns[0].output_tokens == 6
+
+
+USER = {"role": "user", "content": "Hi."}
+GEMINI = {"contents": [{"role": "user", "parts": [{"text": "Hi."}]}], "systemInstruction": {"parts": [{"text": "Be."}]}}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"url": "/v1/responses", "body": {"instructions": "Be.", "input": "Hi.", "max_output_tokens": 9}},
+        {"params": {"system": "Be.", "messages": [USER], "max_tokens": 9}},
+        {"request": GEMINI | {"generationConfig": {"maxOutputTokens": 9}}},
+        {"system_prompt": "Be.", "text": "Hi.", "sampling_params": {"max_new_tokens": 9}},
+    ],
+)
+def test_other_apis_requests_become_openais(record):
+    [(_, body)] = sent(material_of(prompts=write_lines("p.jsonl", [record]), api="chat"), CHAT)
+    assert (body["messages"][0]["content"][-4:], body["messages"][1:], body["max_tokens"]) == ("\nBe.", [USER], 9)
+    assert not body.keys() & {"instructions", "contents", "systemInstruction", "generationConfig"}
+
+
+def test_anthropics_tools_and_their_results_are_sent():
+    result = {"role": "user", "content": [{"type": "tool_result", "content": "It came late."}]}
+    record = {"messages": [USER, result], "tools": [{"name": "find", "input_schema": {"type": "object"}}]}
+    [(_, body)] = sent(material_of(prompts=write_lines("p.jsonl", [record]), api="chat"), CHAT)
+    assert body["tools"] == [{"type": "function", "function": {"name": "find", "parameters": {"type": "object"}}}]
+    assert "It came late." in body["messages"][1]["content"]
+
+
+@pytest.mark.parametrize("history", [[["Hi.", "Yes?"]], [USER, {"role": "assistant", "content": "Yes?"}]])
+@pytest.mark.parametrize("key", ["prompt", "instruction"])
+def test_a_prompt_is_sent_after_its_history(key, history):
+    assert texts(write_lines("p.jsonl", [{key: "Go on.", "history": history}])) == [["Hi.\nYes?\nGo on."]]
 
 
 @pytest.mark.parametrize(("wrap", "turns"), [(lambda body: {"custom_id": "1", "body": body}, 3), (dict, 1)])
@@ -93,14 +136,24 @@ def test_without_the_chat_api_tools_go_as_text_and_a_warning_says_so():
 def test_what_is_not_sent_is_named():
     chat = [{"role": role, "content": "a"} for role in ("user", "assistant") * 3]
     records = [{"prompt": "a", "context": "b", "n": 4, "target_output_length": 9, "label": 1}, {"messages": chat}]
+    records.append({"question": "a", "choices": ["b"], "min_tokens": 3})
     keys, turns = material_of(prompts=write_lines("p.jsonl", records)).warnings
-    assert keys.endswith("context, n, targetoutputlength.")
+    assert keys.endswith("choices, context, min_tokens, n, target_output_length.")
     assert turns.startswith("2 later turns") and turns.endswith("workload.turns=3.")
 
 
-@pytest.mark.parametrize("record", [{"text": "a", "image": "a.png"}, {"body": {"prompt": "a", "audios": ["a"]}}])
-def test_media_is_refused(record):
-    with pytest.raises(BadInput, match="sends only text"):
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"text": "a", "image": "a.png"},
+        {"body": {"prompt": "a", "audios": ["a"]}},
+        {"prompt": "a", "image_files": ["a.png"]},
+        {"prompt": "a", "multi_modal_data": {"video": "a"}},
+        {"url": "/v1/embeddings", "body": {"input": "a"}},
+    ],
+)
+def test_what_is_not_text_is_refused(record):
+    with pytest.raises(BadInput, match=r"sends only text|generates no text"):
         read_conversations(write_lines("p.jsonl", [record]))
 
 

@@ -28,6 +28,9 @@ def written(text):
         "timestamp,input_length,output_length\n0,300,40\n2500,700,60\n",
         "arrived_at,num_prefill_tokens,num_decode_tokens\n0,300,40\n2.5,700,60\n",
         "Week 46\nArrival (ms);ISL;OSL\n10;300;40\n2510;700;60\n",
+        "arrival_timestamp,prompt_size,token_size\n0,300,40\n2.5,700,60\n",
+        "inter_arrival_time_s,input_toks,output_toks\n0,300,40\n2.5,700,60\n",
+        '{"requests": [{"time": 0, "isl": 300, "osl": 40}, {"time": 2500, "isl": 700, "osl": 60}]}',
         "time_us,prompt_tokens,completion_tokens\n0,300,40\n2500000,700,60\n",
         "timestamp_start_unix_ms,prompt,input_tokens,output_tokens\n5,a,300,40\n2505,b,700,60\n",
         '{"created": 1700000000, "usage": {"prompt_tokens": 300, "completion_tokens": 40}}\n'
@@ -82,8 +85,11 @@ def test_settings_name_the_columns_that_cannot_be_told():
         ([0, 2.5, 6.25, 15.0], 15, True),
         ([0, 2500, 6250, 15000], 15, False),
         ([0.5, 2500.25, 15000.5], 15, False),
-        (range(0, 4000, 2), 3.998, True),
-        ([0, 2_500_000, 15_000_000], 15_000, True),
+        (range(0, 40000, 8), 39.992, True),
+        (range(0, 3600, 60), 3.54, True),
+        ([0, 61.5, 123.25], 0.12325, True),
+        ([0, 50_000, 100_000], 100, True),
+        ([0, 2_500_000, 5_000_000], 5_000, True),
     ],
 )
 def test_a_unit_of_time_is_checked_against_the_rate_that_it_gives(times, span_s, warned):
@@ -92,11 +98,22 @@ def test_a_unit_of_time_is_checked_against_the_rate_that_it_gives(times, span_s,
     assert any("workload.trace_time_unit" in warning for warning in material.warnings) == warned
 
 
-@pytest.mark.parametrize("times", [[0, 3, 6, 15], [0, 20.5, 41.5]])
+@pytest.mark.parametrize("times", [[0, 3, 6, 15], range(0, 3600, 3), [0, 20.5, 41.5], [0, 250_000_000]])
 def test_times_that_fit_both_units_are_refused_with_both_readings(times):
-    with pytest.raises(BadInput, match=r"(?s)in milliseconds, and .* in seconds.*workload\.trace_time_unit"):
+    with pytest.raises(BadInput, match=r"(?s)in milliseconds, and .* in \w*seconds.*workload\.trace_time_unit"):
         read_trace(rows(times))
     assert read_trace(rows(times), trace_time_unit="s").arrival_s[-1] == times[-1]
+
+
+def test_aiperfs_keys_do_not_hide_that_a_trace_counts_seconds():
+    assert "267 requests/s in milliseconds" in material_of(trace=rows([0, 3, 6, 9, 15], hash_ids=[1])).warnings[0]
+    assert read_trace(rows([0, 2.25], delay=0)).arrival_s[-1] == 2.25
+    assert "the longest is read as 1.5 ms" in material_of(trace=rows([0.5, 1.5], "delay")).warnings[0]
+
+
+def test_a_parquet_duration_has_its_own_unit():
+    pq.write_table(pa.table({"time": [timedelta(0), timedelta(minutes=30)], "isl": [1, 1]}), "t.parquet")
+    assert read_trace("t.parquet").arrival_s[-1] == 1800
 
 
 def test_the_description_has_the_span_the_rate_and_the_lengths():
@@ -120,8 +137,10 @@ def test_what_is_not_replayed_is_named():
         "TIMESTAMP,NumImages,ContextTokens,GeneratedTokens\n2025-03-02 08:00:00,0,640,9\n2025-03-02 08:00:01,6,2100,4\n"
     )
     images, clipped = material_of(trace=path, isl_max=1000).warnings
-    assert "1 requests of the trace have NumImages" in images
+    assert "(NumImages) in 1 of its requests" in images
     assert "1 of the trace's prompts (50.0%) are clipped" in clipped
+    [columns] = material_of(trace=rows([0, 900], image_tokens=576, n=4, reasoningTokens=9, total_tokens=65)).warnings
+    assert columns.endswith("not replayed: image_tokens, n, reasoningTokens.")
     assert "workload.trace_sessions=true" in material_of(trace=rows([0, 900], session_id="a")).warnings[0]
 
 
