@@ -49,10 +49,11 @@ class Effect:
         ratio = self.ratio
         if self.decisive or (ratio and ratio.outcome in (BETTER, WORSE)):
             return MATTERED
-        large = [each for each in self.pairs if abs(math.log(each.value)) > math.log1p(EQUAL_WITHIN)]
+        equal = bool(ratio and ratio.outcome == EQUAL)
+        large = [each for each in self.pairs if abs(math.log(each.value)) > math.log1p(EQUAL_WITHIN) * equal]
         if any(each.ratio(len(self.pairs) + 1).outcome in (BETTER, WORSE) for each in large):
             return DEPENDS
-        return NO_DIFFERENCE if ratio and ratio.outcome == EQUAL else UNKNOWN
+        return NO_DIFFERENCE if equal else UNKNOWN
 
     @property
     def size(self) -> float:
@@ -64,14 +65,14 @@ class Effect:
         value, reference = (value_words(each) for each in (self.value, self.reference))
         if self.decisive or not (ratio := self.ratio):
             return f"{value} meets the SLO where {reference} does not"
-        seen = [each.value for each in self.pairs]
+        seen, own = [each.value for each in self.pairs], self.chosen and change(self.chosen.value)
         if self.outcome == DEPENDS:
-            size = f"{change(min(seen))} to {change(max(seen))} over {reference}, depending on the other settings"
-        else:
-            size = f"{change(ratio.value)} ({change(ratio.low)} to {change(ratio.high)}) over {reference}"
-        if self.chosen and abs(self.chosen.value / ratio.value - 1) > NEGLIGIBLE:
-            size += f"; {change(self.chosen.value)} for this one"
-        return f"{value} gives {size}"
+            span = f"{change(min(seen))} to {change(max(seen))}"
+            size = f"{own} over {reference} here, and {span}" if own else f"{span} over {reference}"
+            return f"{value} gives {size}, depending on the other settings"
+        apart = self.chosen and abs(self.chosen.value / ratio.value - 1) > NEGLIGIBLE
+        size = f"{change(ratio.value)} ({change(ratio.low)} to {change(ratio.high)}) over {reference}"
+        return f"{value} gives {size}{f' on average, and {own} here' if apart else ''}"
 
 
 def effects(ranking: Ranking) -> list[Effect]:
@@ -104,7 +105,7 @@ def _effects_of(ranking: Ranking, key: str) -> Iterator[Effect]:
 def by_key(found: list[Effect]) -> dict[str, Effect]:
     """Of each key, the effect that says most. The topology has the ranking."""
     order = [MATTERED, DEPENDS, UNKNOWN, NO_DIFFERENCE]
-    ranked = sorted(found, key=lambda effect: order.index(effect.outcome))
+    ranked = sorted(found, key=lambda effect: (order.index(effect.outcome), not effect.chosen))
     keys = dict.fromkeys(effect.key for effect in ranked if effect.key != "topology")
     return {key: next(effect for effect in ranked if effect.key == key) for key in keys}
 

@@ -32,6 +32,7 @@ def report(argv: list[str], interrupts: Interrupts) -> int:
     options = parse(argv)
     if options == Options(options.paths[:1]) and is_run_folder(options.paths[0]):
         folder = RunFolder(options.paths[0].absolute())
+        folder.refuse_outside_links()
     else:
         folder = _compare(options, command_line(["report", *argv]))
     comparison = load_comparison(folder)

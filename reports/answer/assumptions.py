@@ -74,6 +74,6 @@ def _arrivals(series: Series) -> Iterator[str]:
         yield "Today's traffic is the trace's mean rate. More traffic is that trace, bursts and all, sent faster."
     elif not level.open_loop:
         users = load_with_unit(series.shown_row)
-        yield f"The load is {users}, each waiting for a reply before sending again. Open traffic has more bursts."
+        yield f"The load is a closed loop of {users}: a request is sent when one ends. Real traffic has more bursts."
     elif arrival := _ARRIVALS.get(series.fact("config", "load", "arrival")):
         yield f"Requests arrive {arrival}."

@@ -85,6 +85,9 @@ def _caveats(ranking: Ranking, chosen: Series, rival: Series | None) -> Iterator
     yield from _inaccuracies(ranking)
     if len(ranking.members) == 1:
         yield from filter(None, [chosen.capacity.note])
+        if interval := ranking.interval(chosen):
+            best = f"{number(ranking.goodput(chosen)[0])} {ranking.unit}, at {chosen.capacity.level}"
+            yield f"Its best goodput is {best} ({chosen.interval_name}: {' to '.join(map(number, interval))})."
     elif chosen.capacity.limit != MISSED:
         yield f"{chosen.label}: {chosen.capacity.note}"
     others = [series for series in ranking.ordered if series is not chosen and series.scored and not series.failed]

@@ -20,6 +20,7 @@ TOP, BOTTOM, LEFT, RIGHT = 22, 36, 44, 12
 FONT_SIZE, NOTE_SIZE, CHARACTER, WHISKER = 9.5, 8.5, 5.7, 1.3
 GRID, AXIS, LIMIT = Look("#e9ebee", width=0.8), Look("#8c939c", width=0.8), Look(INK, dashes=(3, 2), width=0.9)
 SHADE, SOURCE_COLOUR = Look("#f6f7f9"), "#8a5a00"
+_HALO: dict[str, str | float] = {"font_size": NOTE_SIZE, "stroke": "#fff", "stroke_width": 2.5, "paint_order": "stroke"}
 
 Tip = tuple[float, float, str]
 
@@ -109,14 +110,14 @@ def _line_chart(chart: LineChart) -> Drawing:
         drawing.add(svg.box(left, TOP, right - left, PLOT_HEIGHT, SHADE))
     _y_axis(drawing, y, chart.y.title)
     _x_axis(drawing, x, grid=not spans)
-    for axis, scale in ((chart.x, x), (chart.y, y)):
-        if axis.limit:
-            _limit(drawing, scale, *axis.limit, upright=axis is chart.x)
     bounded = [line for line in chart.lines if any(mark.interval for mark in line.marks)]
     for line in sorted(chart.lines, key=lambda line: line.behind)[::-1]:  # the first on top
         # Side by side, since intervals at one load would hide each other.
         aside = WHISKER * (bounded.index(line) - (len(bounded) - 1) / 2) if line in bounded else 0
         _line(drawing, line, x, y, aside)
+    for axis, scale in ((chart.x, x), (chart.y, y)):
+        if axis.limit:
+            _limit(drawing, scale, *axis.limit, upright=axis is chart.x)
     return drawing
 
 
@@ -158,16 +159,16 @@ def _limit(drawing: Drawing, scale: Scale, limit: float, label: str, upright: bo
     left, bottom = drawing.left, drawing.bottom
     if limit not in scale:
         far = f"{label}: far {'above' if limit > scale.high else 'below'}"
-        drawing.add(svg.text(left + 3, TOP + 10, far, GREY, font_size=NOTE_SIZE))
+        drawing.add(svg.text(left + 3, TOP + 10, far, GREY, **_HALO))
     elif upright:
         x = drawing.x_of(scale, limit)
         turned = f"translate({x - 5:.1f} {bottom - 3})rotate(-90)"
         drawing.add(svg.strokes([[(x, TOP), (x, bottom)]], LIMIT))
-        drawing.add(svg.text(0, 0, label, INK, font_size=NOTE_SIZE, transform=turned))
+        drawing.add(svg.text(0, 0, label, INK, **_HALO, transform=turned))
     else:
         y = drawing.y_of(scale, limit)
         drawing.add(svg.strokes([[(left, y), (drawing.right, y)]], LIMIT))
-        drawing.add(svg.text(left + 3, y - 3, label, INK, font_size=NOTE_SIZE))
+        drawing.add(svg.text(left + 3, y - 3, label, INK, **_HALO))
 
 
 def _bar_chart(chart: BarChart) -> Drawing:

@@ -56,7 +56,7 @@ def _standing(ranking: Ranking, series: Series) -> Cell:
         return Cell("leader", 1, style="text")
     if not (ratio := ranking.against(series, ranking.leader)):
         return words("-")
-    odds = f"ahead with {chance(ratio.chance)}" if ratio.outcome == UNKNOWN else ""
+    odds = f"{chance(ratio.chance)} that it is ahead" if ratio.outcome == UNKNOWN else ""
     return Cell(outcome(ratio), ratio.value, style="text whole", note=odds)
 
 

@@ -27,6 +27,7 @@ OPENING_NOISE = 0.7
 BEYOND = 0.5
 """Outside the loads that were tried, the limit is taken to move with this power of the latency to spare."""
 MOST_HEADROOM = 16.0
+MIN_STEADY_REQUESTS = 30
 KNOB_ERROR = 0.3
 """Two predictions of one layout share all their error, but for this share of the effect itself. It is a judgement."""
 _COLUMNS = ["point", "warmup", "duration_s", "ttft_ms", "tpot_ms", "output_tokens", "error"]
@@ -60,7 +61,7 @@ class Curve:
 
     @cached_property
     def _rates(self) -> Values:
-        return np.array([[served_req_s(row)] for row in self.rows])
+        return np.array([[_steady_req_s(row)] for row in self.rows])
 
     @cached_property
     def _headroom(self) -> Values:
@@ -91,7 +92,7 @@ class Curve:
         """The logarithm of the factor by which the limit may lie above the highest load that met the SLO."""
         if len(self.bracket) == 1:
             return math.log(max(1, self._headroom[-1, 0]))
-        met, missed = map(served_req_s, self.bracket)
+        met, missed = map(_steady_req_s, self.bracket)
         return math.log(max(1, missed / met))
 
     @property
@@ -104,6 +105,12 @@ class Curve:
     def ttft_binds(self) -> bool:
         row, slo = self.bracket[-1], self.run.slo
         return bool((row["ttft_ms_p90"] or 0) / slo.ttft_ms > (row["tpot_ms_p90"] or 0) / slo.tpot_ms)
+
+
+def _steady_req_s(row: Figures) -> float:
+    """A closed loop's opening and drain cost one layout more than another, so they are left out where they can be."""
+    steady = not row["rate"] and (row.get("steady_requests") or 0) >= MIN_STEADY_REQUESTS
+    return float(row["steady_req_s"]) if steady else served_req_s(row)
 
 
 def _headroom(scales: ArrayLike) -> Values:

@@ -3,7 +3,7 @@
 In an open loop a slow stretch leaves more requests in flight, which slows the next ones. Near saturation that feedback
 makes rare long busy periods, which a point can easily miss and whose absence nothing in its own scatter betrays.
 
-So a latency's upper end is multiplied by exp(G * (3.5 / sqrt(requests) + 3 * D)), at most 10. G is the percent by which
+So a latency's upper end is multiplied by exp(G * (3 / sqrt(requests) + 3 * D)), at most 10. G is the percent by which
 it grows per percent of load, estimated from how it rises with the requests in the same stage; for decode it is at least
 the slowdown of the mean TPOT over its p5, up to 3. D, for decode only, is a request's mean time over the point's. TTFT
 takes the larger of the two stages' factors.
@@ -20,7 +20,7 @@ MAX_FEEDBACK = 0.95
 MAX_SLOWDOWN = 3.0
 MAX_ALLOWANCE = float(np.log(10))
 # Tuned with benchmarks/intervals.py.
-CHANCE_WEIGHT = 3.5
+CHANCE_WEIGHT = 3.0
 OPENING_WEIGHT = 3.0
 
 

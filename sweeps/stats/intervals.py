@@ -3,12 +3,12 @@
 Requests that queue together are slow together, so 600 of them may be worth 10 independent ones. A latency's interval is
 the widest of three:
 
-- Batch means, for correlation and for the opening and the drain. The point is cut into five batches (sections), in
-  order of start. The scatter of their own figures gives a Student's t interval on a log scale, around both the whole
-  point and its middle three batches.
-- Wilson's interval for the percentile's rank, for few requests. Its count is half of the independent samples that the
+- Batch means, for correlation. Without its first and last tenth, the point is cut into five batches (sections), in
+  order of start. The scatter of their own figures gives a Student's t interval on a log scale, which is widened to
+  hold the whole point's figure.
+- Wilson's interval for the percentile's rank, for few requests. Its count is the independent samples that the
   autocorrelation leaves.
-- An exponential tail beyond the last 10 such samples, with 1.25 times their mean excess, for peaks that were not seen.
+- An exponential tail beyond the last 10 such samples, for peaks that were not seen.
 
 Samples come as one array per repeat, in order of start.
 """
@@ -24,13 +24,11 @@ Interval = tuple[float, float]
 
 SECTIONS = 5
 MIN_SAMPLES = 2
+EDGE = 0.1
 Z = 1.96
 FLOOR = 1e-6  # logarithms are taken, and a latency can be 0
 MAX_BLOCKS = 2048
 TAIL_SAMPLES = 10
-# A short series shows less than its true memory and tail. Both margins were tuned with benchmarks/intervals.py.
-MEMORY_MARGIN = 2
-TAIL_MARGIN = 1.25
 _SHARES = np.concatenate([np.arange(199) / 200, 1 - np.geomspace(0.005, 1e-5, 10)])
 _T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228, 2.201, 2.179, 2.160, 2.145, 2.131)
 
@@ -62,16 +60,19 @@ def half_width(repeats: Sequence[Values], statistic: Callable[[Values], Any], va
 
 
 class Samples:
-    """The samples of one quantity. allowance is the logarithm of a further factor on its upper ends."""
+    """The samples of one quantity. allowance is the logarithm of a further factor on its upper ends.
+
+    It is that of the mean and the p90. A busy period lifts the lower percentiles less, and the higher ones more.
+    """
 
     def __init__(self, repeats: Sequence[Values], allowance: float = 0.0) -> None:
-        self._repeats, self._factor = repeats, float(np.exp(allowance))
+        self._factor = float(np.exp(allowance))
         self._ordered = np.sort(np.concatenate(repeats))
-        self._worth = independent_samples(np.concatenate(repeats))
-        edges = [len(values) // SECTIONS for values in repeats]
-        middles = [values[edge : len(values) - edge] for values, edge in zip(repeats, edges, strict=True)]
-        self._middle = np.sort(np.concatenate(middles))
-        """Without the opening and the drain."""
+        edges = [int(len(values) * EDGE) for values in repeats]
+        self._middles = [values[edge : len(values) - edge] for values, edge in zip(repeats, edges, strict=True)]
+        """Without the opening and the drain, which differ from the rest by more than chance."""
+        self._middle = np.sort(np.concatenate(self._middles))
+        self._worth = independent_samples(np.concatenate(self._middles))
 
     def mean(self) -> Interval:
         mean = self._ordered.mean()
@@ -84,7 +85,7 @@ class Samples:
         low, high = self._by_sections(lambda ordered: _quantiles(ordered, shares))
         below, above = wilson(shares, self._worth)
         high = np.max([high, _quantiles(self._ordered, above), self._tail(1 - above)], axis=0)
-        return np.minimum(low, _quantiles(self._ordered, below)), high * self._factor
+        return np.minimum(low, _quantiles(self._ordered, below)), high * self._factor ** (shares / 0.9)
 
     def share_within(self, limit: float) -> Interval:
         """The shares whose quantile could be the limit."""
@@ -97,15 +98,15 @@ class Samples:
     def _by_sections(self, statistic: Callable[[Values], Any]) -> tuple[Values, Values]:
         """On a log scale, since a latency's error is in proportion to it."""
         whole, middle = _log(statistic(self._ordered)), _log(statistic(self._middle))
-        width = half_width(self._repeats, lambda section: _log(statistic(np.sort(section))), whole)
-        return np.exp(np.minimum(whole - width, middle)), np.exp(np.maximum(whole, middle) + width)
+        width = half_width(self._middles, lambda section: _log(statistic(np.sort(section))), middle)
+        return np.exp(np.minimum(whole, middle - width)), np.exp(np.maximum(whole, middle + width))
 
     def _tail(self, beyond: Values) -> Values:
         """Where the sample has too few peaks to tell, the tail is taken to fall off exponentially."""
         seen = min(0.5, TAIL_SAMPLES / self._worth)
         start = _quantiles(self._ordered, np.array(1 - seen))
         excess = self._ordered[np.searchsorted(self._ordered, start) :].mean() - start
-        return np.where(beyond < seen, start + TAIL_MARGIN * excess * np.log(seen / np.maximum(beyond, FLOOR)), 0)
+        return np.where(beyond < seen, start + excess * np.log(seen / np.maximum(beyond, FLOOR)), 0)
 
 
 def independent_samples(values: Values) -> float:
@@ -116,7 +117,7 @@ def independent_samples(values: Values) -> float:
     covariances = np.fft.irfft(np.abs(spectrum) ** 2)[: max(1, len(blocks) // 4)] / len(blocks)
     variance_of_mean = (2 * covariances.cumsum() - covariances[0]).max() / len(blocks)
     worth = values.var() / variance_of_mean if variance_of_mean > 0 else len(values)
-    return max(1.0, min(float(worth), len(values)) / MEMORY_MARGIN)
+    return max(1.0, min(float(worth), len(values)))
 
 
 def trend(pairs: Values) -> tuple[float, float]:

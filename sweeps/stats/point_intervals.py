@@ -4,11 +4,12 @@
 - Throughput in a closed loop: Little's law, with the scatter of five batches.
 - Throughput in an open loop: the rate over 1 + g, where a request takes g seconds longer for each second that it starts
   later, with the interval of that trend. Repeats do not lower its upper end.
-- Goodput: the product of the ends for throughput and attainment.
+- Goodput: throughput times attainment, with their errors added in squares.
 
 Each is widened to hold the figure itself, which includes the opening and the drain.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -19,7 +20,16 @@ from sweeps.settings import Figures, Slo
 from sweeps.stats.congestion import allowances
 from sweeps.stats.error_bands import widened
 from sweeps.stats.intervals import MIN_SAMPLES, SECTIONS, Interval, Samples, Values, half_width, student_t
-from sweeps.stats.metrics import BOUNDED, LATENCIES, PERCENTILES, STATISTICS, growth, has_reliable_p99, slo_scales
+from sweeps.stats.metrics import (
+    BOUNDED,
+    LATENCIES,
+    PERCENTILES,
+    STATISTICS,
+    growth,
+    has_reliable_p99,
+    slo_scale,
+    slo_scales,
+)
 
 FAILED_SCALE = 2.0
 
@@ -48,7 +58,9 @@ def bounds(figures: Figures, repeats: Sequence[Sample], gpus: int | None, slo: S
         for name in ("req_s", "output_tok_s") if not figures["rate"] else ():
             ends = (*intervals[name], figures.get(f"steady_{name}") or intervals[name][0])
             intervals[name] = min(ends), max(ends)
-        intervals["goodput_req_s"] = ended[0] * attained[0], ended[1] * attained[1]
+        pace, share = sum(ended) / 2, figures["slo_attainment"]
+        down, up = (math.hypot(share * (ended[side] - pace), pace * (attained[side] - share)) for side in (0, 1))
+        intervals["goodput_req_s"] = max(pace * share - down, ended[0] * attained[0]), pace * share + up
         for name in ("output_tok_s", "goodput_req_s") if gpus else ():
             intervals[f"{name}_per_gpu"] = intervals[name][0] / (gpus or 1), intervals[name][1] / (gpus or 1)
 
@@ -71,21 +83,17 @@ def _latency(name: str, repeats: list[Values], allowance: float) -> dict[str, In
 
 
 def _within(slo: Slo, repeats: list[pd.DataFrame], allowed: dict[str, float]) -> dict[str, Interval]:
-    """The upper end is that of the same requests under limits that are tighter by the allowances."""
-
-    def series(slo: Slo) -> Samples:
-        scales = [slo_scales(measured, slo) for measured in repeats]
-        # A failed request's is infinite, and the arithmetic needs a number.
-        failed = max(values.max(initial=FAILED_SCALE, where=np.isfinite(values)) for values in scales)
-        return Samples([np.minimum(values, failed) for values in scales])
-
-    tighter = {name: getattr(slo, name) / np.exp(allowed.get(name, 0)) for name in ("ttft_ms", "tpot_ms")}
-    as_seen, share = series(slo), np.array([slo.attainment])
-    at_worst = series(replace(slo, **tighter)) if allowed else as_seen
-    return {
-        "slo_scale": (as_seen.quantiles(share)[0][0], at_worst.quantiles(share)[1][0]),
-        "slo_attainment": (at_worst.share_within(1)[0], as_seen.share_within(1)[1]),
-    }
+    """The allowance is what the SLO scale gains under limits that are tighter by their own allowances."""
+    scales = [slo_scales(measured, slo) for measured in repeats]
+    # A failed request's is infinite, and the arithmetic needs a number.
+    failed = max(values.max(initial=FAILED_SCALE, where=np.isfinite(values)) for values in scales)
+    tighter = replace(slo, **{name: getattr(slo, name) / np.exp(allowed.get(name, 0)) for name in LATENCIES[:2]})
+    seen, at_worst = (slo_scale(repeats[0], each) for each in (slo, tighter))
+    series = Samples(
+        [np.minimum(values, failed) for values in scales], math.log(at_worst / seen) if seen and at_worst else 0
+    )
+    (low,), (high,) = series.quantiles(np.array([slo.attainment]))
+    return {"slo_scale": (low, high), "slo_attainment": series.share_within(1)}
 
 
 def _pace(repeats: Sequence[Sample], amounts: list[Values]) -> Interval:

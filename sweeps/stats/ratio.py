@@ -22,7 +22,7 @@ class Ratio:
     low: float
     high: float
     chance: float
-    """That the true ratio is above 1."""
+    """That the true ratio is above 1. Among many it is nearer a half, as the interval is wider."""
 
     @classmethod
     def of(
@@ -43,7 +43,7 @@ class Ratio:
         centre, band = math.log(estimate or value), math.log1p(error)
         noises, reach = noise if isinstance(noise, tuple) else (noise, noise), deviations(math.comb(max(2, among), 2))
         down, up = (min(math.hypot(each * reach, band), MOST_REACH) for each in noises)
-        spread = math.hypot(noises[centre < 0], band / BAND_DEVIATIONS, 1e-9)
+        spread = math.hypot(noises[centre < 0] * reach / deviations(), band / BAND_DEVIATIONS, 1e-9)
         low, high = math.exp(centre - down), math.exp(centre + up)
         return cls(value, min(low, value), max(high, value), NormalDist().cdf(centre / spread))
 

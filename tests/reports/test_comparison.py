@@ -12,7 +12,7 @@ def compared(parent, first, second):
     for name, keys in (("1p1d", first), ("2p1d", second)):
         settings = {f"workload.{key}": value for key, value in keys.items()}
         study(parent / name, name, {6: FAST}, requests=30, samples=1, settings=settings, workload="3 turns")
-    return load_comparison(RunFolder.create(parent, "", {"runs": ["1p1d", "2p1d"]}))
+    return load_comparison(RunFolder.create(parent, "", {"status": "done", "runs": ["1p1d", "2p1d"]}))
 
 
 @pytest.mark.parametrize(
