@@ -165,7 +165,7 @@ class Comparison:
         for name, (first, *others) in by_audit.items():
             also = f" The same warning applies to {listed(series.label for series in others)}." if others else ""
             notes.append(f"{first.label}: {first.audit_warnings[name]}{also}")
-        saved = [*self.distinct("warnings"), (self.plan or {}).get("warnings") or []]
+        saved = [self.info.get("warnings") or [], *self.distinct("warnings"), (self.plan or {}).get("warnings") or []]
         return list(dict.fromkeys([*notes, *(str(note) for own in saved for note in own)]))
 
     @cached_property

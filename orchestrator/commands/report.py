@@ -62,6 +62,7 @@ def _compare(options: Options, command: str) -> RunFolder:
             judge(Comparison(runs, gate=gate).series, gate)
         sizing = _sizing(runs, options.sizing)
         info: dict[str, Any] = {"status": Status.DONE, "command": command, "started": now(), "runs": []}
+        info["warnings"] = [warning for side in sides for warning in side.warnings]
         folder = RunFolder.create(options.out, "comparison", info | {"slo": asdict(slo), "sizing": asdict(sizing)})
         if any(staged.iterdir()):
             shutil.copytree(staged, folder.path / IMPORTED)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from engines.problems import BadInput, Problem
-from sweeps.importers.importing import is_result_file, read_results, sweeps_of, write_run
+from reports.wording import listed
+from sweeps.importers.importing import TOOLS, is_result_file, passed_over, read_results, sweeps_of, write_run
 from sweeps.importers.result import Result
 from sweeps.settings import Slo
 from sweeps.store.results import Run, load_run, load_runs
@@ -21,6 +22,8 @@ class Inputs:
     runs: list[Run] = field(default_factory=list)
     results: dict[Path, list[Result]] = field(default_factory=dict)
     """By the folder that they were found in. Only those of one folder can be points of one sweep."""
+    unread: list[Path] = field(default_factory=list)
+    """Files that look like results, of no tool that pdrun reads."""
 
     @classmethod
     def at(cls, paths: list[Path]) -> "Inputs":
@@ -53,9 +56,16 @@ class Inputs:
                 # aiperf gives each load a folder of its own.
                 self._add(here.parent if here != top and len(results) == 1 else here, read_results(file))
             found |= bool(results)
+            self.unread += passed_over([here / name for name in sorted(files)], results)
         if not found:
             cause = "not a run folder: it has no run.json, and no run or result of another tool inside."
-            raise BadInput(Problem(str(top), cause, "give a folder that pdrun, vllm bench serve or aiperf wrote."))
+            fix = f"give a folder that pdrun wrote, or one with results of {TOOLS}."
+            raise BadInput(Problem(str(top), " ".join([cause, *self.warnings]), fix))
+
+    @property
+    def warnings(self) -> list[str]:
+        names = listed((file.name for file in self.unread), 8)
+        return [f"Passed over, as no result of {TOOLS}: {names}."] if names else []
 
     def _add(self, folder: Path, results: list[Result]) -> None:
         if not any(known.file == results[0].file for each in self.results.values() for known in each):

@@ -14,9 +14,9 @@ from sweeps.store.run_folder import out_problems
 
 USAGE = """pdrun report PATH... [key=value ...]
 
-A path is a run's, multirun's or comparison's folder, a result file of vllm bench serve or aiperf, or a folder that
-holds any of those. With one run folder and nothing else, rebuilds its report. Otherwise makes a comparison in a new
-folder, and leaves the runs' own as they are.
+A path is a run's, multirun's or comparison's folder, another load generator's result file, or a folder that holds
+any of those. With one run folder and nothing else, rebuilds its report. Otherwise makes a comparison in a new folder,
+and leaves the runs' own as they are.
 
 slo=NAME                               score under this preset; default: the first run's SLO
 slo.ttft_ms= slo.tpot_ms= slo.attainment= slo.joint=

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
 from numpy.typing import ArrayLike
 
 from sweeps.search.capacity import served_req_s
@@ -30,7 +29,6 @@ MOST_HEADROOM = 16.0
 MIN_STEADY_REQUESTS = 30
 KNOB_ERROR = 0.3
 """Two predictions of one layout share all their error, but for this share of the effect itself. It is a judgement."""
-_COLUMNS = ["point", "warmup", "duration_s", "ttft_ms", "tpot_ms", "output_tokens", "error"]
 
 
 class Curve:
@@ -39,14 +37,7 @@ class Curve:
     def __init__(self, run: Run) -> None:
         self.run, self.capacity = run, run.capacity()
         self.rows = [row for row in run.level_rows() if is_evidence(row, run.slo) and row["requests"]]
-
-    @cached_property
-    def _requests(self) -> dict[int, pd.DataFrame]:
-        table = self.run.requests(_COLUMNS)
-        return dict(list(table[~table.warmup].groupby("point")))
-
-    def repeats(self, row: Figures) -> list[pd.DataFrame]:
-        return [self._requests[point] for point in row["points"] if point in self._requests]
+        self._drawn: dict[Draws, Values] = {}
 
     @property
     def launch_noise(self) -> float:
@@ -57,7 +48,9 @@ class Curve:
     @cached_property
     def _scales(self) -> list[list[Values]]:
         """By load and repeat, each request's SLO scale."""
-        return [[slo_scales(table, self.run.slo) for table in self.repeats(row)] for row in self.rows]
+        table = self.run.requests(["point", "warmup", "ttft_ms", "tpot_ms", "error"])
+        by_point = {point: slo_scales(own, self.run.slo) for point, own in table[~table.warmup].groupby("point")}
+        return [[by_point[point] for point in row["points"] if point in by_point] for row in self.rows]
 
     @cached_property
     def _rates(self) -> Values:
@@ -73,9 +66,12 @@ class Curve:
         return float(_crossing(self._rates * speed, self._headroom * speed)[0])
 
     def limits(self, draws: Draws) -> Values:
-        return _crossing(self._rates, _headroom([draws.quantile(own, self.run.slo.attainment) for own in self._scales]))
+        if draws not in self._drawn:
+            scales = [draws.quantile(own, self.run.slo.attainment) for own in self._scales]
+            self._drawn[draws] = _crossing(self._rates, _headroom(scales))
+        return self._drawn[draws]
 
-    @property
+    @cached_property
     def sensitivity(self) -> float:
         """The percent of capacity that one percent of speed gives. It is over 1, since the SLO stays where it is."""
         step = 1.1
@@ -168,14 +164,10 @@ def pair(one: Curve, other: Curve, per_gpu: bool = True) -> Pairing | None:
         return None
     curves, gpus = (one, other), [curve.capacity.gpus for curve in (one, other)]
     sizes = gpus[1] / gpus[0] if per_gpu and gpus[0] and gpus[1] else 1
-    tops = [curve.bracket[0] for curve in curves]
-    by_requests = spread(
-        lambda draws: one.limits(draws) - other.limits(draws),
-        requests=min(row["requests"] // len(row["points"]) for row in tops),
-        repeats=min(len(row["points"]) for row in tops),
-        most_repeats=max(len(row["points"]) for curve in curves for row in curve.rows),
-    )
-    down, up = np.hypot(by_requests[:, 0], OPENING_NOISE * (one.opening - other.opening)).tolist()
+    requests = min(curve.bracket[0]["requests"] // len(curve.bracket[0]["points"]) for curve in curves)
+    draws = Draws.for_points(requests, max(len(row["points"]) for curve in curves for row in curve.rows))
+    by_requests = spread(one.limits(draws) - other.limits(draws), requests)
+    down, up = np.hypot(by_requests, OPENING_NOISE * (one.opening - other.opening)).tolist()
     estimate = math.exp(one.limit() - other.limit()) * sizes
     return Pairing(
         value=one.capacity.goodput_req_s / other.capacity.goodput_req_s * sizes,

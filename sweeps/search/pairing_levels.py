@@ -3,12 +3,14 @@
 import math
 
 import numpy as np
+import pandas as pd
 
 from sweeps.search.levels import level_of
 from sweeps.search.pairing import Curve
 from sweeps.settings import Figures
 from sweeps.stats.intervals import Values
 from sweeps.stats.metrics import PERCENTILES, limit_scales
+from sweeps.stats.pooling import POOLED_COLUMNS
 from sweeps.stats.resampling import Draws, spread
 
 TTFT_LAUNCH_NOISE = 0.035
@@ -20,22 +22,24 @@ FIGURES = (*_LATENCIES, "output_tok_s", "goodput_req_s")
 
 def level_noises(one: Curve, row: Figures, other: Curve, other_row: Figures) -> dict[str, float]:
     """For each of FIGURES, the standard deviation of the logarithm of the ratio."""
-    noises = np.hypot(_by_launch(one, row), _by_launch(other, other_row))
-    if one.repeats(row) and other.repeats(other_row):
-        rows = row, other_row
-        by_requests = spread(
-            lambda draws: _drawn(one, row, draws) - _drawn(other, other_row, draws),
-            requests=min(each["requests"] // len(each["points"]) for each in rows),
-            repeats=min(len(each["points"]) for each in rows),
-            most_repeats=max(len(each["points"]) for each in rows),
-        )
-        noises = np.hypot(noises, by_requests.mean(axis=0))
+    sides = [(curve, own, _repeats(curve, own)) for curve, own in ((one, row), (other, other_row))]
+    noises = np.hypot(*(_by_launch(*side) for side in sides))
+    if all(tables for *_, tables in sides):
+        requests = max(1, min(own["requests"] // len(tables) for _, own, tables in sides))
+        draws = Draws.for_points(requests, max(len(tables) for *_, tables in sides))
+        first, second = (_drawn(*side, draws) for side in sides)
+        noises = np.hypot(noises, spread(first - second, requests).mean(axis=0))
     return dict(zip(FIGURES, noises.tolist(), strict=True))
 
 
-def _drawn(curve: Curve, row: Figures, draws: Draws) -> Values:
+def _repeats(curve: Curve, row: Figures) -> list[pd.DataFrame]:
+    """The requests of each of a load's points. Another tool's summary has none."""
+    points = [] if curve.run.info.get("summary_only") or not row["requests"] else row["points"]
+    return [curve.run.measured(point, POOLED_COLUMNS) for point in points]
+
+
+def _drawn(curve: Curve, row: Figures, tables: list[pd.DataFrame], draws: Draws) -> Values:
     """The logarithm of each figure, but for a constant."""
-    tables = curve.repeats(row)
 
     def column(name: str) -> list[Values]:
         return [table[name].to_numpy(float) for table in tables]
@@ -52,7 +56,7 @@ def _drawn(curve: Curve, row: Figures, draws: Draws) -> Values:
     return np.asarray(np.log(np.maximum(figures, 1e-9)))
 
 
-def _by_launch(curve: Curve, row: Figures) -> Values:
+def _by_launch(curve: Curve, row: Figures, tables: list[pd.DataFrame]) -> Values:
     speed = curve.launch_noise
     own = {"ttft_ms": TTFT_LAUNCH_NOISE if speed else 0, "tpot_ms": 0}
     noises = {
@@ -60,7 +64,7 @@ def _by_launch(curve: Curve, row: Figures) -> Values:
         for figure, (name, _) in _LATENCIES.items()
     }
     goodput = speed
-    if tables := curve.repeats(row):
+    if tables:
         scales = np.hstack([limit_scales(table, curve.run.slo) for table in tables])
         reach = 2 * np.array([[noises["ttft_ms_p90"]], [noises["tpot_ms_p90"]]])
         most, least = (max(0.5, (scales <= np.exp(sign * reach)).all(axis=0).sum()) for sign in (1, -1))
