@@ -80,7 +80,8 @@ class Results:
             for series in ranking.ordered:
                 capacity, level = series.capacity, level_of(series.best) if series.best else None
                 goodput = (capacity.goodput_req_s, capacity.low, capacity.high) if series.scored else (None,) * 3
-                row = [series.label, series.source, series.gpus, level and level.concurrency, level and level.rate]
+                row: list[object] = [series.label, series.source, series.gpus]
+                row += [level and level.concurrency, level and level.rate]
                 row += [*goodput, capacity.per_gpu[0] if capacity.per_gpu and series.scored else None]
                 row += [ranking.ratio(series), series in ranking.unbeaten]
                 row += [ranking.gpus_needed(series), ranking.cost(series)]
@@ -130,7 +131,7 @@ class Results:
 
         return self._table(rows)
 
-    def under(self, **slo: float) -> "Results":
+    def under(self, **slo: Any) -> "Results":
         """Scored anew, with any of ttft_ms, tpot_ms, attainment and joint changed. Nothing is written."""
         keys = list(vars(Slo()))
         refuse_if_any(Problem(key, "an SLO has no such part.", suggest(key, keys)) for key in slo if key not in keys)

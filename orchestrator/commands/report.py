@@ -16,6 +16,7 @@ from orchestrator.exit_status import DONE, REGRESSED
 from orchestrator.interrupts import Interrupts
 from orchestrator.job.provenance import command_line, now
 from reports.comparison import Comparison, load_comparison, sizing_of
+from reports.gate_files import JSON_FILE, JUNIT_FILE
 from reports.publish import write_views
 from reports.regression import Gate, judge
 from reports.terminal import print_results
@@ -80,8 +81,10 @@ def _check(options: Options, sides: tuple[Inputs, Inputs]) -> None:
     imports = any(side.results for side in sides)
     if options.gpus and not imports:
         raise BadInput(Problem("gpus", "it describes another tool's results; a run knows its own.", "remove it."))
-    if imports and options.out and os.path.lexists(Path(options.out, IMPORTED)):
-        raise BadInput(Problem("out", f"{options.out} already has a folder named {IMPORTED}.", "choose another out."))
+    for name in [IMPORTED] * imports + [JSON_FILE, JUNIT_FILE] * bool(options.baseline):
+        if options.out and os.path.lexists(Path(options.out, name)):
+            cause = f"{options.out} already holds {name}, which is never overwritten."
+            raise BadInput(Problem("out", cause, "choose another folder."))
     if not sides[0].results and all(run.info["status"] == Status.UNREADABLE for run in sides[0].runs):
         causes = " ".join(run.info["error"].partition("\n")[0] for run in sides[0].runs)
         fix = "give the folder of an undamaged run, or copy the damaged file back from a backup."

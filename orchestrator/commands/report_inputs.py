@@ -23,7 +23,7 @@ class Inputs:
     results: dict[Path, list[Result]] = field(default_factory=dict)
     """By the folder that they were found in. Only those of one folder can be points of one sweep."""
     unread: list[Path] = field(default_factory=list)
-    """Files that look like results, of no tool that pdrun reads."""
+    """Files that look like results, of no tool that pdrun reads. Each path starts at the folder that was given."""
 
     @classmethod
     def at(cls, paths: list[Path]) -> "Inputs":
@@ -56,7 +56,8 @@ class Inputs:
                 # aiperf gives each load a folder of its own.
                 self._add(here.parent if here != top and len(results) == 1 else here, read_results(file))
             found |= bool(results)
-            self.unread += passed_over([here / name for name in sorted(files)], results)
+            unread = passed_over([here / name for name in sorted(files)], results)
+            self.unread += [file.relative_to(top.parent) for file in unread]
         if not found:
             cause = "not a run folder: it has no run.json, and no run or result of another tool inside."
             fix = f"give a folder that pdrun wrote, or one with results of {TOOLS}."
@@ -64,8 +65,8 @@ class Inputs:
 
     @property
     def warnings(self) -> list[str]:
-        names = listed((file.name for file in self.unread), 8)
-        return [f"Passed over, as no result of {TOOLS}: {names}."] if names else []
+        names = listed(map(str, self.unread), len(self.unread))
+        return [f"These files were passed over, since they are not results of {TOOLS}: {names}."] if names else []
 
     def _add(self, folder: Path, results: list[Result]) -> None:
         if not any(known.file == results[0].file for each in self.results.values() for known in each):

@@ -3,6 +3,7 @@
 import os
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
+from typing import Any
 
 from engines.problems import Problem, refuse_if_any
 from engines.settings import limit_problems, setting
@@ -40,7 +41,7 @@ class Options:
     out: str | None = None
     tolerance: float = setting(DEFAULT_TOLERANCE, at_least=0, at_most=1)
     gpus: int | None = setting(None, at_least=1, at_most=10**6)
-    slo: dict[str, float] = field(default_factory=dict)
+    slo: dict[str, Any] = field(default_factory=dict)
     sizing: dict[str, float] = field(default_factory=dict)
     """These two hold only what was given."""
 

@@ -7,6 +7,8 @@ from reports.figures.charts import Axis
 
 LOG_SCALE_RATIO = 20
 MAX_STEPS = 7
+LEAST, MOST = 1e-12, 1e18
+"""No figure lies beyond these, but a damaged file may, and the arithmetic of an axis must stay finite."""
 
 
 @dataclass(frozen=True)
@@ -21,13 +23,14 @@ class Scale:
 
     def share(self, value: float) -> float:
         """How far along the axis the value lies. One beyond an end is put at that end."""
-        value = min(max(value, self.low), self.high)
+        value = min(max(self.low, value), self.high)  # in this order, NaN goes to the low end
         if self.log:
             return math.log(value / self.low) / math.log(self.high / self.low)
         return (value - self.low) / (self.high - self.low)
 
 
 def scale_for(axis: Axis, values: list[float]) -> Scale:
+    values = [value if value >= LEAST else 0 for value in values if value <= MOST]
     low, high = min(values, default=0), max(values, default=1)
     if axis.limit and low / 30 <= axis.limit[0] <= 3 * high:  # a distant limit would flatten the curves
         low, high = min(low, axis.limit[0]), max(high, axis.limit[0])

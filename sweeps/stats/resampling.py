@@ -68,7 +68,7 @@ def _counts(blocks: int) -> Values:
 
     found = bootstrap(
         (np.arange(blocks),),
-        lambda picks, axis: (picks == np.arange(blocks).reshape(-1, *[1] * picks.ndim)).sum(axis=axis),
+        lambda picks, axis: (picks == np.arange(blocks).reshape(-1, *[1] * picks.ndim)).sum(axis=axis, dtype=float),
         n_resamples=DRAWS,
         batch=max(1, 2**22 // blocks**2),
         method="percentile",

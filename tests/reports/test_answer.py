@@ -108,7 +108,7 @@ def with_audits(folder, *audits):
 def test_a_transfer_that_was_not_verified_is_said_before_the_answer():
     unknown = {"name": "kv_transfer", "outcome": "unknown", "detail": "No counters."}
     page = pdrun_report(with_audits(limited("run", "1p1d", 9), *[unknown] * 3)).page
-    assert page.index("KV transfer not verified") < page.index('class="headline"')
+    assert page.index("KV transfer not verified") < page.index('class="headline')
     assert "passed the audits that could be made. Not verified: kv_transfer" in page
 
 

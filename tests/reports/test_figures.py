@@ -28,6 +28,15 @@ def test_ticks_are_round_numbers(highest, labels):
     assert list(scale_for(Axis("y"), [highest]).ticks.values()) == labels.split()
 
 
+@pytest.mark.parametrize("log", [True, False])
+@pytest.mark.parametrize("value", [-5.0, float("inf"), -float("inf"), float("nan"), 1.7e308, 5e-324])
+def test_an_axis_has_a_place_for_any_value_of_a_damaged_file(value, log):
+    for values in ([value], [value, 3.0]):
+        scale = scale_for(Axis("y", log=log), values)
+        assert len(scale.ticks) > 1
+        assert 0 <= scale.share(value) <= 1
+
+
 def test_a_value_midway_on_a_logarithmic_and_a_linear_axis_is_in_the_middle_of_the_plot():
     ((_, tips),) = drawn(Mark(1, 1, ""), Mark(10, 5, "middle"), Mark(100, 9, "")).tips
     assert tips == [((LEFT + WIDTH - RIGHT) / 2, TOP + PLOT_HEIGHT / 2, "middle")]

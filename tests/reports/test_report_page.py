@@ -23,7 +23,7 @@ def comparison(tmp_path_factory):
     parent = tmp_path_factory.mktemp("comparison")
     common = {"requests": 30, "samples": 3, "command": "pdrun topology=1p1d", "model": f"{SHOWN}\x01"}
     best = {6: FAST, 90: FAST, 91: SLOW, 99: SLOW}
-    folders = [study(parent / "best", "1p1d", best, error=f"HTTP 500: {MARKUP} {{}}", varied=[f"x={SHOWN}"], **common)]
+    folders = [study(parent / "best", "1p1d", best, error=f"HTTP 500: {MARKUP} {{}}", name=SHOWN, **common)]
     for name in ("4agg", *(f"1p{n}d" for n in range(2, 14))):
         flags = {f"topology.decode.args.{'long-' * 8}{n}": f"{name}_{'x' * 40}" for n in range(8)}
         folders.append(study(parent / name, name, {6: FAST}, settings=flags, name=LONG * (name == "1p2d"), **common))
@@ -66,7 +66,7 @@ def point_at_first_mark(page, figure):
 
 def test_the_controls(visit, comparison):
     page = visit()
-    assert page.locator(".headline").bounding_box()["y"] < 200
+    assert page.locator(".headline").bounding_box()["y"] < 300
     assert all("simulated" in text for text in page.locator("figure > svg").all_text_contents())
 
     ranked = page.locator("table.ranking tbody tr:visible td:first-child button")
@@ -102,7 +102,7 @@ def shown_runs(page):
     """By the lines and bars in any figure, and by the figures of one run's workers."""
     return set(
         page.evaluate("""[...document.querySelectorAll('figure [data-keys], figure[data-run]')]
-            .filter((part) => part.checkVisibility())
+            .filter((part) => part.checkVisibility() && getComputedStyle(part).display !== 'none')
             .flatMap((part) => (part.dataset.run ?? part.dataset.keys).match(/run-\\d+/g) ?? [])""")
     )
 

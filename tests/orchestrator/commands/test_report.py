@@ -176,6 +176,38 @@ def test_a_report_runs_and_imports_nothing_that_a_folder_names(monkeypatch):
     assert not Path("ran").exists()
 
 
+@pytest.mark.parametrize("name", ["figures", "report.html", "summary.csv"])
+def test_nothing_is_written_through_a_link_that_leads_out_of_a_folder(runs, name):
+    Path("mine").mkdir()
+    Path("new").mkdir()
+    shutil.copytree(runs["2p1d"].path, "theirs", ignore=shutil.ignore_patterns(name))
+    for folder in ("theirs", "new"):
+        Path(folder, name).symlink_to("../mine" if name == "figures" else f"../mine/{name}")
+    with pytest.raises(BadInput, match=f"{name}: it is a link that leads out"):
+        pdrun_report("theirs")
+    with pytest.raises(BadInput, match="never overwritten"):
+        pdrun_report(runs["2p1d"], "out=new")
+    assert pdrun_report("theirs", "out=elsewhere").status == 0
+    assert not list(Path("mine").iterdir())
+
+
+def test_the_gate_keeps_a_junit_file_that_is_not_its_own(runs):
+    Path("junit.xml").write_text("the tests'")
+    with pytest.raises(BadInput, match=r"already holds junit\.xml"):
+        pdrun_report(runs["1p1d"], f"baseline={runs['2p1d'].path}", "out=.")
+    assert Path("junit.xml").read_text() == "the tests'"
+
+
+def test_each_file_that_was_passed_over_is_named(runs):
+    shutil.copytree(runs["2p1d"].path, "all/run")
+    files = [Path(f"all/{load}/results.json") for load in range(12)]
+    for file in files:
+        file.parent.mkdir()
+        file.write_text('{"ttft": 0.2}')
+    result = pdrun_report("all")
+    assert [file for file in map(str, files) if file not in result.text or file not in result.page] == []
+
+
 def test_the_gate_pairs_the_runs_of_two_grids(runs):
     for side, ttft_ms in (("old", FAST), ("new", 2 * FAST)):
         study(f"{side}/a", "1p1d", {6: FAST})
