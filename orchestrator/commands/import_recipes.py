@@ -13,6 +13,7 @@ from orchestrator.commands.options import parse_options, split_arguments
 from orchestrator.config.compose import Composer
 from orchestrator.exit_status import DONE
 from orchestrator.interrupts import Interrupts
+from orchestrator.recipes.aliases import Presets
 from orchestrator.recipes.experiment import Experiment, experiment_of, printable
 from orchestrator.recipes.files import read_recipes
 
@@ -36,9 +37,8 @@ def import_recipes(argv: list[str], interrupts: Interrupts) -> int:
     return DONE
 
 
-def read_experiments(paths: list[Path]) -> list[Experiment]:
-    composer = Composer([])
-    models, hardware = (_presets(composer, group) for group in ("model", "hardware"))
+def read_experiments(paths: list[Path], presets: tuple[Presets, Presets] | None = None) -> list[Experiment]:
+    models, hardware = presets or read_presets()
     experiments: list[Experiment] = []
     problems: list[Problem] = []
     for path in dict.fromkeys(file for given in paths for file in _files(given)):
@@ -75,5 +75,11 @@ def _files(path: Path) -> Iterator[Path]:
     yield from found or [path]
 
 
-def _presets(composer: Composer, group: str) -> dict[str, Any]:
-    return {name: OmegaConf.to_container(composer.preset(group, name)) for name in composer.options(group)}
+def read_presets() -> tuple[Presets, Presets]:
+    """Of the models and of the hardware, the user's own included."""
+    composer = Composer([])
+
+    def of(group: str) -> dict[str, Any]:
+        return {name: OmegaConf.to_container(composer.preset(group, name)) for name in composer.options(group)}
+
+    return of("model"), of("hardware")

@@ -223,7 +223,7 @@ def _value(text):
 
 def _load_differences(benchmark, config):
     users, load, workload = benchmark["concurrencies"], config.load, config.workload
-    users = users if isinstance(users, list) else list(map(int, str(users).split("x")))
+    users = list(map(int, users if isinstance(users, list) else str(users).split("x")))
     if set(users) != {level.concurrency for level in load.levels}:
         yield f"the load is {load.levels}, not {users}"
     ratio = benchmark.get("random_range_ratio", 0.8)
