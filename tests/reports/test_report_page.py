@@ -94,6 +94,7 @@ def test_the_controls(visit, comparison):
     page.check("#intervals")
     assert " to " in page.locator("#run-0 .points .interval:visible").first.inner_text()
 
+    page.locator("#latency .tabs").get_by_text("p90").click()
     page.mouse.move(*point_at_first_mark(page, "#figure-tpot-p90"))
     expect(page.locator("#tip")).to_contain_text("and 9 more")
 
