@@ -1,10 +1,11 @@
 """Odd values for every config key, and damage to every file of a run folder. Each command runs in a capped fork.
 
-python -m tests.fuzz.commands keys --cases 2000 --seed 1
+python -m tests.fuzz.commands keys --seed 1
 """
 
 import argparse
 import importlib
+import itertools
 import os
 import random
 import resource
@@ -61,29 +62,26 @@ def value_for(draw, kind):
 
 
 def key_cases(draw, at_once):
-    """Goes through all the keys before it repeats one."""
+    """A value for each key."""
     keys = [key for key, kind in KEYS.items() if not is_dataclass(kind) and key != "dry_run"]
-    while True:
-        draw.shuffle(keys)
-        for start in range(0, len(keys), at_once):
-            command = draw.choice(CONFIG_COMMANDS)
-            overrides = [f"{key}={value_for(draw, KEYS[key])}" for key in keys[start : start + at_once]]
-            yield [*command, *overrides, *([] if "predict" in command else ["dry_run=true"])], ""
+    draw.shuffle(keys)
+    for start in range(0, len(keys), at_once):
+        command = draw.choice(CONFIG_COMMANDS)
+        overrides = [f"{key}={value_for(draw, KEYS[key])}" for key in keys[start : start + at_once]]
+        yield [*command, *overrides, *([] if "predict" in command else ["dry_run=true"])], ""
 
 
 def folder_cases(draw, scratch):
-    """Goes through all the files before it repeats one."""
+    """Damage to each file."""
     study = shutil.copytree(RELEASE, scratch / "study")
     assert not fault(["predict", "-m", "topology=agg,1p1d", *SMALL, "load.repeats=2", f"out={study}/today"])
     folders = [study / name for name in ("today", "killed", "plan", "comparison")]
     files = sorted(file for folder in folders for file in folder.rglob("*") if file.is_file())
     files = [file.relative_to(study) for file in files if file.parent.name != "figures"]
-    while True:
-        draw.shuffle(files)
-        for file in files:
-            shutil.copytree(study, ".", dirs_exist_ok=True)
-            name, *options = draw.choice(FOLDER_COMMANDS)
-            yield [name, file.parts[0], *options], f"{file}: {damage(draw, file)}"
+    for file in draw.sample(files, len(files)):
+        shutil.copytree(study, ".", dirs_exist_ok=True)
+        name, *options = draw.choice(FOLDER_COMMANDS)
+        yield [name, file.parts[0], *options], f"{file}: {damage(draw, file)}"
 
 
 def fault(argv):
@@ -119,25 +117,28 @@ def capped(argv):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["keys", "folders"])
-    parser.add_argument("--cases", type=int, required=True)
+    parser.add_argument("--cases", type=int, help="stop after so many, and not after all keys or files")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keys-at-once", type=int, default=1)
     args = parser.parse_args()
     os.environ["HF_HUB_OFFLINE"] = "1"
     for module in ("run", "predict", "report", "resume", "status", "calibrate"):
         importlib.import_module(f"orchestrator.commands.{module}")  # once, and not in every fork
-    draw, faults = random.Random(args.seed), 0
+    draw, faults = random.Random(args.seed), []
     with tempfile.TemporaryDirectory() as scratch:
         cases = key_cases(draw, args.keys_at_once) if args.what == "keys" else folder_cases(draw, Path(scratch))
-        for _ in range(args.cases):
-            with tempfile.TemporaryDirectory() as folder:
-                os.chdir(folder)
-                argv, note = next(cases)
-                if found := fault(argv):
-                    faults += 1
-                    print(f"== pdrun {' '.join(word[:80] for word in argv)}  {note}\n{found}", flush=True)
-    print(f"{faults} faults in {args.cases} cases")
-    return bool(faults)
+        here = Path(scratch, "here")
+        here.mkdir()
+        os.chdir(here)
+        for argv, note in itertools.islice(cases, args.cases):
+            faults.append(found := fault(argv))
+            if found:
+                print(f"== pdrun {' '.join(word[:80] for word in argv)}  {note}\n{found}", flush=True)
+            shutil.rmtree(here)
+            here.mkdir()
+            os.chdir(here)
+    print(f"{sum(map(bool, faults))} faults in {len(faults)} cases")
+    return any(faults)
 
 
 if __name__ == "__main__":
