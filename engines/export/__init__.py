@@ -1,0 +1,1 @@
+"""What each pod of a deployment runs on Kubernetes: the planned commands, less the wiring that is added there."""

@@ -1,0 +1,1 @@
+"""A run folder as Kubernetes manifests."""
