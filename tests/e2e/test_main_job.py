@@ -182,6 +182,8 @@ def test_a_low_soft_limit_on_open_files_is_raised(bad_endpoint):
     assert run.summary()[0]["peak_concurrency"] == "400"
 
 
-def test_a_low_hard_limit_on_open_files_is_refused(tmp_path):
+def test_a_low_hard_limit_on_open_files_is_refused_where_the_client_may_not_split(tmp_path):
     with scripted_server() as server, under_file_limit(tmp_path, "-n") as pdrun:
-        assert "hard limit here is 256" in pdrun.run(f"endpoint={server.url}", *MANY_USERS, expect=2).stderr
+        refusal = pdrun.run(f"endpoint={server.url}", *MANY_USERS, "load.clients=1", expect=2).stderr
+    assert "hard limit here is 256" in refusal and "load.clients" in refusal
+    assert not server.requests
