@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from peers import NO_TELEMETRY, ROOT
+from rigs.peers import NO_TELEMETRY, ROOT
 from tables import row, table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -11,13 +11,12 @@ import os
 import sys
 from collections.abc import Callable
 
-import peers
-import trial
-from clients import CLIENTS, Load
-from servers import PROXIES
+from rigs import peers, trial
+from rigs.clients import CLIENTS, Load
+from rigs.servers import PROXIES
+from rigs.tree import Failed, claim_cores
+from rigs.trial import Trial
 from tables import ratio, row, table
-from tree import Failed, claim_cores
-from trial import Trial
 
 BUSY = 256
 SLOW_CLIENTS, SLOW_ROUNDS = ("aiperf", "guidellm"), 3  # on one core they take minutes over a busy point

@@ -12,11 +12,10 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-import clients
-import servers
-from clients import Load
+from rigs import clients, servers
+from rigs.clients import Load
+from rigs.tree import Failed, claim_cores
 from tables import row, table
-from tree import Failed, claim_cores
 
 # TTFT in ms, TPOT in ms, output tokens. At 10,000 streams the first is 20,000 tokens/s, which the server can hold.
 # The second asks for a million, and its long TTFT lets every stream open first.

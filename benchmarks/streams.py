@@ -18,13 +18,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import clients
 import numpy as np
-import peers
-import servers
-from clients import Load
+from rigs import clients, peers, servers
+from rigs.clients import Load
+from rigs.tree import Failed, Tree, claim_cores
 from tables import ratio, row, table
-from tree import Failed, Tree, claim_cores
 
 from engines.words import WORDS
 

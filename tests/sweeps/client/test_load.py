@@ -90,7 +90,7 @@ def test_without_kernel_stamps_it_still_measures(monkeypatch):
 
 
 def test_many_slow_streams_lose_no_token_and_none_comes_early():
-    argv = [sys.executable, ROOT / "benchmarks/metronome.py", "--ttft-ms=20", "--tpot-ms=5", "--lifetime-s=60"]
+    argv = [sys.executable, ROOT / "benchmarks/rigs/metronome.py", "--ttft-ms=20", "--tpot-ms=5", "--lifetime-s=60"]
     with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as server:
         try:
             url = server.stdout.readline().split()[-1]

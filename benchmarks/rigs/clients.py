@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import peers
-from tree import CLIENT_CORE, Tree
+from rigs import peers
+from rigs.tree import CLIENT_CORE, Tree
 
 AUDIT_FAILED = 3  # pdrun's exit status for a point that ran and is marked invalid
 

@@ -6,7 +6,7 @@ real times: arrival is the kernel's receive stamp of the request's last bytes (L
 time of the read), and a token's time is taken just before its send. Text prompts are counted in
 words. Request bodies need a Content-Length.
 
-Usage: python benchmarks/metronome.py --ttft-ms 50 --tpot-ms 10
+Usage: python benchmarks/rigs/metronome.py --ttft-ms 50 --tpot-ms 10
 """
 
 import argparse

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 MODEL = "openai-community/gpt2"
 VERSIONS = {"vllm-rs": "0.35.0", "aiperf": "0.13.0", "guidellm": "0.8.1", "vllm-router": "0.1.17"}
 PACKAGES = {

@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import peers
-from tree import CLIENT_CORE, SERVER_CORE, Tree
+from rigs import peers
+from rigs.tree import CLIENT_CORE, SERVER_CORE, Tree
 
 HOST = "127.0.0.1"
 PROXIES = ("pdrun", "vllm-router")

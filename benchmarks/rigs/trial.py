@@ -5,11 +5,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-import clients
 import numpy as np
-import servers
-from clients import Latency, Load
-from tree import SERVER_CORE, Failed, Tree
+
+from rigs import clients, servers
+from rigs.clients import Latency, Load
+from rigs.tree import SERVER_CORE, Failed, Tree
 
 TTFT_MS, TPOT_MS = 50, 10
 
