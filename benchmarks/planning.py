@@ -23,9 +23,9 @@ from orchestrator.preflight.fit import fit_problems
 from sweeps.calibration.refit import TERMS
 from sweeps.phases import measured_phase
 from sweeps.planner.belief import Measurement
-from sweeps.planner.curves import PlannerInput
 from sweeps.planner.layouts import Candidate
 from sweeps.planner.planner import STARTUP_MINUTES, Planner, Trial
+from sweeps.planner.question import PlannerInput
 from sweeps.planner.settings import Planning
 from sweeps.prediction.client import Client
 from sweeps.prediction.cluster import Cluster, ClusterSpec
@@ -110,12 +110,12 @@ class Problem:
         self._true = replace(serving, hardware=replace(serving.hardware, calibration=Calibration(None, constants)))
         self._crowding_s, self.prefill_first = random.uniform(0.5e-3, 3e-3), seed % 3 == 2
 
-    def accepts(self, topology: Topology) -> bool:
-        serving = self.question.serving
-        return not any(fit_problems(serving.model, serving.hardware, topology, self.question.material))
+    def accepts(self, layout: Candidate) -> bool:
+        serving = layout.serving(self.question.serving)
+        return not any(fit_problems(serving.model, serving.hardware, serving.topology, self.question.material))
 
     def cluster_spec(self, layout: Candidate, pace: float = 1.0) -> ClusterSpec:
-        cluster_spec = ClusterSpec.of(replace(self._true, topology=layout.topology(Topology())))
+        cluster_spec = ClusterSpec.of(layout.serving(self._true))
         specs = {
             role: replace(
                 spec,
@@ -140,12 +140,12 @@ class Problem:
         return Measurement(trial.layout, found, rows, minutes * trial.layout.gpus)
 
     def goodput_at(self, layout: Candidate, step: int, seed: int) -> float:
-        """For each GPU, at GRID**step requests/s for each; 0 where the SLO is missed."""
-        question, level = self.question, Level(rate=GRID**step * layout.gpus)
+        """For each GPU of the budget, at GRID**step requests/s for each; 0 where the SLO is missed."""
+        question, level = self.question, Level(rate=GRID**step * self.gpus)
         material = replace(question.material, workload=replace(question.material.workload, seed=seed))
         phase, traffic = measured_phase(question.load, level, None, 1, seed), draw_sessions(material, 0)
         judge = Judge(phase, Cluster(self.cluster_spec(layout)), partial(traffic.session, 1))
-        return judge.goodput(question.slo) / layout.gpus
+        return judge.goodput(question.slo) / self.gpus
 
     def true_goodput(self, layout: Candidate, step: int, stride: int, seed: int) -> tuple[float, int]:
         """And its step, by bisection from that guess."""
@@ -189,10 +189,10 @@ def main() -> None:
     for seed in range(first, last + 1):
         problem = Problem(seed)
         planner = Planner(problem.question, problem.gpus, problem.accepts)
-        believed = planner.predicted[0].layout
+        believed = planner.predicted()[0].layout
         measurements, _ = planner.run(problem.measure, Planning())
-        pick = max(measurements, key=lambda each: each.capacity.goodput_req_s / each.layout.gpus)
-        guess = pick.capacity.goodput_req_s / pick.layout.gpus or 0.1
+        pick = max(measurements, key=lambda each: each.capacity.goodput_req_s)
+        guess = pick.capacity.goodput_req_s / problem.gpus or 0.1
         order = dict.fromkeys([pick.layout, *(estimate.layout for estimate in planner.rank(measurements))])
         values = problem.exhaustive(list(order), guess)
         best = max(values, key=values.get)

@@ -1,15 +1,82 @@
 """A plan's verdict as tables, for the terminal and the report."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypedDict
+
+from msgspec import Meta
 
 from engines.problems import BadInput, Problem
 from reports.tables.table import Cell, Row, Table, amount, setting, words
-from reports.wording import counted
+from reports.wording import counted, number, setting_words
 from sweeps.store.run_folder import read_json
+from sweeps.store.shapes import Count, Number, check
 
 SHOWN = 8
 GOODPUT = "goodput_req_s_per_gpu"
+
+_Amount = Annotated[float, Meta(ge=0, le=1e30)]
+
+
+class _Figures(TypedDict):
+    goodput_req_s_per_gpu: _Amount
+    low: _Amount
+    high: _Amount
+
+
+class _ReleasedEntry(_Figures):
+    topology: str
+    overrides: list[str]
+    disaggregated: bool
+    gpus: Annotated[int, Meta(ge=1, le=2**53)]
+    source: str
+    predicted: _Figures
+    run: str | None
+
+
+class _Entry(_ReleasedEntry, total=False):
+    goodput_req_s: _Amount
+    served_req_s: _Amount
+
+
+class _ReleasedMargin(TypedDict):
+    share: Number
+    low: Number
+    high: Number
+
+
+class _Margin(_ReleasedMargin, total=False):
+    chance: Annotated[float, Meta(ge=0, le=1)]
+
+
+class _MapCell(TypedDict):
+    isl: Count
+    osl: Count
+    topology: str | None
+    margin: Number | None
+
+
+class _ReleasedVerdict(TypedDict):
+    outcome: str
+    summary: str
+    notes: list[str]
+    gpus: Annotated[int, Meta(ge=1, le=2**53)]
+    gpu_minutes: _Amount
+    ended_because: str
+    winner: _Entry | None
+    margin: _Margin | None
+    serve: str | None
+    ranking: list[_Entry]
+    unmeasured_ahead: list[_Entry]
+    map: list[_MapCell]
+
+
+class _Verdict(_ReleasedVerdict, total=False):
+    routing: _Margin | None
+    trace_rate: _Amount | None
+    workload: str
+    warnings: list[str]
+    settle: str
+    expected_gpu_minutes: _Amount
 
 
 def load_verdict(folder: Path) -> dict[str, Any] | None:
@@ -18,10 +85,17 @@ def load_verdict(folder: Path) -> dict[str, Any] | None:
         return None
     verdict = read_json(file)
     try:
-        return {**verdict, "tables": plan_tables(verdict), "summary": verdict["summary"], "notes": verdict["notes"]}
-    except (KeyError, TypeError, ValueError):
-        cause = "it is damaged, or not pdrun's."
-        raise BadInput(Problem(str(file), cause, "delete it, and run `pdrun resume` to write it again.")) from None
+        check(file, verdict, _Verdict)
+    except BadInput as error:
+        fix = "delete it, and run `pdrun resume` to write it again."
+        raise BadInput(Problem(str(file), error.problems[0].cause, fix)) from None
+    return {**verdict, "tables": plan_tables(verdict)}
+
+
+def settings_of(entry: dict[str, Any]) -> tuple[str, ...]:
+    """What its overrides say beside the topology, in words. The router follows from the routing."""
+    overrides = (word.partition("=") for word in entry["overrides"][1:])
+    return tuple(setting_words(key, value) for key, _, value in overrides if key != "engine.router")
 
 
 def verdict_tables(verdict: dict[str, Any]) -> list[tuple[str, list[str], list[list[str]]]]:
@@ -37,28 +111,32 @@ def _text(cell: Cell) -> str:
 
 
 def plan_tables(verdict: dict[str, Any]) -> list[Table]:
-    rankings = [_ranking(verdict["ranking"], len(verdict["unmeasured_ahead"]))] if verdict["ranking"] else []
+    rankings = [_ranking(verdict)] if verdict["ranking"] else []
     return [*rankings, *([_map(verdict["map"])] if verdict["map"] else [])]
 
 
-def _ranking(ranking: list[dict[str, Any]], left_out: int) -> Table:
-    """The first few, and beyond them those that were run and the best of each kind."""
-    leaders = {entry["disaggregated"]: place for place, entry in reversed(list(enumerate(ranking)))}.values()
+def _ranking(verdict: dict[str, Any]) -> Table:
+    """The best settings of the first few topologies; and the winner, those that were run, and each kind's best."""
+    ranking, rows, named, kinds = verdict["ranking"], [], set(), set()
     measured = any(entry["run"] for entry in ranking)
-    rows = []
-    for place, entry in enumerate(ranking):
-        if place < SHOWN or entry["run"] or place in leaders:
-            limits = " ".join(word.removeprefix("topology.") for word in entry["overrides"][1:])
+    for place, entry in enumerate(ranking, 1):
+        kind = entry["disaggregated"], "engine.routing=kv_aware" in entry["overrides"]
+        new = len(named) < SHOWN and entry["topology"] not in named
+        if new or entry["run"] or kind not in kinds or entry == verdict["winner"]:
+            named.add(entry["topology"])
+            kinds.add(kind)
             source = entry["source"] if entry["run"] else "predicted, refitted"
-            figures = [_goodput(entry), words(source)] * measured + [_goodput(entry["predicted"])]
-            rows.append(Row([setting(entry["topology"]), *figures, amount(place + 1), words(limits or "-")]))
-    headers = ["topology", *["after the runs", "source"] * measured, "predicted", "place", "settings"]
-    caption = f"Goodput in requests/s per GPU, of {counted(len(ranking) + left_out, 'layout')}"
+            figures = [_goodput(entry, entry["gpus"]), words(source)] * measured
+            figures += [_goodput(entry["predicted"], entry["gpus"]), amount(entry["gpus"]), amount(place)]
+            rows.append(Row([setting(entry["topology"]), *figures, words(", ".join(settings_of(entry)) or "-")]))
+    headers = ["topology", *["after the runs", "source"] * measured, "predicted", "GPUs", "place", "settings"]
+    caption = f"Goodput in requests/s, of {counted(len(ranking) + len(verdict['unmeasured_ahead']), 'layout')}"
     return Table(headers, rows, caption=caption).without_empty_columns()
 
 
-def _goodput(entry: dict[str, Any]) -> Cell:
-    return Cell(f"{entry[GOODPUT]:.3g}", entry[GOODPUT], note=f"{entry['low']:.3g} to {entry['high']:.3g}")
+def _goodput(figures: dict[str, Any], gpus: int) -> Cell:
+    value, low, high = (figures[name] * gpus for name in (GOODPUT, "low", "high"))
+    return Cell(number(value), value, note=f"{number(low)} to {number(high)}")
 
 
 def _map(entries: list[dict[str, Any]]) -> Table:
@@ -78,5 +156,5 @@ def _map(entries: list[dict[str, Any]]) -> Table:
         )
         for isl in prompts
     ]
-    caption = "Predicted for other lengths: the best layout, and disaggregation's margin"
+    caption = "Roughly, for other lengths: the best predicted layout, and disaggregation's margin"
     return Table(["prompt", *(f"{osl:,} out" for osl in outputs)], rows, caption=caption)

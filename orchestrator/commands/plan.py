@@ -13,7 +13,8 @@ from engines.problems import Problem, refuse_if_any
 from engines.settings import limit_problems
 from orchestrator import display
 from orchestrator.commands.common import read_command_line
-from orchestrator.commands.plan_runs import CHOSEN_LOADS, PlannerRuns, RunSource, planner_for, typed_keys
+from orchestrator.commands.plan_runs import PlannerRuns, RunSource
+from orchestrator.commands.plan_setup import CHOSEN_LOADS, set_up, typed_keys, warnings_of
 from orchestrator.config.schema import Config
 from orchestrator.exit_status import DONE, FAILED
 from orchestrator.interrupts import Interrupts
@@ -21,9 +22,10 @@ from orchestrator.job.batch import PendingRun
 from orchestrator.job.job import Job
 from orchestrator.job.provenance import command_line, now
 from orchestrator.launch.follow import conclude, detach, submit_and_follow, with_weights
+from reports.comparison import Comparison, load_comparison
 from reports.verdict import load_verdict, verdict_tables
 from sweeps.planner.budget import MOST_GPUS
-from sweeps.planner.verdict import make_verdict, verdict_file
+from sweeps.planner.verdict import verdict_file
 from sweeps.store.multirun import close_multirun
 from sweeps.store.run_folder import RunFolder, out_problems
 from sweeps.store.run_info import Status
@@ -31,27 +33,29 @@ from sweeps.store.run_info import Status
 
 def plan(argv: list[str], interrupts: Interrupts) -> int:
     [request] = read_command_line(argv, "a plan chooses its own runs.", lambda config: config.dry_run).requests
-    config = request.config
-    refuse_if_any(_problems(config))
-    planner = planner_for(config, request.arguments, list(out_problems(config.out)))
-    config = replace(config, load=planner.question.load)
-    planner_runs = PlannerRuns(config, request.arguments, planner)
+    refuse_if_any(_problems(request.config))
+    config, arguments, planner, notes = set_up(
+        request.config, request.arguments, list(out_problems(request.config.out))
+    )
+    planner_runs = PlannerRuns(config, arguments, planner)
     largest = None if config.dry_run else planner_runs.largest  # a budget that this machine lacks is refused now
-    _announce(planner_runs, request.notes, simulated=bool(largest and largest.simulated))
+    _announce(planner_runs, [*request.notes, *notes], simulated=bool(largest and largest.simulated))
     weights = with_weights(largest) if largest else None
     info = {"status": Status.DRY_RUN if config.dry_run else Status.RUNNING, "command": command_line(["plan", *argv])}
     info |= {"started": now(), "working_directory": str(Path.cwd())}
-    record = {"arguments": request.arguments, "config": asdict(replace(config, gpus=planner.gpus))}
+    record = {"arguments": arguments, "config": asdict(replace(config, gpus=planner.gpus))}
     root = RunFolder.create(config.out, f"plan_{config.model.name}", info | {"runs": [], "plan": record})
     if weights is None:
-        with display.console().status("Predicting other lengths"):
-            verdict = planner_runs.write_verdict(root, "it is a dry run")
-        _show(verdict)
+        from reports.publish import write_views
+
+        planner_runs.write_verdict(root, "it is a dry run")
+        _show(write_views(root))
         _show_cost(planner_runs)
         display.say("Dry run: nothing was started, and every figure is predicted.")
+        display.say(str(root.report_file))
         display.say(str(verdict_file(root)))
         return DONE
-    _show_tables(make_verdict(planner, [], lambda layout: "", None, with_map=False))
+    _show_tables(planner_runs.verdict(root, with_map=False))
     _show_cost(planner_runs)
     with interrupts.deferred():
         return _carry_on(planner_runs, root, _next_runs(planner_runs, root, weights), interrupts)
@@ -74,7 +78,7 @@ def conclude_plan(root: RunFolder) -> int:
     verdict, info = load_verdict(root.path), root.info()
     status = conclude(root)
     if verdict:
-        _show(verdict)
+        _show(load_comparison(root))
         display.say(str(root.report_file))
         return status
     if info["status"] == Status.DONE:  # its runs are, but it stopped between two of them
@@ -88,8 +92,7 @@ def resume_plan(
     root: RunFolder, config: Config, reopened: Callable[[], list[PendingRun]], interrupts: Interrupts
 ) -> int:
     """reopened gives the runs that were cut short or failed."""
-    arguments = root.info()["plan"]["arguments"]
-    planner_runs = PlannerRuns(config, arguments, planner_for(config, arguments, []))
+    planner_runs = PlannerRuns(*set_up(config, root.info()["plan"]["arguments"], [])[:3])
     weights = with_weights(planner_runs.largest)
     with interrupts.deferred():
         verdict_file(root).unlink(missing_ok=True)
@@ -107,8 +110,9 @@ def _problems(config: Config) -> Iterator[Problem]:
     yield from limit_problems(config)
     if config.endpoint is not None:
         yield Problem("endpoint", "a plan launches the layouts that it measures.", "remove it.")
-    elif config.gpus is None and config.sizing.rate is None:
-        yield Problem("gpus", "a plan needs a GPU count or a rate.", "give gpus=N, or sizing.rate=REQUESTS_PER_S.")
+    elif config.gpus is None and config.sizing.rate is None and config.sizing.multiple is None:
+        fix = "give gpus=N or sizing.rate=REQUESTS_PER_S; or with a trace, sizing.multiple=3."
+        yield Problem("gpus", "a plan needs a GPU count or a rate.", fix)
     if (config.gpus or 0) > MOST_GPUS:
         fix = f"plan for at most {MOST_GPUS:,}, and deploy several copies of the result."
         yield Problem("gpus", f"{config.gpus:,} are too many to plan.", fix)
@@ -121,17 +125,15 @@ def _announce(planner_runs: PlannerRuns, notes: list[str], simulated: bool) -> N
     config, planner = planner_runs.config, planner_runs.planner
     if simulated:
         display.say("SIMULATED: the runs of this plan are the simulator's, and no figure is measured.", "bold yellow")
-    if config.workload.trace:
-        notes = [*notes, f"The trace gives the requests; a plan searches by rate, with {config.load.arrival} arrivals."]
     if unused := sorted(typed_keys(planner_runs.arguments).intersection(CHOSEN_LOADS)):
         notes = [*notes, f"A plan chooses its own loads, and ignores {', '.join(unused)}."]
-    display.notes(notes)
+    display.notes([*notes, *warnings_of(config, planner, None)])
     hardware = planner.question.serving.hardware
     budget = f"{planner.gpus} workers on the CPU" if hardware.is_cpu else f"{planner.gpus} x {hardware.name}"
     display.say(f"A plan for {config.model.name} with {config.engine.name} on {budget}", "bold")
-    display.say(f"{planner.question.material.description}; {config.slo.summary}")
-    with display.console().status(f"Predicting {len(planner.layouts):,} layouts"):
-        planner_runs.first_trials  # noqa: B018  (it takes a while, and is kept)
+    display.say(f"{planner_runs.workload}; {config.slo.summary}")
+    with display.step(ranking := f"Ranking {len(planner.layouts):,} layouts") as step:
+        planner.predicted(lambda name: setattr(step, "text", f"{ranking}: simulating {name}"))
 
 
 def _show_cost(planner_runs: PlannerRuns) -> None:
@@ -156,12 +158,16 @@ def _show_tables(verdict: dict[str, Any]) -> None:
     display.say("")
 
 
-def _show(verdict: dict[str, Any]) -> None:
+def _show(comparison: Comparison) -> None:
+    verdict, [answer] = comparison.plan, comparison.answers
+    assert verdict
     _show_tables(verdict)
-    display.say(verdict["summary"], "bold")
-    for note in verdict["notes"]:
+    display.say(verdict["summary"], None if answer.chosen else "bold")
+    for note in [*verdict["notes"], *(each for each in verdict.get("warnings", []) if "force=true" in each)]:
         display.say(note, "yellow")
     if verdict["gpu_minutes"]:
         display.say(f"It ended after {verdict['gpu_minutes']:,.1f} GPU-minutes, because {verdict['ended_because']}.")
+    if answer.chosen:
+        display.heading(" ".join([answer.headline, *answer.facts, *answer.effects]))
     if verdict["serve"]:
         display.say(f"To deploy it: {verdict['serve']}")

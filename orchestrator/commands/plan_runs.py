@@ -1,4 +1,4 @@
-"""A plan's runs: which layouts preflight would take, the next run from those in the folder, and the verdict."""
+"""A plan's runs: the next one from those in its folder, and the verdict with the commands that it suggests."""
 
 import math
 import shlex
@@ -7,9 +7,9 @@ from datetime import datetime
 from functools import cached_property, partial
 from typing import Any
 
-from engines.problems import BadInput, Problem, refuse_if_any
-from engines.topology import ROLES, Role, Topology
+from engines.topology import Topology
 from orchestrator.commands.common import attempt, run_record
+from orchestrator.commands.plan_setup import CHOSEN_LOADS, typed_keys, warnings_of, with_layout
 from orchestrator.config.schema import Config
 from orchestrator.facts.gpus import detect_gpus
 from orchestrator.job.batch import PendingRun
@@ -17,99 +17,23 @@ from orchestrator.job.job import Job
 from orchestrator.job.placement import lay_out
 from orchestrator.job.provenance import command_line
 from orchestrator.preflight.checks import preflight
-from orchestrator.preflight.fit import fit_problems
-from orchestrator.preflight.prediction import predicted_job
 from sweeps.planner.belief import Measurement
-from sweeps.planner.budget import planner_for_rate
-from sweeps.planner.curves import PlannerInput
-from sweeps.planner.layouts import Candidate, WorkerType
+from sweeps.planner.layouts import Candidate
 from sweeps.planner.planner import STARTUP_MINUTES, Planner, Trial
 from sweeps.planner.verdict import make_verdict, verdict_file
-from sweeps.prediction.limits import mean_lengths
 from sweeps.search.capacity import MISSED
+from sweeps.search.pairing import Curve, pair
+from sweeps.stats.ratio import Ratio
 from sweeps.store import results
 from sweeps.store.multirun import add_member, members
 from sweeps.store.run_folder import RunFolder, write_json
 from sweeps.store.run_info import Status
 
-LIFETIMES_PER_POINT = 4
-SLOWEST_TPOT_MS = 200
-"""A looser limit says that TPOT does not matter, and not that outputs are that slow."""
-CHOSEN_LOADS = ("load.concurrency", "load.rate", "load.speed", "load.search")
 _PLANS_OWN = ("topology=", "gpus=", "plan.", "dry_run=", "out=", *(f"{key}=" for key in CHOSEN_LOADS))
-_NOT_FOR_SERVE = ("workload", "load", "slo", "sizing", "telemetry", "profile", "launcher.time_min", "launcher.detach")
-
-
-def typed_keys(arguments: list[str]) -> set[str]:
-    return {word.lstrip("+").partition("=")[0] for word in arguments}
-
-
-def planner_for(config: Config, arguments: list[str], found: list[Problem]) -> Planner:
-    """A point that is not several requests long ends before its load has built up, so it may be lengthened."""
-    config = replace(config, load=replace(config.load, rate=[1.0], speed=[]))  # each run is given a rate of its own
-    job = _any_job(config, found)
-    assert job.engine
-    assert job.material
-    serving = replace(job.engine.serving, topology=config.topology)
-    load, typed = config.load, typed_keys(arguments)
-    if "load.seconds_per_rate" not in typed:
-        output_s = mean_lengths(job.material)[1] * min(config.slo.tpot_ms, SLOWEST_TPOT_MS) / 1000
-        load = replace(load, seconds_per_rate=max(load.seconds_per_rate, round(LIFETIMES_PER_POINT * output_s)))
-    sized = frozenset(role for role in ROLES if f"topology.{role}.tp" in typed)
-    question = PlannerInput(serving, job.material, load, config.slo, sized_roles=sized)
-    if config.gpus:
-        planner = Planner(question, config.gpus, partial(_accepts, job))
-    else:
-        planner = planner_for_rate(question, config.sizing.rate or 0, partial(_accepts, job))
-    if not planner.layouts:
-        least = f"{job.config.topology.label} takes {job.gpus}"
-        cause = f"no layout of {serving.model.name} fits on gpus={planner.gpus}; {least}."
-        raise BadInput(Problem("gpus", cause, "give more GPUs, or use a smaller or quantised model."))
-    if not planner.least_split_gpus:
-        _check_split(config, job.config.topology.agg, sized)
-    return planner
-
-
-def _check_split(config: Config, fitting: Role, sized: frozenset[str]) -> None:
-    """Where a setting rules disaggregation out, and not the budget, "do not disaggregate" would be a false verdict."""
-    teams = []
-    for name in ("prefill", "decode"):
-        given: Role = getattr(config.topology, name)
-        role = given if name in sized or given.gpus_per_worker > 1 else fitting
-        teams.append((WorkerType(name, role.tp, role.pp, role.dp, role.ep), 1))
-    predicted_job(_with_layout(config, Candidate(tuple(teams))), [])
-
-
-def _with_layout(config: Config, layout: Candidate) -> Config:
-    return replace(config, gpus=None, topology=layout.topology(config.topology))
-
-
-def _any_job(config: Config, found: list[Problem]) -> Job:
-    """Of the smallest worker that passes preflight, which works out the model, the hardware and the workload."""
-    size, given = config.hardware.node_size, config.topology.agg
-    kinds = [WorkerType("agg", given.tp, given.pp, given.dp, given.ep)]
-    if given.gpus_per_worker == 1 and not config.hardware.is_cpu:
-        kinds += [WorkerType("agg", 2**power) for power in range(1, size.bit_length())]
-        kinds += [WorkerType("agg", size, pp) for pp in (2, 4, 8)]
-    refusals = []
-    for kind in kinds:
-        try:
-            return predicted_job(_with_layout(config, Candidate(((kind, 1),))), found)
-        except BadInput as refusal:
-            refuse_if_any(problem for problem in refusal.problems if not problem.key.startswith("topology"))
-            refusals.append(refusal)
-    raise refusals[0]
-
-
-def _accepts(job: Job, topology: Topology) -> bool:
-    """The part of preflight that depends on the topology. Each run that is launched goes through all of it."""
-    assert job.engine
-    serving = replace(job.engine.serving, topology=topology)
-    if any(fit_problems(serving.model, serving.hardware, topology, job.material)):
-        return False
-    engine = type(job.engine)(serving)
-    by_rules = topology.disaggregated and not serving.engine.ignore_role_rules
-    return not any(engine.problems()) and not (by_rules and any(engine.role_problems()))
+_NOT_FOR_SERVE = (
+    *("workload", "load", "slo", "sizing", "telemetry", "profile", "accuracy", "name=", "note="),
+    *("launcher.time_min", "launcher.detach"),
+)
 
 
 @dataclass(frozen=True)
@@ -134,8 +58,8 @@ class PlannerRuns:
     @cached_property
     def first_trials(self) -> list[Trial]:
         """The best predicted layout of each kind."""
-        leaders = {estimate.layout.disaggregated: estimate.layout for estimate in reversed(self.planner.rank([]))}
-        return [self.planner.trial(layout) for layout in leaders.values()]
+        leaders = {estimate.layout.disaggregated: estimate for estimate in reversed(self.planner.predicted())}
+        return [self.planner.trial(estimate) for estimate in leaders.values()]
 
     @property
     def most_gpu_minutes(self) -> float:
@@ -146,7 +70,7 @@ class PlannerRuns:
         """With its folder. None once the verdict is written. A layout that preflight refuses counts as failed."""
         while isinstance(trial := self.planner.next_trial(self._measurements(root), self.config.plan), Trial):
             index, words = len(members(root)), trial.layout.overrides
-            load = [f"load.rate={trial.load.rate[0]}", "load.search=true"]
+            load = [f"load.{'speed' if trial.load.speed else 'rate'}={trial.load.search_start}", "load.search=true"]
             command = command_line([*self._own_arguments(trial.layout), *load, *self._load_arguments(trial)])
             job = attempt(self.job_for, trial)
             folder = add_member(root, run_record(self._config_for(trial), job, command, words))
@@ -155,17 +79,36 @@ class PlannerRuns:
         self.write_verdict(root, trial)
         return None
 
+    def verdict(self, root: RunFolder, with_map: bool) -> dict[str, Any]:
+        planner, measurements = self.planner, self._measurements(root)
+        verdict, winner = make_verdict(planner, measurements, partial(_paired, root), self.config.sizing, with_map)
+        verdict |= {"workload": self.workload, "warnings": warnings_of(self.config, planner, winner)}
+        if winner:
+            verdict["serve"] = self._serve_line(winner)
+        if not measurements:
+            words = [word for word in self.arguments if not word.lstrip("+").startswith(("dry_run=", "out="))]
+            verdict["settle"] = shlex.join(["pdrun", "plan", *self._on_gpus(words, planner.gpus)])
+            verdict["expected_gpu_minutes"] = sum(trial.gpu_minutes for trial in self.first_trials)
+        return verdict
+
     def write_verdict(self, root: RunFolder, ended_because: str) -> dict[str, Any]:
-        config = self.config
-        verdict = make_verdict(
-            self.planner, self._measurements(root), self._serve_line, config.sizing.rate, config.plan.map
-        )
-        verdict["ended_because"] = ended_because
+        verdict = self.verdict(root, self.config.plan.map) | {"ended_because": ended_because}
         write_json(verdict_file(root), verdict)
         return verdict
 
+    @property
+    def workload(self) -> str:
+        question = self.planner.question
+        load, text = question.load, question.material.description
+        if not question.replayed_rate:
+            return f"{text}, with {load.arrival} arrivals" if question.material.trace else text
+        size = (
+            f"its first {load.requests:,} requests" if load.requests else f"it from its start for {load.duration_s:g} s"
+        )
+        return f"{text}. Each load replays {size}"
+
     def _config_for(self, trial: Trial) -> Config:
-        return replace(_with_layout(self.config, trial.layout), load=trial.load)
+        return replace(with_layout(self.config, trial.layout), load=trial.load)
 
     def _measurements(self, root: RunFolder) -> list[Measurement]:
         layouts = {tuple(layout.overrides): layout for layout in self.planner.layouts}
@@ -181,10 +124,11 @@ class PlannerRuns:
                 return word.startswith(roles) and word.split("=")[0].split(".")[2] != "workers"
             return not word.startswith(_PLANS_OWN)
 
-        return [*(word for word in self.arguments if kept(word.lstrip("+"))), *layout.overrides]
+        return _with([word for word in self.arguments if kept(word.lstrip("+"))], *layout.overrides)
 
     def _load_arguments(self, trial: Trial) -> list[str]:
-        typed, keys = typed_keys(self.arguments), ("search_tolerance", "seconds_per_rate")
+        typed, keys = typed_keys(self.arguments), ["search_tolerance", "seconds_per_rate"]
+        keys += ["duration_s"] * bool(trial.load.duration_s)
         return [f"load.{key}={getattr(trial.load, key):g}" for key in keys if f"load.{key}" not in typed]
 
     def _serve_line(self, layout: Candidate) -> str:
@@ -192,7 +136,28 @@ class PlannerRuns:
         words = [word for word in self._own_arguments(layout) if not word.lstrip("+").startswith(_NOT_FOR_SERVE)]
         if self.config.model.max_len is None:
             words.append(f"model.max_len={self.planner.question.serving.model.context_len}")
-        return shlex.join(["pdrun", "serve", *words])
+        return shlex.join(["pdrun", "serve", *self._on_gpus(words, layout.gpus)])
+
+    def _on_gpus(self, words: list[str], gpus: int) -> list[str]:
+        """A prediction takes for granted the engine and the nodes that a launch has to name."""
+        config = self.config
+        engine = (
+            "vllm" if config.engine.name == "sim" else None if "engine" in typed_keys(words) else config.engine.name
+        )
+        nodes = gpus > config.hardware.node_size and not (config.hardware.is_cpu or config.launcher.on_slurm)
+        return _with(words, *[f"engine={engine}"] * bool(engine), *["launcher=slurm"] * nodes)
+
+
+def _with(words: list[str], *more: str) -> list[str]:
+    keys = typed_keys(list(more))
+    return [*(word for word in words if not typed_keys([word]) & keys), *more]
+
+
+def _paired(root: RunFolder, one: Measurement, other: Measurement, among: int) -> Ratio:
+    first, second = (Curve(results.load_run(RunFolder(root.path / each.run))) for each in (one, other))
+    found = pair(first, second, per_gpu=False)
+    assert found
+    return found.ratio(among)
 
 
 def _measurement(run: results.Run, layout: Candidate) -> Measurement:

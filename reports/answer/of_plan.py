@@ -1,17 +1,20 @@
 """The answer that a plan's verdict gives."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from engines.topology import parse_name
 from reports.answer.answer import Answer, Command, Contest, Option
 from reports.answer.assumptions import NO_HEADROOM, assumptions_of_runs, clipping, of_records, precision
+from reports.answer.commands import settle
 from reports.layout import Layout
+from reports.ranking import Ranking
 from reports.series import Series
-from reports.verdict import GOODPUT
-from reports.wording import setting_words
+from reports.verdict import GOODPUT, settings_of
+from reports.wording import change, within
 from sweeps.sizing import Sizing
-from sweeps.stats.ratio import Ratio
+from sweeps.stats.ratio import BETTER, EQUAL, WORSE, Ratio
 
 _NO_ANSWER = ("no answer", "nothing meets this SLO")
 
@@ -19,43 +22,82 @@ _NO_ANSWER = ("no answer", "nothing meets this SLO")
 def answer_of_plan(verdict: dict[str, Any], info: dict[str, Any], sizing: Sizing, runs: list[Series]) -> Answer:
     """runs are those that it measured."""
     config, winner, notes = info.get("plan", {}).get("config", {}), verdict["winner"], verdict["notes"]
-    if verdict["outcome"] in _NO_ANSWER or not winner:
+    if verdict["outcome"] in _NO_ANSWER or not winner or not winner[GOODPUT]:
         headline, _, rest = verdict["summary"].partition(". ")
         return Answer(
             headline.removesuffix(".") + ".", margin=[*filter(None, [rest]), *notes], short=verdict["outcome"]
         )
     on_gpus = config.get("hardware", {}).get("kind") != "cpu"
     entries = [entry for entry in verdict["ranking"] if entry["run"] or not winner["run"]]
-    chosen, ranked = _option(winner, on_gpus), [_option(entry, on_gpus) for entry in entries]
-    rival = next((each for each in ranked if each.disaggregated != chosen.disaggregated), None)
-    contest = Contest(chosen, rival, _ratio(verdict["margin"], chosen), sizing, verdict.get("trace_rate"))
+    other = next((entry for entry in entries if entry["disaggregated"] != winner["disaggregated"]), None)
+    chosen, ranked = _option(winner, verdict, on_gpus), [_option(entry, verdict, on_gpus) for entry in entries]
+    ratio = _ratio(verdict["margin"])
+    ratio = ratio if chosen.disaggregated or not ratio else ratio.inverse  # the margin is disaggregation's
+    contest = Contest(
+        chosen, _option(other, verdict, on_gpus) if other else None, ratio, sizing, verdict.get("trace_rate")
+    )
     answer, sized = contest.answer(ranked), bool(sizing.rate or sizing.multiple)
-    if run := next((series for series in runs if series.run.folder.path.name == winner["run"]), None):
+    by_name = {series.run.folder.path.name: series for series in runs}
+    if run := by_name.get(winner["run"]):
         assumptions = assumptions_of_runs(run, runs, sized)
+        further = settle(Ranking(runs, sizing), run, by_name.get(other["run"]) if other else None, contest.undecided)
     else:
-        assumptions = [*of_records([verdict]), *precision(config), *clipping(config, verdict), *[NO_HEADROOM] * sized]
-    commands = [Command("To deploy it", [verdict["serve"]])]
-    if settle := verdict.get("settle"):
-        cost = f"about {minutes:,.0f} GPU-minutes" if (minutes := verdict.get("expected_gpu_minutes")) else ""
-        title, place = ("To settle it", 0) if contest.undecided else ("To confirm it", 1)
-        commands.insert(place, Command(title, [settle], cost))
-    return replace(answer, margin=[*answer.margin, *notes], assumptions=assumptions, commands=commands)
-
-
-def _option(entry: dict[str, Any], on_gpus: bool) -> Option:
-    limits = tuple(setting_words(*word.partition("=")[::2]) for word in entry["overrides"][1:])
-    served, split = entry.get("served_req_s") or entry[GOODPUT] * entry["gpus"], entry["disaggregated"]
-    return Option(
-        *(entry["topology"], Layout.of(parse_name(entry["topology"]) or {}, on_gpus), split, not split),
-        *(entry[GOODPUT], served, entry["gpus"] if on_gpus else None, entry["source"], limits),
+        assumptions, further = list(_assumptions(verdict, config, sized)), _measuring(verdict, contest.undecided)
+    commands = [Command("To deploy it", [verdict["serve"]]) if verdict["serve"] else None, further]
+    return replace(
+        answer,
+        margin=[*answer.margin, *notes],
+        effects=list(_routing(_ratio(verdict.get("routing")))),
+        assumptions=assumptions,
+        commands=[command for command in commands[:: -1 if contest.undecided else 1] if command],
     )
 
 
-def _ratio(margin: dict[str, float] | None, chosen: Option) -> Ratio | None:
-    """The margin is disaggregation's. A verdict from before its chance was saved gets one from its band."""
+def _option(entry: dict[str, Any], verdict: dict[str, Any], on_gpus: bool) -> Option:
+    """Its goodput is for each GPU of the budget. The first release went by those that a layout used."""
+    return Option(
+        label=entry["topology"],
+        layout=Layout.of(parse_name(entry["topology"]) or {}, on_gpus),
+        disaggregated=entry["disaggregated"],
+        aggregated=not entry["disaggregated"],
+        goodput=entry["goodput_req_s"] / verdict["gpus"] if "goodput_req_s" in entry else entry[GOODPUT],
+        served_req_s=entry.get("served_req_s") or entry[GOODPUT] * entry["gpus"],
+        gpus=entry["gpus"] if on_gpus else None,
+        source=entry["source"],
+        settings=tuple(words for words in settings_of(entry) if "=" not in words),  # the command has the limits
+    )
+
+
+def _ratio(margin: dict[str, float] | None) -> Ratio | None:
+    """A verdict from before its chance was saved gets one from its band."""
     if not margin:
         return None
-    value, low, high = (max(1 + margin[name], 0.01) for name in ("share", "low", "high"))
-    odds = margin.get("chance", Ratio.of(value, error=(high / low) ** 0.5 - 1).chance)
-    ratio = Ratio(value, low, high, odds)
-    return ratio if chosen.disaggregated else ratio.inverse
+    value, low, high = (max(1 + margin[name], 1e-6) for name in ("share", "low", "high"))
+    return Ratio(value, low, high, margin.get("chance", Ratio.of(value, error=(high / low) ** 0.5 - 1).chance))
+
+
+def _routing(ratio: Ratio | None) -> Iterator[str]:
+    if ratio and ratio.outcome == EQUAL:
+        yield f"KV-aware routing makes no difference (within {within(ratio)})."
+    elif ratio:
+        unproven = "" if ratio.outcome in (BETTER, WORSE) else ", which is not proven"
+        effect = f"{'adds' if ratio.value > 1 else 'costs'} about {abs(ratio.value - 1):.0%}"
+        span = f"{change(ratio.low)} to {change(ratio.high)}"
+        yield f"KV-aware routing, which sends a request where its prompt is cached, {effect} ({span}){unproven}."
+
+
+def _assumptions(verdict: dict[str, Any], config: dict[str, Any], sized: bool) -> Iterator[str]:
+    yield from (*of_records([verdict]), *precision(config), *clipping(config, verdict))
+    if verdict.get("trace_rate") and config.get("load", {}).get("speed"):
+        yield "Today's traffic is the trace's mean rate. More traffic is that trace, bursts and all, sent faster."
+    yield from [NO_HEADROOM] * sized
+    yield "Not verified: any figure on real GPUs, and the quality of the answers."
+
+
+def _measuring(verdict: dict[str, Any], undecided: bool) -> Command | None:
+    if not (line := verdict.get("settle")):
+        return None
+    cost = (
+        f"about {float(f'{minutes:.2g}'):,.0f} GPU-minutes" if (minutes := verdict.get("expected_gpu_minutes")) else ""
+    )
+    return Command("To settle it" if undecided else "To confirm it", [line], cost)

@@ -1,56 +1,57 @@
-"""How one kind of worker's latencies grow with its load, from the simulator with the other role taken out.
+"""How one kind of worker's latencies grow with its load: by formula, or simulated without the other role.
 
 A few dozen such curves stand for thousands of layouts, since a layout's roles only share out one rate.
 """
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from engines.adapter import Serving
 from engines.sim.spec import WorkerSpec
+from sweeps.client.phase import no_collections
+from sweeps.phases import measured_phase
 from sweeps.planner.layouts import Candidate, WorkerType
-from sweeps.prediction.cluster import ClusterSpec
-from sweeps.prediction.limits import mean_lengths
-from sweeps.prediction.point import predict_point
-from sweeps.settings import Level, Load, Slo
-from sweeps.traffic.material import Material
-
-Vector = NDArray[np.float64]
+from sweeps.planner.mix import Mix, Vector
+from sweeps.planner.question import PlannerInput
+from sweeps.planner.queueing import SHARES, Worker
+from sweeps.prediction.client import Client
+from sweeps.prediction.cluster import Cluster, ClusterSpec
+from sweeps.prediction.lane import Request
+from sweeps.settings import Level, Slo
+from sweeps.traffic.sessions import draw_sessions
 
 TTFT_MEAN, TPOT_MEAN, TTFT_AT_ATTAINMENT, TPOT_AT_ATTAINMENT = range(4)
-REQUESTS = 1000
-LIFETIMES = 4
+LIFETIMES = 3
 """A point has at least this many times the requests that are in flight at once."""
 TEAM_SIZES = (1, 2, 3, 4, 6, 8, 12, 16)
-"""More workers share their queueing better. A team is simulated at the next of these below its size."""
+"""More workers share their queueing better. So many are simulated, and the formulas say what the rest would add."""
 STEPS_PER_DOUBLING = 16
 FAR_PAST_SLO = 2.0
 FLOODED = 2.0
 """A wait of so many times a point's sending counts as a miss under any SLO, since more load adds no goodput."""
-REFINEMENTS = 4
+MOST_POINTS = 16
 OVERLOAD_POWER = 6
 LEAST_MS, FAILED_MS = 1e-3, 1e7
 
 
-@dataclass(frozen=True)
-class PlannerInput:
-    """What is to be served, and to whom. The topology is a template, which has each role's other settings."""
+class Care(NamedTuple):
+    """How much simulating a curve is given."""
 
-    serving: Serving
-    material: Material
-    load: Load
-    slo: Slo
-    sized_roles: frozenset[str] = frozenset()
-    """Those whose parallelism the user gave, which the template cannot show where it is 1."""
+    requests: int
+    """In a point, unless its batches need more to fill."""
+    most_requests: int
+    """Batches that need more are so large that the formulas hold."""
+    reach: float
+    """The points go from this factor under the SLO to this factor over it."""
+    refinements: int
 
-    def sending_s(self, rate: float) -> float:
-        """How long a point at this rate sends requests."""
-        return self.load.duration_s or (self.load.requests_at(Level(rate=rate)) or 1) / rate
+
+QUICK, THOROUGH = Care(500, 2500, 1.0, 2), Care(1000, 6000, FAR_PAST_SLO, 3)
 
 
 class Team(NamedTuple):
@@ -68,11 +69,24 @@ class Curve:
     """Requests/s for each worker, rising."""
     latencies_ms: Vector
     """A row for each of TTFT_MEAN and the others."""
+    work: float = 0.0
+    """What it took to simulate, in requests with short prompts."""
 
-    def at(self, statistic: int, rates: Vector) -> Vector:
-        """The inverse of a latency is close to a straight line, both for a queue and for a growing batch."""
-        overload = np.maximum(rates / self.rates[-1], 1) ** OVERLOAD_POWER
-        return np.asarray(overload / np.interp(rates, self.rates, 1 / self.latencies_ms[statistic]))
+    def limit(self, slo: Slo) -> float:
+        """The rate at which it alone would just meet the SLO; or half as much again as its least latency, if more."""
+        scales = np.maximum(self.latencies_ms[2] / slo.ttft_ms, self.latencies_ms[3] / slo.tpot_ms)
+        return float(np.interp(-1 / max(1, 1.5 * scales[0] if scales[0] > 1 else 1), -1 / scales, self.rates))
+
+    def stretched(self, factor: float) -> "Curve":
+        return Curve(self.rates * factor, self.latencies_ms, self.work)
+
+
+def teams_of(layout: Candidate) -> list[Team]:
+    peer_tp = layout.teams[0][0].tp
+    return [
+        Team(kind, workers if workers <= TEAM_SIZES[-1] else 2 ** int(math.log2(workers)), min(kind.tp, peer_tp))
+        for kind, workers in layout.teams
+    ]
 
 
 class _NoCost:
@@ -92,110 +106,170 @@ class _NoCost:
 
 
 class Curves:
-    """Each is simulated when it is first asked for. gpus is the budget, which says whether KV crosses nodes."""
+    """Each is worked out when it is first asked for. gpus is the budget, which says whether KV crosses nodes."""
 
-    def __init__(self, question: PlannerInput, gpus: int, requests: int | None = None) -> None:
-        self._question, self._gpus, self._requests = question, gpus, requests or REQUESTS
-        self._curves: dict[Team, Curve] = {}
-        self._points: dict[tuple[Team, int], Vector] = {}
-        self.isl, self.osl = mean_lengths(question.material)
+    def __init__(self, question: PlannerInput, gpus: int) -> None:
+        self._question, self._gpus = question, gpus
+        self._specs: dict[tuple[WorkerType, int], ClusterSpec] = {}
+        self._rough: dict[Team, tuple[Curve, float]] = {}
+        self._simulated: dict[tuple[Team, Care], Curve] = {}
 
     def sharing(self, other: "Curves") -> "Curves":
         """With those of the same question for another budget, if its KV travels the same way."""
         node = self._question.serving.hardware.node_size
         if (self._gpus > node) == (other._gpus > node):
-            self._curves, self._points = other._curves, other._points
+            self._specs, self._rough, self._simulated = other._specs, other._rough, other._simulated
         return self
 
-    def teams(self, layout: Candidate, exact: bool) -> list[Team]:
-        """If not exact, the most favourable ones of these kinds, which many layouts share."""
-        teams = []
-        for kind, workers in layout.teams:
-            peer_tp = min(kind.tp, layout.teams[0][0].tp) if exact else kind.tp
-            teams.append(Team(kind, _team_size(workers if exact else self._gpus // kind.gpus), peer_tp))
-        return teams
+    def by_formula(self, team: Team, mix: Mix, longer: float = 1.0) -> Curve:
+        """For any mix, in points that are so many times as long."""
+        question, kind = self._question, team.kind
+        worker = Worker(self._cluster_spec(team).specs[kind.role], kind.role, mix, team.workers, kind.kv_aware)
+        sending_s = longer * question.sending_s(worker.most_rate * team.workers)
+        rates, latencies_s = worker.latencies(question.slo.attainment, question.gap_variance, sending_s)
+        latencies_ms = np.maximum.accumulate(np.maximum(1000 * latencies_s, LEAST_MS), axis=1)
+        latencies_ms[TTFT_AT_ATTAINMENT, -1] += FAR_PAST_SLO * question.slo.ttft_ms
+        return Curve(rates, latencies_ms)
 
-    def __getitem__(self, team: Team) -> Curve:
-        if team not in self._curves:
-            self._curves[team] = self._trace(team)
-        return self._curves[team]
+    def rough(self, team: Team) -> Curve:
+        return self._rough_with_limit(team)[0]
 
-    def _trace(self, team: Team) -> Curve:
-        cluster_spec, slo = self._cluster_spec(team), self._question.slo
-        points: dict[int, Vector] = {}
+    def rough_limit(self, team: Team) -> float:
+        return self._rough_with_limit(team)[1]
+
+    def _rough_with_limit(self, team: Team) -> tuple[Curve, float]:
+        if team not in self._rough:
+            curve = self.by_formula(team, self._question.mix)
+            self._rough[team] = curve, curve.limit(self._question.slo)
+        return self._rough[team]
+
+    def sample(self, team: Team, care: Care) -> Team | None:
+        """The team that is simulated in its place. None if even one worker holds too many requests for that.
+
+        A point is as long as a measured one, as far as that stays quick: first with fewer workers, then shorter.
+        A trace's bursts do not scale, so it is replayed to the whole team.
+        """
+        question, rate = self._question, self.rough_limit(team)
+        if question.replayed_rate:
+            return team
+        if self._filling_requests(team, rate) > care.most_requests:
+            return None
+        workers = min(team.workers, care.requests / rate / question.sending_s(rate * team.workers))
+        workers = max((size for size in TEAM_SIZES if size <= workers), default=1)
+        return Team(team.kind._replace(kv_aware=team.kind.kv_aware and workers > 1), workers, team.peer_tp)
+
+    def simulated(self, team: Team, care: Care) -> Curve:
+        if not (sample := self.sample(team, care)):
+            return self.rough(team)
+        return self.of_sample(sample, care).stretched(self.stretch(team, sample))
+
+    def stretch(self, team: Team, sample: Team) -> float:
+        return self.rough_limit(team) / self.rough_limit(sample)
+
+    def of_sample(self, team: Team, care: Care) -> Curve:
+        if (team, care) not in self._simulated:
+            self._simulated[team, care] = self._simulate(team, care)
+        return self._simulated[team, care]
+
+    def _filling_requests(self, team: Team, rate: float) -> float:
+        """How many a worker must be sent before its batches are as full as they will get."""
+        curve, mix = self.rough(team), self._question.mix
+        rate = min(rate, self.rough_limit(team))
+        tpot_s = float(np.interp(rate, curve.rates, curve.latencies_ms[TPOT_MEAN])) / 1000
+        life_s = mix.turns * (curve.latencies_ms[TTFT_MEAN, 0] / 1000 + mix.outputs.mean() * tpot_s) + mix.think_s
+        return float(rate * min(LIFETIMES * life_s, self._question.sending_s(rate * team.workers)))
+
+    def _simulate(self, team: Team, care: Care) -> Curve:
+        slo, points, work = self._question.slo, {}, 0.0
+        cluster_spec = self._cluster_spec(team)
+        cluster_spec = replace(cluster_spec, workers=cluster_spec.workers | {team.kind.role: team.workers})
+        first = round(math.log2(self.rough_limit(team)) * STEPS_PER_DOUBLING)
+        chunks = self._question.mix.prompts.mean() / cluster_spec.specs[team.kind.role].limits.max_batched_tokens
 
         def scale(step: int) -> float:
+            nonlocal work
             if step not in points:
-                lower = [points[each] for each in sorted(points) if each < step]
-                lifetime_ms = lower[-1][TTFT_MEAN] + self.osl * lower[-1][TPOT_MEAN] if lower else 0.0
-                points[step] = self._point(team, cluster_spec, step, lifetime_ms / 1000).copy()
-                wait_s = (points[step][TTFT_MEAN] - points[min(points)][TTFT_MEAN]) / 1000
-                if wait_s > FLOODED * self._question.sending_s(2 ** (step / STEPS_PER_DOUBLING)):
-                    points[step][TTFT_AT_ATTAINMENT] = max(points[step][TTFT_AT_ATTAINMENT], FAR_PAST_SLO * slo.ttft_ms)
-            return float(
-                max(points[step][TTFT_AT_ATTAINMENT] / slo.ttft_ms, points[step][TPOT_AT_ATTAINMENT] / slo.tpot_ms)
-            )
+                light = step <= first - 2 * STEPS_PER_DOUBLING
+                requests = self._point(team, cluster_spec, _rate(step), care.requests // (3 if light else 1))
+                points[step], work = self._figures(team, _rate(step), requests), work + len(requests) * (1 + chunks / 4)
+            return float(max(points[step][2] / slo.ttft_ms, points[step][3] / slo.tpot_ms))
 
-        step = round(math.log2(self._first_rate(team.kind, cluster_spec.specs[team.kind.role]))) * STEPS_PER_DOUBLING
-        scale(step - 3 * STEPS_PER_DOUBLING)
-        while scale(step) < FAR_PAST_SLO and len(points) < 20:
-            step += STEPS_PER_DOUBLING
-        for _ in range(REFINEMENTS):
-            # Where the curve bends most on its way through the SLO.
-            gaps = [
-                (
-                    (high - low) * (1 / max(scale(low), 0.4) - 1 / min(max(scale(high), 0.4), 2 * FAR_PAST_SLO)),
-                    low,
-                    high,
-                )
-                for low, high in itertools.pairwise(sorted(points))
-                if high - low > 1 and scale(low) < FAR_PAST_SLO
-            ]
-            if gaps:
-                scale(sum(max(gaps)[1:]) // 2)
+        _explore(scale, points, first, care)
         steps = sorted(points)
-        latencies_ms = np.maximum.accumulate([points[step] for step in steps]).T
-        return Curve(2 ** (np.array(steps) / STEPS_PER_DOUBLING), latencies_ms)
+        # A miss below a load that meets the SLO was chance, as in a search.
+        latencies_ms = np.minimum.accumulate([points[step] for step in reversed(steps)])[::-1].T
+        return Curve(np.array(list(map(_rate, steps))), latencies_ms, work)
 
-    def _first_rate(self, kind: WorkerType, spec: WorkerSpec) -> float:
-        """A guess at half of what a worker can do."""
-        prompt_s = spec.cost.step_s([(0, round(self.isl))])
-        batch = max(1, min(64, spec.limits.kv_blocks * spec.limits.block_size // round(self.isl + self.osl)))
-        output_s = spec.cost.step_s([(round(self.isl), 1)] * batch) * self.osl / batch
-        return spec.lanes / 2 / {"prefill": prompt_s, "decode": output_s, "agg": prompt_s + output_s}[kind.role]
+    def _point(self, team: Team, cluster_spec: ClusterSpec, rate: float, size: int) -> list[Request]:
+        question, total = self._question, rate * team.workers
+        load, material = replace(question.load, timeout_s=FAILED_MS), question.material
+        level = Level(load.max_concurrency, rate=total)
+        if question.replayed_rate:
+            level = Level(load.max_concurrency, speed=total / question.replayed_rate)
+            load = replace(load, requests=min(load.requests or math.inf, THOROUGH.most_requests // 2))
+        else:
+            requests = max(size, team.workers * self._filling_requests(team, rate))
+            requests = min(requests, max(total * question.sending_s(total), size // 2))
+            load = replace(load, requests=round(requests), duration_s=None)
+        traffic = draw_sessions(material, 0)
+        phase = measured_phase(load, level, material.trace, traffic.mean_turns, material.workload.seed or 0)
+        with no_collections():
+            return Client(phase, Cluster(cluster_spec), partial(traffic.session, 1)).run()
 
-    def _point(self, team: Team, cluster_spec: ClusterSpec, step: int, lifetime_s: float) -> Vector:
-        """As long as a measured point, as far as that stays quick: first with fewer workers, then shorter."""
-        material, load, slo = self._question.material, self._question.load, self._question.slo
-        rate, duration_s = 2 ** (step / STEPS_PER_DOUBLING), load.duration_s or load.seconds_per_rate
-        workers = _team_size(min(team.workers, self._requests / rate / duration_s))
-        key = (team._replace(workers=workers), step)
-        if key not in self._points:
-            rate *= workers
-            requests = max(self._requests, round(rate * min(duration_s, LIFETIMES * lifetime_s)))
-            requests = min(requests, max(load.requests_at(Level(rate=rate)) or 0, self._requests // 3))
-            load = replace(load, requests=requests, duration_s=None, warmup_per_user=0, timeout_s=FAILED_MS)
-            cluster_spec = replace(cluster_spec, workers=cluster_spec.workers | {team.kind.role: workers})
-            measured = predict_point(cluster_spec, material, load, Level(rate=rate)).measured
-            ttft, tpot = measured.ttft_ms.fillna(FAILED_MS), measured.tpot_ms.fillna(0)
-            figures = [ttft.mean(), tpot.mean(), ttft.quantile(slo.attainment), tpot.quantile(slo.attainment)]
-            self._points[key] = np.maximum(figures, LEAST_MS)
-        return self._points[key]
+    def _figures(self, team: Team, rate: float, requests: list[Request]) -> Vector:
+        slo, sending_s = self._question.slo, self._question.sending_s(rate * team.workers)
+        rows = [(each.start, each.first, each.end, each.ask.output_tokens, bool(each.error)) for each in requests]
+        start, first, end, outputs, failed = np.array(rows).T
+        ttft = np.where(failed, FAILED_MS, 1000 * (first - start))
+        tpot = np.where(failed, 0, 1000 * (end - first) / np.maximum(outputs - 1, 1))
+        figures = np.array([ttft.mean(), tpot.mean(), *np.quantile([ttft, tpot], slo.attainment, axis=1)])
+        figures = np.maximum(figures, LEAST_MS)
+        if slo.joint:  # those that miss one limit are not all among those that miss the other
+            both = np.quantile(np.maximum(ttft / slo.ttft_ms, tpot / slo.tpot_ms), slo.attainment)
+            figures[2:] *= max(1, both / max(figures[2] / slo.ttft_ms, figures[3] / slo.tpot_ms))
+        if not self._question.replayed_rate:  # a queue that the point was too short for would have gone on growing
+            most_rate = self.rough(team).rates[len(SHARES) - 1]
+            behind_ms = 1000 * max(0, rate / most_rate - 1) * max(0, sending_s - len(requests) / rate / team.workers)
+            figures[[TTFT_MEAN, TTFT_AT_ATTAINMENT]] += behind_ms * np.array([0.5, slo.attainment])
+        if figures[TTFT_MEAN] - self.rough(team).latencies_ms[TTFT_MEAN, 0] > 1000 * FLOODED * sending_s:
+            figures[TTFT_AT_ATTAINMENT] = max(figures[TTFT_AT_ATTAINMENT], FAR_PAST_SLO * slo.ttft_ms)
+        return figures
 
     def _cluster_spec(self, team: Team) -> ClusterSpec:
-        question, kind = self._question, team.kind
-        teams = [(kind, max(1, self._gpus // kind.gpus))]
-        if kind.role != "agg":
-            peer = WorkerType("decode" if kind.role == "prefill" else "prefill", team.peer_tp)
-            teams = [(kind, max(1, (self._gpus - peer.gpus) // kind.gpus)), (peer, 1)]
-        topology = Candidate(tuple(teams)).topology(question.serving.topology)
-        cluster_spec = ClusterSpec.of(replace(question.serving, topology=topology))
-        specs = {role: spec if role == kind.role else _unhindered(spec) for role, spec in cluster_spec.specs.items()}
-        return replace(cluster_spec, specs=specs)
+        key = kind, peer_tp = team.kind, team.peer_tp
+        if key not in self._specs:
+            teams = [(kind, max(1, self._gpus // kind.gpus))]
+            if kind.role != "agg":
+                peer = WorkerType("decode" if kind.role == "prefill" else "prefill", peer_tp)
+                teams = [(kind, max(1, (self._gpus - peer.gpus) // kind.gpus)), (peer, 1)]
+            whole = ClusterSpec.of(Candidate(tuple(teams)).serving(self._question.serving))
+            specs = {role: spec if role == kind.role else _unhindered(spec) for role, spec in whole.specs.items()}
+            self._specs[key] = replace(whole, specs=specs)
+        return self._specs[key]
 
 
-def _team_size(workers: float) -> int:
-    return max((size for size in TEAM_SIZES if size <= workers), default=1)
+def _rate(step: int) -> float:
+    return float(2 ** (step / STEPS_PER_DOUBLING))
+
+
+def _explore(scale: Callable[[int], float], points: dict[int, Vector], first: int, care: Care) -> None:
+    """Adds points on both sides of the SLO, and then where the curve bends most on its way through it."""
+    for sign in (1, -1):
+        step, stride = first, 2
+        while (
+            len(points) < MOST_POINTS and (scale(step) ** sign < care.reach) and step > first - 6 * STEPS_PER_DOUBLING
+        ):
+            step, stride = step + sign * stride, min(2 * stride + 1, 2 * STEPS_PER_DOUBLING)
+    scale(min(first - 2 * STEPS_PER_DOUBLING, *points))
+    least, most = 1 / care.reach**1.3, care.reach
+    for _ in range(care.refinements):
+        gaps = [
+            ((high - low) * (1 / max(scale(low), 0.4) - 1 / min(max(scale(high), 0.4), 2 * FAR_PAST_SLO)), low, high)
+            for low, high in itertools.pairwise(sorted(points))
+            if high - low > 1 and scale(low) < most and scale(high) > least
+        ]
+        if gaps and max(gaps)[0] > 0.5:
+            scale(sum(max(gaps)[1:]) // 2)
 
 
 def _unhindered(spec: WorkerSpec) -> WorkerSpec:

@@ -3,20 +3,24 @@
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
-from engines.adapter import Serving
+from engines.adapter import EngineSettings, Serving
 from engines.memory import batch_limits
 from engines.topology import Role, Topology
 
 PIPELINES = (2, 4, 8)
 MOST_SEQS = 1024
+MOST_TP = 16
+"""Across the nodes of an NVLink rack."""
+DP_STEP, MOST_STEPPED_DP = 8, 72
+KV_AWARE = ("engine.routing=kv_aware", "engine.router=native")
 TOKEN_LIMIT_DIVISORS = {"agg": (4, 16), "prefill": (4,), "decode": ()}
 LEAST_TOKEN_LIMIT = 512
 _LIMITS = ("max_num_batched_tokens", "max_num_seqs")
 
-Accepts = Callable[[Topology], bool]
+Accepts = Callable[["Candidate"], bool]
 """Whether preflight lets it run."""
 
 
@@ -30,10 +34,16 @@ class WorkerType(NamedTuple):
     ep: int = 1
     max_num_batched_tokens: int | None = None
     max_num_seqs: int | None = None
+    kv_aware: bool = False
+    """Requests are routed to it by what it has cached, and not as the user has it."""
 
     @property
     def gpus(self) -> int:
         return self.tp * self.pp * self.dp
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return self.tp, self.pp, self.dp, self.ep
 
     @property
     def limits(self) -> dict[str, int]:
@@ -59,6 +69,15 @@ class Candidate:
         return len(self.teams) > 1
 
     @property
+    def kv_aware(self) -> bool:
+        return self.teams[0][0].kv_aware
+
+    @property
+    def family(self) -> tuple[bool, bool]:
+        """What it takes to operate. The simplest sorts first."""
+        return self.disaggregated, self.kv_aware
+
+    @cached_property
     def name(self) -> str:
         return self.topology(Topology()).label
 
@@ -66,19 +85,31 @@ class Candidate:
     def overrides(self) -> list[str]:
         """The words that ask for it on a command line."""
         limits = [f"topology.{kind.role}.{key}={value}" for kind, _ in self.teams for key, value in kind.limits.items()]
-        return [f"topology={self.name}", *limits]
+        return [f"topology={self.name}", *limits, *KV_AWARE * self.kv_aware]
 
     def topology(self, template: Topology) -> Topology:
         """template has the user's other settings for each role."""
         return Topology(None, **{kind.role: kind.applied_to(template, workers) for kind, workers in self.teams})
 
+    def engine(self, settings: EngineSettings) -> EngineSettings:
+        return replace(settings, routing="kv_aware", router="native") if self.kv_aware else settings
 
-def enumerate_layouts(serving: Serving, gpus: int, accepts: Accepts, sized_roles: frozenset[str]) -> list[Candidate]:
+    def serving(self, template: Serving) -> Serving:
+        return replace(template, topology=self.topology(template.topology), engine=self.engine(template.engine))
+
+    def routed_by_cache(self) -> "Candidate":
+        (kind, workers), *others = self.teams
+        return Candidate(((kind._replace(kv_aware=True), workers), *others))
+
+
+def enumerate_layouts(
+    serving: Serving, gpus: int, accepts: Accepts, sized_roles: frozenset[str], vary_routing: bool = False
+) -> list[Candidate]:
     """Those that leave no room for another worker. A size or a limit that serving.topology sets is kept."""
 
     @cache
     def runs(*kinds: WorkerType) -> bool:
-        return accepts(Candidate(tuple((kind, 1) for kind in kinds)).topology(serving.topology))
+        return accepts(Candidate(tuple((kind, 1) for kind in kinds)))
 
     def shapes_of(role: str, pipelined: bool) -> list[WorkerType]:
         given: Role = getattr(serving.topology, role)
@@ -101,17 +132,21 @@ def enumerate_layouts(serving: Serving, gpus: int, accepts: Accepts, sized_roles
             decodes, left = divmod(gpus - prefills * prefill.gpus, decode.gpus)
             if left < prefill.gpus:
                 layouts.append(Candidate(((prefill, prefills), (decode, decodes))))
-    return layouts
+    routed = [layout.routed_by_cache() for layout in layouts if vary_routing and layout.teams[0][1] > 1]
+    return layouts + [layout for layout in routed if runs(*(kind for kind, _ in layout.teams))]
 
 
 def _shapes(serving: Serving, role: str, gpus: int, pipelined: bool) -> Iterator[WorkerType]:
-    sizes = [2**power for power in range(gpus.bit_length())]
-    in_node = [size for size in sizes if size <= serving.hardware.node_size]
-    yield from (WorkerType(role, tp) for tp in in_node)
+    hardware, sizes = serving.hardware, [2**power for power in range(gpus.bit_length())]
+    in_node = [size for size in sizes if size <= hardware.node_size]
+    linked = [size for size in sizes if size in in_node or (hardware.multi_node_nvlink and size <= MOST_TP)]
+    yield from (WorkerType(role, tp) for tp in linked)
     if pipelined:
         yield from (WorkerType(role, in_node[-1], pp) for pp in PIPELINES)
     if experts := serving.model.shape.experts:
-        yield from (WorkerType(role, dp=size, ep=size) for size in sizes[1:] if experts % size == 0)
+        yield from (WorkerType(role, tp, ep=tp) for tp in linked[1:] if experts % tp == 0)
+        ranks = sorted({*sizes[1:], *range(DP_STEP, min(gpus, MOST_STEPPED_DP) + 1, DP_STEP)})
+        yield from (WorkerType(role, dp=size, ep=size) for size in ranks if size <= experts)
 
 
 def _with_limits(serving: Serving, kind: WorkerType) -> Iterator[WorkerType]:

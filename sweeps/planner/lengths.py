@@ -1,47 +1,55 @@
 """The predicted answer for other prompt and output lengths."""
 
-import copy
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from engines.memory import memory_budget
-from sweeps.planner.curves import Curves
+from sweeps.planner.forecast import Lineup
 from sweeps.planner.layouts import Candidate
-from sweeps.planner.planner import Estimate, Planner
-from sweeps.settings import Workload
-from sweeps.traffic.material import Material
+from sweeps.planner.mix import Vector
+from sweeps.planner.planner import Planner
 
 FACTORS = (0.25, 1, 4)
-REQUESTS = 400
 
 
-def length_map(planner: Planner, ranking: list[Estimate]) -> Iterator[dict[str, Any]]:
-    """By the belief of that ranking, with the kinds of worker of its best two layouts, in any ratio.
+def length_map(planner: Planner, leaders: dict[Candidate, float]) -> Iterator[dict[str, Any]]:
+    """By formula, with the kinds of worker of these layouts in any ratio, scaled to the goodputs that they have.
 
     The SLO stays as it is. Lengths that these workers cannot hold are left out.
     """
-    question, curves = planner.question, planner.belief.curves
-    leaders = {estimate.layout.disaggregated: estimate.layout for estimate in reversed(ranking)}
-    kinds = {kind for layout in leaders.values() for kind, _ in layout.teams}
+    question, mix = planner.question, planner.question.mix
+    serving, trace, workload = question.serving, question.material.trace, question.material.workload
+    kinds = {kind for layout in leaders for kind, _ in layout.teams}
     layouts = [layout for layout in planner.layouts if all(kind in kinds for kind, _ in layout.teams)]
-    serving, workload = question.serving, question.material.workload
-    if workload.trace or workload.prompts:
-        workload = Workload(round(curves.isl), osl=round(curves.osl), seed=workload.seed)
+    lineup, split = Lineup(layouts), np.array([layout.disaggregated for layout in layouts])
     budgets = (memory_budget(serving.model, serving.hardware, kind.applied_to(serving.topology, 1)) for kind in kinds)
     room = min(serving.model.shape.context, *(budget.kv_tokens for budget in budgets))
+    isl, osl = (trace.input_tokens.mean(), trace.output_tokens.mean()) if trace else (workload.isl, workload.osl)
+    if workload.prompts:
+        isl, osl = mix.prompts.mean(), mix.outputs.mean()
+
+    def goodputs(prompts: float, outputs: float) -> Vector:
+        scaled = mix.scaled(prompts, outputs)
+        forecast = planner.belief.forecast(
+            lineup, lambda team: planner.curves.by_formula(team, scaled, max(1, outputs)), planner.belief.best
+        )
+        return forecast.goodputs(forecast.rates(), outputs)[:, 0]
+
+    own, scales = goodputs(1, 1), np.ones(len(layouts))
+    for layout, value in leaders.items():
+        if rough := own[split == layout.disaggregated].max():
+            scales[split == layout.disaggregated] = value / rough
     for prompts, outputs in itertools.product(FACTORS, repeat=2):
-        material = Material(_scaled(workload, prompts, outputs))
-        if any(material.workload.problems()) or (longest := material.longest_request[0]) > room:
+        if (prompts, outputs) == (1, 1):
+            values = leaders
+        elif max(prompts, outputs) <= 1 or (mix.prompts * prompts + mix.outputs * outputs).max() <= room:
+            values = dict(zip(layouts, (goodputs(prompts, outputs) * scales).tolist(), strict=True))
+        else:
             continue
-        belief, model = copy.copy(planner.belief), replace(serving.model, max_len=longest)
-        if (prompts, outputs) != (1, 1):
-            load = replace(question.load, seconds_per_rate=question.load.seconds_per_rate * max(1, outputs))
-            belief.question = replace(question, serving=replace(serving, model=model), material=material, load=load)
-            belief.curves = Curves(belief.question, planner.gpus, REQUESTS)
-        values = {layout: float(belief.goodput(layout, belief.best, False)[0]) / layout.gpus for layout in layouts}
-        yield {"isl": material.workload.isl, "osl": material.workload.osl} | _cell(values)
+        yield {"isl": max(1, round(isl * prompts)), "osl": max(1, round(osl * outputs))} | _cell(values)
 
 
 def _cell(values: dict[Candidate, float]) -> dict[str, Any]:
@@ -53,15 +61,6 @@ def _cell(values: dict[Candidate, float]) -> dict[str, Any]:
     return {
         "source": "predicted",
         "topology": best.name if values[best] else None,
-        "goodput_req_s_per_gpu": values[best],
+        "goodput_req_s_per_gpu": values[best] / best.gpus,
         "margin": split / aggregated - 1 if split and aggregated else None,
     }
-
-
-def _scaled(workload: Workload, prompts: float, outputs: float) -> Workload:
-    factors = dict.fromkeys(("isl", "isl_stdev", "isl_min", "isl_max", "isl_cached", "turn_isl"), prompts)
-    factors |= dict.fromkeys(("osl", "osl_stdev", "osl_min", "osl_max"), outputs)
-    lengths: dict[str, Any] = {
-        name: max(1, round(value * factor)) for name, factor in factors.items() if (value := getattr(workload, name))
-    }
-    return replace(workload, **lengths)
