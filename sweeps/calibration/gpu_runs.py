@@ -16,7 +16,7 @@ from engines.shape import Shape
 from engines.sim.spec import as_launched
 from engines.stack import Timing
 from engines.topology import Role, Topology, parse_name
-from sweeps.calibration.presets import adapter_name, hardware_preset, has_preset, model_preset
+from sweeps.calibration.presets import engine_preset, hardware_preset, has_preset, model_preset
 
 MODELS = {
     "Llama-3.1-8B": "llama8b",
@@ -210,7 +210,7 @@ def _check_presets(where: str, model: str, gpu: str) -> None:
 
 def _serving(model: Model, gpu: str, topology: Topology, settings: EngineSettings, longest: int) -> Serving:
     model.max_len, hardware = longest + CONTEXT_MARGIN, hardware_preset(gpu)
-    serving = Serving(model, hardware, topology, replace(settings, _target_=adapter_name(settings.name)), "")
+    serving = Serving(model, hardware, topology, engine_preset(settings.name), "")
     for name, role in as_launched(serving).topology.roles.items():
         if memory_budget(model, hardware, role).kv_tokens < model.max_len * (1 if role.max_num_seqs else 8):
             raised = topology.roles[name]

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 import conf
+from engines.adapter import EngineSettings
 from engines.hardware import Hardware
 from engines.model import Model, Stored
 from engines.shape import Shape
@@ -26,8 +27,8 @@ def hardware_preset(name: str) -> Hardware:
     return Hardware(**_preset("hardware", name))
 
 
-def adapter_name(engine: str) -> str | None:
-    return _preset("engine", engine)["_target_"] if has_preset("engine", engine) else None
+def engine_preset(name: str) -> EngineSettings:
+    return EngineSettings(**_preset("engine", name))
 
 
 def model_preset(name: str, weights: str, kv_dtype: str) -> Model:
