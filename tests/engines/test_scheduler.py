@@ -168,7 +168,8 @@ def spec(line):
 def test_the_pool_follows_the_memory_fraction_and_the_kv_format():
     full, half = (spec(f"topology.decode.gpu_memory_utilization={share}").limits.kv_blocks for share in (0.9, 0.5))
     assert (full - half) * 16 * 128 * 1024 == pytest.approx(0.4 * 79.2 * 2**30, rel=0.001)  # 128 KiB a token
-    assert spec("model.kv_dtype=fp8").limits.kv_blocks == pytest.approx(2 * full, abs=2)
+    narrow = spec("topology.decode.gpu_memory_utilization=0.9 model.kv_dtype=fp8")
+    assert narrow.limits.kv_blocks == pytest.approx(2 * full, abs=2)
 
 
 def test_step_times_respect_the_hardwares_limits():

@@ -1,6 +1,7 @@
-"""An engine is predicted as its adapter says, whatever its name."""
+"""An engine is predicted as its adapter and its flags say, whatever its name."""
 
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 
@@ -8,6 +9,8 @@ from engines.hardware import Calibration
 from engines.sim.cost_constants import constants_of
 from engines.stack import Stack as HandOver
 from engines.vllm import Vllm
+from sweeps.calibration.points import MeasuredPoint, acceptances
+from sweeps.prediction.limits import prediction_warnings
 from sweeps.prediction.point import predict_point
 from sweeps.prediction.sweep import band_of
 from sweeps.settings import Level, Load, Workload
@@ -65,3 +68,41 @@ def test_a_calibration_holds_for_a_renamed_engine_under_either_name(made_for, ho
     own = serving("sglang", name="tuned")
     own = replace(own, hardware=replace(own.hardware, calibration=Calibration(made_for, {"layer_s": 1.0})))
     assert (constants_of(own).layer_s == 1.0) == holds
+
+
+def mean_ms(engine, settings, topology="agg-tp8"):
+    """TTFT and TPOT of DeepSeek-R1, and the warnings."""
+    served = Stack(engine, topology, settings, model="deepseek_r1").adapter.serving
+    material = Material(Workload(500, osl=200, osl_stdev=50, seed=0))
+    requests = predict_point(
+        served, material, Load([4], requests_per_user=5, min_requests=0, warmup_per_user=0, timeout_s=1e4), Level(4)
+    ).measured
+    return fmean(requests.ttft_ms), fmean(requests.tpot_ms), " ".join(prediction_warnings(served, material))
+
+
+@pytest.mark.parametrize("topology", ["agg-tp8", "1p-tp8_1d-tp8"])
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "trtllm"])
+def test_speculation_speeds_up_decoding_by_less_than_its_accept_length(engine, topology):
+    _, plain, _ = mean_ms(engine, {}, topology)
+    _, drafted, said = mean_ms(engine, {"model.speculative": {"method": "mtp", "tokens": 2}}, topology)
+    assert 1.2 < plain / drafted < 2.44
+    assert "2.44 tokens a step from 2 drafted" in said
+
+
+def test_speculation_in_a_roles_args_is_predicted_like_the_models_own():
+    args = {"speculative-config": '{"method": "mtp", "num_speculative_tokens": 3}'}
+    assert mean_ms("vllm", {"agg.args": args}) == mean_ms("vllm", {"model.speculative": {"method": "mtp", "tokens": 3}})
+
+
+def test_a_calibration_takes_the_measured_acceptance():
+    settings = {"model.speculative": {"method": "mtp", "tokens": 2, "accept_length": 1 + 0.6 + 0.36}}
+    served = Stack("vllm", "agg-tp8", settings, model="deepseek_r1").adapter.serving
+    point = MeasuredPoint("run", served, Material(Workload()), Load(), Level(1), 1, 1, 1, 1, 1)
+    assert acceptances([point]) == {"mtp_acceptance": 0.6}
+
+
+def test_the_receive_interval_delays_only_those_who_set_it_and_other_flags_are_named_as_ignored():
+    usual, step_ms, _ = mean_ms("sglang", {})
+    late, _, said = mean_ms("sglang", {"agg.args": {"scheduler-recv-interval": 30, "log-level": "info"}})
+    assert 5 < (late - usual) / step_ms < 30
+    assert said.endswith("no effect on a prediction: log-level.")

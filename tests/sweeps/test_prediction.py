@@ -1,6 +1,7 @@
 """The simulator in virtual time."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -51,9 +52,10 @@ class RoundCosts:
         return tokens * 1e-4
 
 
-def cluster_spec(roles, stack=STACKS["vllm"], cost=None, blocks=10_000, seqs=64, tokens=1000, **limits):
+def cluster_spec(roles, stack=STACKS["vllm"], cost=None, blocks=10_000, seqs=64, tokens=1000, worker=None, **limits):
     limits = Limits(blocks, 4, seqs, tokens, **limits)
     spec = WorkerSpec("m", 4000, 100, 1, 1, True, limits, cost or RoundCosts(), stack, layers=10, prefill_chunk=tokens)
+    spec = replace(spec, **worker or {})
     return ClusterSpec(dict.fromkeys(roles, spec), roles, sum(roles.values()))
 
 
@@ -92,6 +94,28 @@ def test_under_dual_dispatch_prefill_waits_until_decode_has_room():
     first_ends_ms = 409 + 40 + 1000
     assert second_ttft_ms(Stack("sequential", "relayed")) == pytest.approx(first_ends_ms + 40)
     assert second_ttft_ms(Stack("dual", "relayed")) == pytest.approx(first_ends_ms + 409 + 40)
+
+
+def test_one_ranks_prompt_stalls_the_ranks_that_step_with_it():
+    def slowest_ms(lockstep):
+        deployment = cluster_spec({"agg": 1}, worker={"lanes": 2, "lockstep": lockstep})
+        cluster, traffic = Cluster(deployment), draw_sessions(Material(Workload(400, osl=11, seed=0)), 0)
+        requests = Client(Phase(None, 2, 1e6, np.array([0, 0.45])), cluster, partial(traffic.session, 0)).run()
+        return request_table(requests, 0, False).e2e_ms[0]
+
+    assert (slowest_ms(False), slowest_ms(True)) == pytest.approx((409 + 100, 409 + 100 + 399))
+
+
+def test_a_busy_prefill_worker_hands_over_late_and_an_idle_one_at_once():
+    deployment = cluster_spec(PAIR, Stack(first_token="relayed"), RoundCosts(handover_steps=0.5), tokens=400)
+    ttft_ms = predict(deployment, Level(2), requests=2).measured.ttft_ms
+    assert list(ttft_ms) == pytest.approx([409 * 1.5 + 40, 409 * 2 + 40], abs=10)
+
+
+def test_speculation_divides_the_steps_by_the_accept_length():
+    point = predict(cluster_spec({"agg": 1}, accept_length=2.5), Level(1), osl=101)
+    assert point.measured.tpot_ms[0] == pytest.approx(10 / 2.5)
+    assert point.counters["agg"]["agg-0"]["draft_steps"] == pytest.approx(40)
 
 
 def test_only_the_first_transfer_from_each_peer_is_slow():
@@ -187,7 +211,21 @@ deployments = st.builds(
     tokens=st.integers(8, 100),
     prefill_first=st.booleans(),
     stages=st.integers(1, 3),
+    accept_length=st.sampled_from([1, 2]),  # a fraction is rounded in a step's context, and not in a leap's
+    recv_interval=st.sampled_from([1, 3]),
 )
+in_lockstep = st.builds(
+    cluster_spec,
+    st.sampled_from([{"agg": 1}, PAIR]),
+    st.sampled_from(list(STACKS.values())),
+    st.just(RoundCosts(step_s=0.0101, transfer_s=0.00123, handover_steps=0.5)),
+    blocks=st.integers(60, 150),
+    seqs=st.integers(1, 8),
+    tokens=st.integers(8, 100),
+    worker=st.fixed_dictionaries({"lanes": st.just(3), "lockstep": st.just(True), "balance_steps": st.integers(0, 4)}),
+    accept_length=st.sampled_from([1, 2.4]),
+)
+deployments |= in_lockstep
 workloads = st.builds(
     Workload,
     st.just(30),
