@@ -167,7 +167,7 @@ class Driver:
         if self._phase.first_turns_only:
             asks = asks[:1]
             asks[0].follow, asks[0].think_s = None, 0.0
-        self._room_bytes -= sum(len(ask.request) for ask in asks)
+        self._room_bytes -= sum(ask.held_bytes for ask in asks)
         self._prepared.append((number, asks))
         return True
 
@@ -175,7 +175,7 @@ class Driver:
         if not self._prepared:
             self._prepare_one()
         number, asks = self._prepared.popleft()
-        self._room_bytes += sum(len(ask.request) for ask in asks)
+        self._room_bytes += sum(ask.held_bytes for ask in asks)
         self._recording.next_session = number + 1
         self._schedule(_Session(self._least_busy_server()), asks, start_ns, first=True)
         self._schedule_arrival()
@@ -215,11 +215,8 @@ class Driver:
             return None
         ask, turn.due_ns, turn.free_ns = turn.ask, due_ns, max(due_ns, self._slot_freed_ns)
         reply = Reply(keep_output=self._phase.keep_replies or (ask.follow is not None and ask.keep_reply))
-        exchange, ask.request = (
-            Exchange(ask.request, reply, time.time_ns(), ask.output_tokens, turn.session.server),
-            b"",
-        )
-        return exchange, turn
+        request, ask.request = bytes(ask.request), b""
+        return Exchange(request, reply, time.time_ns(), ask.output_tokens, turn.session.server), turn
 
     def _send_due(self, now: int) -> None:
         # A burst is cut into slices, between which the first replies are read.

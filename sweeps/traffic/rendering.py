@@ -16,6 +16,7 @@ from sweeps.client.target import Dialect, Target
 from sweeps.datasets.prompts.messages import CHAT_FIELDS, flattened
 from sweeps.datasets.types import Link, Message
 from sweeps.traffic.dialogue import Ask, Dialogue
+from sweeps.traffic.long_prompts import LONG_TOKENS, LongPrompts
 from sweeps.traffic.material import Material
 from sweeps.traffic.request_spec import RequestSpec
 from sweeps.traffic.sessions import DRAWS, TAG_WORDS, OwnPrompts, Replay, Synthetic, draw_sessions
@@ -39,6 +40,7 @@ class Traffic:
         self._runs = Runs(alphabet, [self._workload.seed or 0, 0, *salt])
         self._serial, self._blocks = 0, max(material.first_use, default=-1) + 1
         self._prefix = max(0, self._workload.isl_cached - dialect.overhead)  # a chat template is shared anyway
+        self._long_prompts: LongPrompts | None = None
         self.draw(repeat=0)
         if isinstance(self.drawn, Synthetic):
             self._serial = self._workload.prefix_groups  # the groups' prefixes have the first ones
@@ -46,6 +48,8 @@ class Traffic:
             if longest <= fixed or self._runs.capacity(longest - fixed) < sessions:
                 cause = f"{longest} tokens, {fixed} of them fixed, cannot make {sessions:,} different prompts."
                 raise BadInput(Problem("workload.isl", cause, f"use at least {fixed + 4}."))
+            if self._workload.turns == 1 and longest >= LONG_TOKENS:
+                self._long_prompts = LongPrompts(self._runs, target, dialect)
 
     def draw(self, repeat: int) -> None:
         """Lengths, pauses and order, which are the seed's whatever the salt."""
@@ -72,9 +76,13 @@ class Traffic:
 
     def _synthetic(self, drawn: Synthetic, number: int) -> list[RequestSpec]:
         workload, serial, shapes = self._workload, self._serial + number, drawn.session(0, number)
-        tokens = self._runs.run(serial, max(1, shapes[0].input_tokens - self._dialect.overhead - self._prefix))
+        runs = [(serial, max(1, shapes[0].input_tokens - self._dialect.overhead - self._prefix))]
         if self._prefix:
-            tokens = np.concatenate([self._runs.run(drawn.groups[number % DRAWS], self._prefix), tokens])
+            runs.insert(0, (drawn.groups[number % DRAWS], self._prefix))
+        if self._long_prompts:
+            length, output = sum(length for _, length in runs) + self._dialect.overhead, shapes[0].output_tokens
+            return [RequestSpec(self._long_prompts.request(runs, output), length, output, workload.isl_cached)]
+        tokens = np.concatenate([self._runs.run(*run) for run in runs]) if self._prefix else self._runs.run(*runs[0])
         if workload.turns == 1:
             return [self._request(tokens, shapes[0].output_tokens, workload.isl_cached)]
 

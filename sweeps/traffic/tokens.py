@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 SERIAL_PLACES = 8
 POOL_TOKENS = 2**18
+STRIDE = 104_729  # from where one run starts in the pool to where the next does
 
 Tokens = NDArray[np.int64]
 
@@ -27,8 +28,8 @@ class Runs:
 
     def __init__(self, alphabet: range, seed: int | Sequence[int]) -> None:
         random = np.random.default_rng(seed)
-        self._size = len(alphabet)
-        self._pool: Tokens = random.integers(alphabet.start, alphabet.stop, size=POOL_TOKENS)
+        self.alphabet, self._size = alphabet, len(alphabet)
+        self.pool: Tokens = random.integers(alphabet.start, alphabet.stop, size=POOL_TOKENS)
         self._letters = random.permutation(self._size) + alphabet.start
         self._shuffled: list[int] = self._letters.tolist()
         self._offsets: list[int] = random.integers(self._size, size=SERIAL_PLACES).tolist()
@@ -39,20 +40,23 @@ class Runs:
 
     def run(self, serial: int, length: int) -> Tokens:
         """It opens with its serial number, lowest place first. A cache is keyed by prefix, so the rest may recur."""
-        start = serial * 104_729 % POOL_TOKENS
-        tokens = self._pool[start : start + length].copy()
+        start = serial * STRIDE % POOL_TOKENS
+        tokens = self.pool[start : start + length].copy()
         if len(tokens) < length:
-            tokens = self._pool.take(np.arange(start, start + length), mode="wrap")
+            tokens = self.pool.take(np.arange(start, start + length), mode="wrap")
+        tokens[:SERIAL_PLACES] = self.opening(serial, length)
+        return tokens
+
+    def opening(self, serial: int, length: int) -> list[int]:
         rest, opening = serial, []
         for place, offset in enumerate(self._offsets[:length]):
             rest, digit = divmod(rest, self._size)
             opening.append(self._shuffled[(digit + offset + place * serial) % self._size])
-        tokens[: len(opening)] = opening
-        return tokens
+        return opening
 
     def runs(self, serials: NDArray[np.int64], length: int) -> Tokens:
         """Those of run, one after another. A long prompt has thousands, and the client's loop cannot wait for each."""
-        tokens = self._pool.take((serials * 104_729 % POOL_TOKENS)[:, None] + np.arange(length), mode="wrap")
+        tokens = self.pool.take((serials * STRIDE % POOL_TOKENS)[:, None] + np.arange(length), mode="wrap")
         rest = serials
         for place, offset in enumerate(self._offsets[:length]):
             rest, digit = np.divmod(rest, self._size)

@@ -63,7 +63,7 @@ def sent(kind, dialect):
             due = traffic.opening(number)
             while due:
                 [spec] = due
-                yield spec.request, spec.input_tokens, spec.output_tokens, spec.shared_tokens, spec.turn
+                yield bytes(spec.request), spec.input_tokens, spec.output_tokens, spec.shared_tokens, spec.turn
                 yield spec.think_s if spec.turn else None
                 reply = SimpleNamespace(text=" Yes.", token_ids=[7, 8] * (number % 2), input_tokens=50)
                 due = spec.follow(reply) if spec.follow else []

@@ -52,7 +52,7 @@ def sent(material, dialect=IDS, number=0):
     due, found = Traffic(material, Target("http://127.0.0.1:1", "m"), dialect, 10).opening(number), {}
     while due:
         spec = due.pop(0)
-        found[spec.turn] = spec, json.loads(spec.request.partition(b"\r\n\r\n")[2])
+        found[spec.turn] = spec, json.loads(bytes(spec.request).partition(b"\r\n\r\n")[2])
         reply = SimpleNamespace(text="Yes.", token_ids=[7] * spec.output_tokens, input_tokens=None)
         due += spec.follow(reply) if spec.follow else []
     return [found[step] for step in sorted(found)]

@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sweeps.client.phase import Phase, Shard
+from sweeps.client.target import Dialect, Target
 from sweeps.settings import Workload
-from sweeps.traffic import draws
+from sweeps.traffic import draws, rendering
 from sweeps.traffic.tokens import Runs
-from tests.rigs.inputs import write_lines
+from tests.rigs.inputs import material_of, write_lines
 from tests.rigs.scripted_server import healthy_stream, scripted_server, sse, token, usage
 from tests.rigs.sweeping import WORKLOAD, failed, sweep
 
@@ -36,6 +37,22 @@ def test_prompts_share_their_groups_prefix_and_nothing_more_across_points(client
     assert {len(prompt) for prompt in sent} == {100}
     assert len({tuple(prompt[:40]) for prompt in sent}) == 2
     assert len({prompt[40] for prompt in sent}) == len(sent) == 37
+
+
+@pytest.mark.parametrize(
+    "dialect",
+    [Dialect("completions", True, ()), Dialect("generate", True, ()), Dialect("chat", False, ("usage",), overhead=7)],
+)
+@pytest.mark.parametrize("lengths", [{"isl": 90_000}, {"isl": 600_000}, {"isl": 1030, "isl_cached": 1027 - 7}])
+def test_a_long_prompt_cut_from_the_shared_text_is_the_one_that_its_tokens_spell(dialect, lengths, monkeypatch):
+    def requests():
+        traffic = rendering.Traffic(material_of(**lengths), Target("http://a", "é", extra_body={"n": 1}), dialect, 4)
+        return [spec for number in range(4) for spec in traffic.opening(number)]
+
+    cut = requests()
+    monkeypatch.setattr(rendering, "LONG_TOKENS", 10**9)
+    assert [replace(spec, request=bytes(spec.request)) for spec in cut] == requests()
+    assert not any(spec.held_bytes for spec in cut)
 
 
 def test_a_strict_server_gets_text_of_the_exact_length():
