@@ -10,15 +10,17 @@ import argparse
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 from rigs import peers, trial
-from rigs.clients import CLIENTS, Load
+from rigs.clients import CLIENTS, Load, add_version
 from rigs.servers import PROXIES
 from rigs.tree import Failed, claim_cores
 from rigs.trial import Trial
 from tables import ratio, row, table
 
 BUSY = 256
+BASELINE = "baseline"
 SLOW_CLIENTS, SLOW_ROUNDS = ("aiperf", "guidellm"), 3  # on one core they take minutes over a busy point
 Results = dict[tuple[str, int], Trial | None]
 """By tool and streams. None is a run that failed."""
@@ -95,6 +97,7 @@ def main() -> None:
     parser.add_argument("--streams", nargs="+", type=int, default=[1, 64, BUSY], help="default: 1 64 256")
     parser.add_argument("--rounds", type=int, default=6, help="requests per stream, 1.32 s each; default: 6")
     parser.add_argument("--repeats", type=int, default=3, help="of the fast tools under load; default: 3")
+    parser.add_argument("--baseline", type=Path, metavar="PYTHON", help="of another install of pdrun, to measure too")
     args = parser.parse_args()
     if min(args.streams) < 1 or args.repeats < 1 or not 1 <= args.rounds <= 200:
         parser.error("--streams and --repeats must be at least 1, and --rounds 1 to 200")
@@ -105,6 +108,9 @@ def main() -> None:
             peers.program(name)
     if set(client_names) - {"pdrun"}:
         peers.tokenizer()
+    if args.baseline:
+        add_version(BASELINE, args.baseline)
+        client_names, proxy_names = (names and [*names, BASELINE] for names in (client_names, proxy_names))
     claim_cores()
 
     print(f"TTFT {trial.TTFT_MS} ms, TPOT {trial.TPOT_MS} ms, {Load.isl} tokens in and {Load.osl} out, closed loop.")

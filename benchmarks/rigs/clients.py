@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from rigs import peers
 from rigs.tree import CLIENT_CORE, Tree
 
 AUDIT_FAILED = 3  # pdrun's exit status for a point that ran and is marked invalid
+PYTHONS = {"pdrun": Path(sys.executable)}
+"""Of each installed version of pdrun that is measured."""
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,9 @@ class Latency(NamedTuple):
     tpot_p50: float
 
 
-def pdrun_command(url: str, load: Load) -> list[str]:
+def pdrun_command(url: str, load: Load, name: str = "pdrun") -> list[str]:
     return [
-        str(Path(sys.executable).with_name("pdrun")),
+        str(PYTHONS[name].with_name("pdrun")),
         *f"""endpoint={url} workload.isl={load.isl} workload.osl={load.osl} load.concurrency=[{load.streams}]
         load.requests_per_user={load.rounds} load.min_requests=0 load.warmup_per_user=0 load.ramp_s=0
         load.timeout_s={load.limit_s} out=out""".split(),
@@ -122,14 +125,19 @@ CLIENTS = {
 }
 
 
+def add_version(name: str, python: Path) -> None:
+    PYTHONS[name] = python.absolute()
+    CLIENTS[name] = Client(partial(pdrun_command, name=name), pdrun_latency)
+
+
 def run(name: str, url: str, load: Load, folder: Path, core: int = CLIENT_CORE) -> Tree:
     """Run a client to its end, in an empty folder."""
     env = peers.QUIET | {"GUIDELLM__MAX_WORKER_PROCESSES": "1"}  # it has one core
-    if name != "pdrun":
+    if name not in PYTHONS:
         (folder / "tokenizer").symlink_to(peers.tokenizer())
     # The margin lets pdrun reach its own time limit and report the point.
     with Tree(CLIENTS[name].command(url, load), core, folder / "client.log", load.limit_s + 30, env) as client:
         status = client.wait()
-    if status and (name, status) != ("pdrun", AUDIT_FAILED):
+    if status and not (name in PYTHONS and status == AUDIT_FAILED):
         raise client.failure(f"{name} exited with status {status}")
     return client

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rigs import peers
+from rigs.clients import PYTHONS
 from rigs.tree import CLIENT_CORE, SERVER_CORE, Tree
 
 HOST = "127.0.0.1"
@@ -63,8 +64,8 @@ def metronome(folder: Path, ttft_ms: float, tpot_ms: float, limit_s: float, *opt
 @contextmanager
 def proxy(name: str, folder: Path, upstream: str, limit_s: float) -> Iterator[tuple[str, Tree]]:
     port = free_port()
-    if name == "pdrun":
-        argv = [sys.executable, "-c", "from engines.proxy.server import main; main()", "--agg", f"w={upstream}"]
+    if name in PYTHONS:
+        argv = [str(PYTHONS[name]), "-c", "from engines.proxy.server import main; main()", "--agg", f"w={upstream}"]
     else:
         argv = [peers.program(name), "--worker-urls", upstream, "--policy", "round_robin", "--log-level", "error"]
         argv += ["--prometheus-host", HOST, "--prometheus-port", str(free_port())]
