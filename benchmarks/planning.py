@@ -1,7 +1,7 @@
 """Whether the planner finds the best layout, and at what cost, when the truth is not what it believes.
 
 The truth is the simulator with other constants, a cost that the model lacks, noise, and perhaps another policy.
-Usage: python benchmarks/planning.py [FIRST LAST]     (seeds; default 0 19)
+Usage: python benchmarks/planning.py [FIRST LAST]     (seeds; default 100 119. The planner was tuned on 0 to 19)
 """
 
 import math
@@ -182,7 +182,7 @@ def describe(layout: Candidate) -> str:
 
 
 def main() -> None:
-    first, last = map(int, sys.argv[1:] or (0, 19))
+    first, last = map(int, sys.argv[1:] or (100, 119))
     columns = ("problem (ISL/OSL, TTFT/TPOT)", "other policy", "layouts", "runs", "GPU time", "pick", "best")
     table("Seeded problems", "seed", *columns, "pick's loss", "loss by prediction alone")
     regrets, shares, aggregated = [], [], 0

@@ -68,7 +68,7 @@ class Planner:
         """Before any measurement. progress is told each layout that is simulated."""
         if not self._predicted:
             self.belief.learn([], self.curves.rough)
-            work = TRACE_WORK if self.question.replayed_rate else WORK_PER_DOUBLING * math.log2(2 * self.gpus)
+            work = TRACE_WORK if self.question.replayed_rate else WORK_PER_DOUBLING * math.log2(self.gpus)
             ranking = Ranking(self.question, self._lineup, self.curves, self.belief, QUICK)
             estimates = ranking.estimates([], work, progress)
             self._predicted = self._replayed(estimates, progress) if self.question.replayed_rate else estimates
