@@ -127,7 +127,7 @@ def _load(question: PlannerInput, replay: bool, length_given: bool) -> Load:
     """A point that is not several sessions long ends before its load has built up, so it may be lengthened."""
     load, mix = question.load, question.mix
     if not length_given:
-        life_s = mix.turns * mix.outputs.mean() * min(question.slo.tpot_ms, SLOWEST_TPOT_MS) / 1000 + mix.think_s
+        life_s = mix.life_s(min(question.slo.tpot_ms, SLOWEST_TPOT_MS) / 1000)
         load = replace(load, seconds_per_rate=max(load.seconds_per_rate, round(LIFETIMES_PER_POINT * life_s)))
     if replay and question.material.trace_rate:
         length_s = load.seconds_per_rate if length_given else max(load.seconds_per_rate, REPLAY_S)

@@ -34,7 +34,7 @@ STEPS_PER_DOUBLING = 16
 FAR_PAST_SLO = 2.0
 FLOODED = 2.0
 """A wait of so many times a point's sending counts as a miss under any SLO, since more load adds no goodput."""
-MOST_POINTS = 16
+MOST_POINTS, CROWDING_ROUNDS = 16, 5
 OVERLOAD_POWER = 6
 LEAST_MS, FAILED_MS = 1e-3, 1e7
 
@@ -76,6 +76,9 @@ class Curve:
         """The rate at which it alone would just meet the SLO; or half as much again as its least latency, if more."""
         scales = np.maximum(self.latencies_ms[2] / slo.ttft_ms, self.latencies_ms[3] / slo.tpot_ms)
         return float(np.interp(-1 / max(1, 1.5 * scales[0] if scales[0] > 1 else 1), -1 / scales, self.rates))
+
+    def tpot_s(self, rate: float) -> float:
+        return float(np.interp(rate, self.rates, self.latencies_ms[TPOT_MEAN])) / 1000
 
     def stretched(self, factor: float) -> "Curve":
         return Curve(self.rates * factor, self.latencies_ms, self.work)
@@ -123,8 +126,25 @@ class Curves:
 
     def by_formula(self, team: Team, mix: Mix, longer: float = 1.0) -> Curve:
         """For any mix, in points that are so many times as long."""
+        curve, slo = self._formula(team, mix, longer), self._question.slo
+        if mix.turns == 1 or team.kind.role == "decode":
+            return curve
+        # More sessions crowd each other out of the cache. The curve is that of a cache as full as at the limit.
+        writer = Team(WorkerType("decode", *team.kind.shape), 1, team.kind.tp)
+        writing = curve if team.kind.role == "agg" else self._formula(writer, mix, longer)
+        tpot_s = writing.tpot_s(writing.limit(slo))
+        rate = curve.limit(slo)
+        for _ in range(CROWDING_ROUNDS):
+            curve = self._formula(team, mix, longer, mix.live_tokens(rate * team.workers, tpot_s))
+            if abs(math.log(excess := curve.limit(slo) / rate)) < 0.02:
+                break
+            rate *= excess**0.3
+        return curve.stretched(rate / curve.limit(slo))
+
+    def _formula(self, team: Team, mix: Mix, longer: float, live_tokens: float = 0.0) -> Curve:
         question, kind = self._question, team.kind
-        worker = Worker(self._cluster_spec(team).specs[kind.role], kind.role, mix, team.workers, kind.kv_aware)
+        spec = self._cluster_spec(team).specs[kind.role]
+        worker = Worker(spec, kind.role, mix, team.workers, kind.kv_aware, live_tokens)
         sending_s = longer * question.sending_s(worker.most_rate * team.workers)
         rates, latencies_s = worker.latencies(question.slo.attainment, question.gap_variance, sending_s)
         latencies_ms = np.maximum.accumulate(np.maximum(1000 * latencies_s, LEAST_MS), axis=1)
@@ -144,7 +164,8 @@ class Curves:
         return self._rough[team]
 
     def sample(self, team: Team, care: Care) -> Team | None:
-        """The team that is simulated in its place. None if even one worker holds too many requests for that.
+        """The team that is simulated in its place. None if even one worker holds too many requests for that, or if
+        it only reads the prompts of conversations: what its cache can keep depends on how long the replies take.
 
         A point is as long as a measured one, as far as that stays quick: first with fewer workers, then shorter.
         A trace's bursts do not scale, so it is replayed to the whole team.
@@ -152,7 +173,8 @@ class Curves:
         question, rate = self._question, self.rough_limit(team)
         if question.replayed_rate:
             return team
-        if self._filling_requests(team, rate) > care.most_requests:
+        reads_turns = team.kind.role == "prefill" and question.mix.turns > 1
+        if reads_turns or self._filling_requests(team, rate) * math.sqrt(question.mix.turns) > care.most_requests:
             return None
         workers = min(team.workers, care.requests / rate / question.sending_s(rate * team.workers))
         workers = max((size for size in TEAM_SIZES if size <= workers), default=1)
@@ -175,23 +197,28 @@ class Curves:
         """How many a worker must be sent before its batches are as full as they will get."""
         curve, mix = self.rough(team), self._question.mix
         rate = min(rate, self.rough_limit(team))
-        tpot_s = float(np.interp(rate, curve.rates, curve.latencies_ms[TPOT_MEAN])) / 1000
-        life_s = mix.turns * (curve.latencies_ms[TTFT_MEAN, 0] / 1000 + mix.outputs.mean() * tpot_s) + mix.think_s
+        life_s = mix.life_s(curve.tpot_s(rate), curve.latencies_ms[TTFT_MEAN, 0] / 1000)
         return float(rate * min(LIFETIMES * life_s, self._question.sending_s(rate * team.workers)))
+
+    def _effort(self, team: Team) -> float:
+        """Of simulating one request. It grows with the steps that its prompt takes, and with a conversation's turns."""
+        mix, limits = self._question.mix, self._cluster_spec(team).specs[team.kind.role].limits
+        tokens = mix.prompts.mean() - (mix.cached(1).mean() if mix.turns > 1 else 0)
+        return float(1 + tokens / limits.max_batched_tokens / 4 + (mix.turns - 1) / 8)
 
     def _simulate(self, team: Team, care: Care) -> Curve:
         slo, points, work = self._question.slo, {}, 0.0
         cluster_spec = self._cluster_spec(team)
         cluster_spec = replace(cluster_spec, workers=cluster_spec.workers | {team.kind.role: team.workers})
         first = round(math.log2(self.rough_limit(team)) * STEPS_PER_DOUBLING)
-        chunks = self._question.mix.prompts.mean() / cluster_spec.specs[team.kind.role].limits.max_batched_tokens
+        effort = self._effort(team)
 
         def scale(step: int) -> float:
             nonlocal work
             if step not in points:
                 light = step <= first - 2 * STEPS_PER_DOUBLING
                 requests = self._point(team, cluster_spec, _rate(step), care.requests // (3 if light else 1))
-                points[step], work = self._figures(team, _rate(step), requests), work + len(requests) * (1 + chunks / 4)
+                points[step], work = self._figures(team, _rate(step), requests), work + len(requests) * effort
             return float(max(points[step][2] / slo.ttft_ms, points[step][3] / slo.tpot_ms))
 
         _explore(scale, points, first, care)

@@ -18,6 +18,8 @@ SHARES = np.concatenate([np.geomspace(1e-4, 0.05, 14), np.linspace(0.07, 0.85, 2
 OVERLOADS = np.array([1.005, 1.01, 1.02, 1.04, 1.08, 1.15, 1.3, 2, 3])
 AFFINITY = 0.5
 """KV-aware routing makes n workers' caches behave like n to this power. It gives way to the balance of load."""
+CACHE_USE = 0.8
+"""The share of a full cache that is of use. The rest is of sessions that have ended."""
 POOLING = 0.7
 """Routing by load makes n workers' queues behave like one queue for n to this power."""
 IMBALANCE = 0.4
@@ -25,12 +27,17 @@ IMBALANCE = 0.4
 
 
 class Worker:
-    """One role's worker under a mix of requests. peers share the load with it, itself included."""
+    """One role's worker under a mix of requests. peers share the load with it, itself included.
 
-    def __init__(self, spec: WorkerSpec, role: str, mix: Mix, peers: int, kv_aware: bool = False) -> None:
+    live_tokens are those of all the sessions that they serve together.
+    """
+
+    def __init__(self, spec: WorkerSpec, role: str, mix: Mix, peers: int, kv_aware: bool, live_tokens: float) -> None:
         self._spec, self._role, self._mix, self._peers = spec, role, mix, peers
         limits, caches = spec.limits, spec.lanes * peers ** (AFFINITY if kv_aware else 1)
-        cached = mix.cached(caches) if spec.prefix_caching else np.zeros(1)
+        room = CACHE_USE * limits.kv_blocks * limits.block_size * spec.lanes * peers / caches
+        kept = room / max(live_tokens, room)
+        cached = mix.cached(caches, role != "prefill", kept) if spec.prefix_caching else np.zeros(1)
         self._new, self._prompt = mix.prompts - cached, float(mix.prompts.mean())
         self._pairs_per_token = float(self._new @ (cached + self._new / 2) / self._new.sum())
         self._context = float(mix.outputs @ (mix.prompts + mix.outputs / 2) / mix.outputs.sum())
