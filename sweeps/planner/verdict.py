@@ -163,7 +163,7 @@ def make_verdict(
         verdict["map"] = list(length_map(planner, {each.layout: each.value for each in both})) if with_map else []
         notes += _notes(winner, both, planner.gpus)
     if ahead:
-        notes.append(f"{ahead[0].name} was not measured, and is predicted to give {ahead[0].value:.3g} requests/s.")
+        notes.append(f"{ahead[0].name} was not measured, and has a predicted goodput of {ahead[0].value:.3g}.")
     if failed:
         notes.append(f"Left out, since they failed or had no valid point: {', '.join(each.run for each in failed)}.")
     if planner.question.serving.hardware.is_cpu:
@@ -196,7 +196,7 @@ def _answer(field: _Field, planner: Planner) -> dict[str, Any]:
     elif other is None:
         against = f", and no {others} layout fits this budget"
     elif other.open_end:
-        outcome, against = UNKNOWN, f", but the best {others} layout, {other.name}, may give more than its "
+        outcome, against = UNKNOWN, f", but the best {others} layout, {other.name}, may have more than its "
         against += f"{other.value:.3g}. {other.open_end.removesuffix('.')}"
     elif not other.value:
         against = f", and even the best {others} layout, {other.name}, misses the SLO"
@@ -204,13 +204,13 @@ def _answer(field: _Field, planner: Planner) -> dict[str, Any]:
         ratio = field.ratio(*((best, other) if split else (other, best)))
         margin = _margin(ratio)
         against = (
-            f", and the best {others} layout, {other.name}, {other.value:.3g}. Disaggregation's margin is "
+            f", and the best {others} layout, {other.name}, has {other.value:.3g}. Disaggregation's margin is "
             f"{margin['share']:+.1%} ({margin['low']:+.1%} to {margin['high']:+.1%})"
         )
         if ratio.outcome in (EQUAL, CANNOT_TELL):
             opening = "Too close to matter, so take the simpler" if ratio.too_close else "Cannot tell yet"
             outcome, against = TIE, f"{against}, and its chance of being ahead {min(max(ratio.chance, 0.01), 0.99):.0%}"
-    gives = f"{best.name} gives {best.value:.3g} requests/s within the SLO ({best.source})"
+    gives = f"{best.name} serves {best.served:.3g} requests/s, with a goodput of {best.value:.3g} ({best.source})"
     summary = f"{opening or outcome.capitalize()}: {gives}{against}."
     return {"outcome": outcome, "summary": summary, "winner": best.entry, "margin": margin}
 

@@ -9,12 +9,15 @@ import pytest
 from engines.problems import BadInput
 from orchestrator.commands.plan import plan
 from orchestrator.commands.plan_runs import _minutes
-from reports.verdict import verdict_tables
+from orchestrator.commands.predict import predict
+from reports.comparison import load_comparison
+from reports.verdict import load_verdict, verdict_tables
 from sweeps.planner.planner import STARTUP_MINUTES
 from sweeps.settings import Slo
-from sweeps.store.results import Run
+from sweeps.store.results import Run, load_run
 from sweeps.store.run_folder import RunFolder
-from tests.rigs.planners import PINNED, QUICK, shorten_curves
+from tests.rigs.planners import PINNED, QUICK, planner_runs_for, shorten_curves
+from tests.rigs.planning import job_for
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +43,86 @@ def test_a_dry_run_for_a_target_rate_stops_at_the_prediction(tmp_path, capsys):
     assert [row[0] for row in verdict_tables(verdict)[1][2]] == ["750 in", "3,000 in", "12,000 in"]
     assert "Expected cost" in capsys.readouterr().out
     assert "not measured on GPUs" in (tmp_path / "report.html").read_text()
+
+
+@pytest.fixture(scope="module")
+def traced(tmp_path_factory):
+    """A dry run on two nodes, for a trace that comes in bursts of eight. Its folder, verdict and arguments."""
+    folder = tmp_path_factory.mktemp("traced")
+    rows = (
+        {"timestamp": 2000 * (n // 8), "input_length": 2000 + 40 * (n % 50), "output_length": 20} for n in range(96)
+    )
+    (folder / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    line = f"hardware=h100 hardware.gpus_per_node=1 workload.trace={folder}/trace.jsonl workload.isl_max=3800 {PINNED}"
+    with pytest.MonkeyPatch.context() as patch:
+        shorten_curves(patch)
+        return folder / "plan", dry_run(folder / "plan", f"{line} gpus=2 sizing.multiple=30 plan.map=false"), line
+
+
+def test_a_plan_replays_a_traces_bursts_as_predict_does(traced, tmp_path):
+    _, verdict, line = traced
+    winner = verdict["winner"]
+    words = [word for word in line.split() if not word.startswith("topology.")]
+    search = ["load.search=true", "load.duration_s=300", "load.search_tolerance=0.02", f"out={tmp_path}"]
+    assert predict([*words, *winner["overrides"], *search], None) == 0
+    found = load_run(RunFolder(tmp_path)).capacity()
+    assert winner["goodput_req_s"] == pytest.approx(found.goodput_req_s, rel=0.1)
+
+
+def test_the_page_of_a_dry_run_sizes_for_a_multiple_and_keeps_the_warnings(traced):
+    folder, verdict, _ = traced
+    comparison = load_comparison(RunFolder(folder))
+    [answer] = comparison.answers
+    assert f"30 times today's traffic needs {verdict['sizing']['gpus']} GPUs." in answer.facts
+    assert any("clipped" in each for each in answer.assumptions)
+    assert any("trace_spread" in each for each in comparison.warnings)
+
+
+def test_the_commands_that_a_verdict_suggests_pass_a_dry_run(traced, tmp_path):
+    _, verdict, _ = traced
+    served = job_for(verdict["serve"].removeprefix("pdrun serve "), "dry_run=true", serve=True)
+    assert (served.config.topology.label, served.config.engine.name) == (verdict["winner"]["topology"], "vllm")
+    planner_runs = planner_runs_for(f"{verdict['settle'].removeprefix('pdrun plan ')} dry_run=true")
+    assert {planner_runs.job_for(trial).gpus for trial in planner_runs.first_trials} == {2}
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda verdict: [verdict],
+        lambda verdict: verdict | {"ranking": None},
+        lambda verdict: verdict | {"gpus": 0},
+        lambda verdict: verdict | {"winner": verdict["winner"] | {"low": "none"}},
+        lambda verdict: verdict | {"margin": {"share": 0.1}},
+    ],
+)
+def test_a_damaged_verdict_is_named_with_a_fix(traced, tmp_path, damage):
+    (tmp_path / "verdict.json").write_text(json.dumps(damage(traced[1])))
+    with pytest.raises(BadInput) as refusal:
+        load_verdict(tmp_path)
+    [problem] = refusal.value.problems
+    assert problem.key.endswith("verdict.json")
+    assert "pdrun resume" in problem.fix
+
+
+def test_force_takes_a_model_that_is_thought_not_to_fit_and_says_so(tmp_path, capsys):
+    line = f"{QUICK} {PINNED} gpus=1 model=qwen32b topology.agg.gpu_memory_utilization=0.8 plan.map=false"
+    with pytest.raises(BadInput):
+        dry_run(tmp_path, line)
+    verdict = dry_run(tmp_path, f"{line} force=true")
+    assert any("force=true" in warning for warning in verdict["warnings"])
+    assert "force=true" in capsys.readouterr().out
+
+
+def test_a_plan_is_named_after_the_checkpoint_that_it_was_given(tmp_path, capsys):
+    (checkpoint := tmp_path / "own-model").mkdir()
+    shape = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8, "num_attention_heads": 8}
+    shape |= {"model_type": "llama", "vocab_size": 32000, "max_position_embeddings": 8192}
+    (checkpoint / "config.json").write_text(json.dumps(shape))
+    dry_run(tmp_path / "plan", f"{QUICK} {PINNED} gpus=1 model.path={checkpoint} plan.map=false")
+    for text in (capsys.readouterr().out, (tmp_path / "plan/report.html").read_text()):
+        assert "own-model on" in text or "own-model with" in text
+        assert "llama8b" not in text
 
 
 def test_a_run_is_charged_for_its_start_up_and_not_for_the_queue(tmp_path):

@@ -6,6 +6,8 @@ from dataclasses import replace
 import pytest
 
 from sweeps.planner.belief import Measurement
+from sweeps.planner.curves import Team
+from sweeps.planner.layouts import WorkerType
 from sweeps.planner.planner import CLEAR, FAILING, SPENT, leaders
 from sweeps.planner.settings import Planning
 from tests.rigs.planners import PINNED, QUICK, measured, measuring, planner_for
@@ -17,6 +19,15 @@ def test_a_ranking_agrees_with_a_predicted_search_of_each_leader(planner):
         assert estimate.simulated
         assert estimate.low < estimate.value < estimate.high
         assert estimate.value == pytest.approx(found.goodput_req_s, rel=0.25)
+
+
+def test_a_prefill_worker_is_not_credited_with_a_cache_that_its_sessions_overflow():
+    planner = planner_for("engine=vllm hardware=h100 gpus=3 workload=agent engine.routing=least_loaded")
+    curves, mix = planner.curves, planner.question.mix
+    replies = mix.cached(1).mean() - mix.cached(1, with_replies=False).mean()
+    assert replies == pytest.approx(mix.outputs.mean(), rel=0.5)
+    # The simulator collapses at 11 requests/s. An endless cache would allow 23.
+    assert 7 < curves.rough_limit(Team(WorkerType("prefill"), 1, 1)) < 11
 
 
 def test_a_layout_that_leaves_gpus_idle_is_ranked_by_the_whole_budget():
