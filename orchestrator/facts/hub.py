@@ -126,11 +126,11 @@ def fetch(model: Model) -> str:
     path, folder = model.path or "", _folder(model)
     if not is_folder(path):
         with _explaining(path) as hub, _progress(path) as bar:
-            # A gated model's listing is public, its files are not.
-            hub.hf_hub_download(path, "config.json", revision=model.revision)
+            # The config proves access and fixes the commit. A branch can move, and a mirror can lag its listing.
+            commit = Path(hub.hf_hub_download(path, "config.json", revision=model.revision)).parent.name
             for kind in ([],) if model.dummy_weights else (["*.safetensors"], ["pytorch_model*.bin"]):
                 files = {"allow_patterns": _SMALL_FILES + kind, "ignore_patterns": _COPIES}
-                folder = Path(hub.snapshot_download(path, revision=model.revision, tqdm_class=bar, **files))
+                folder = Path(hub.snapshot_download(path, revision=commit, tqdm_class=bar, **files))
                 if weights.has_weights(folder):
                     break
     if not model.dummy_weights and not weights.has_weights(folder):

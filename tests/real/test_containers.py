@@ -62,12 +62,10 @@ def test_a_flag_that_the_images_parser_refuses_ends_the_job_before_any_worker_st
     assert not (run.folder / "logs/decode-0.log").exists()
 
 
-def cache_with_shared_blobs(cache):
+def cache_with_shared_blobs(cache, snapshot):
     """As the hub's library leaves it after a download through Xet."""
-    from huggingface_hub import snapshot_download
     from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
-    snapshot = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
     own = cache / snapshot.parent.parent.name
     shutil.copytree(snapshot.parent.parent, own, symlinks=True)
     weights = own / "snapshots" / snapshot.name / "model.safetensors"
@@ -82,8 +80,10 @@ def cache_with_shared_blobs(cache):
 
 
 @pytest.mark.vllm
-def test_real_vllm_is_checked_inside_apptainer_and_serves_from_shared_blobs(pdrun, vllm_python, tmp_path):
-    cache_with_shared_blobs(tmp_path / "hub")
+def test_real_vllm_is_checked_inside_apptainer_and_serves_from_shared_blobs(
+    pdrun, vllm_python, tiny_checkpoint, tmp_path
+):
+    cache_with_shared_blobs(tmp_path / "hub", Path(tiny_checkpoint))
     home = Path(vllm_python).parents[1]
     # With --contain, the container sees none of the host's /tmp, where the cache is.
     mounts = [f"{home}:/opt/engine:ro", f"{home.resolve()}:ro", f"{Path(vllm_python).resolve().parents[1]}:ro"]

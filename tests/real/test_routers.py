@@ -34,15 +34,8 @@ def python_of(engine):
     return shutil.which(os.environ.get(variable, "")) or pytest.skip(f"set {variable}; see docs/engines/{engine}.md")
 
 
-@pytest.fixture(scope="module")
-def tiny():
-    from huggingface_hub import snapshot_download
-
-    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "*.safetensors"])
-
-
 @pytest.fixture
-def start(tmp_path, tiny):
+def start(tmp_path, tiny_checkpoint):
     """Starts pdrun with an interpreter that is the engine's own, but runs a stand-in where a worker is asked for."""
 
     def start(command, engine, *overrides):
@@ -54,7 +47,12 @@ def start(tmp_path, tiny):
             f'#!/bin/sh\nexport PYTHONPATH="$PYTHONPATH:{tmp_path}/site" HF_HUB_OFFLINE=1\n'
             f'case "$*" in {WORKER_COMMANDS[engine]}) shift 2; set -- "{stand_in}" "$@";; esac\nexec "{real}" "$@"\n',
         )
-        chosen = (f"engine={engine}", f"engine.python={python}", f"model.path={tiny}", f"out={tmp_path / 'run'}")
+        chosen = (
+            f"engine={engine}",
+            f"engine.python={python}",
+            f"model.path={tiny_checkpoint}",
+            f"out={tmp_path / 'run'}",
+        )
         return command.start(*chosen, *SWEEP, *overrides, env={"PATH": f"{os.environ['PATH']}:{Path(real).parent}"})
 
     return start

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import subprocess
 import threading
 import time
@@ -26,7 +25,6 @@ from tests.rigs.scripted_server import scripted_server, sse
 
 pytestmark = pytest.mark.engine
 LAUNCH_S = 900
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHARED_PREFIX = ("workload.isl=128", "workload.isl_cached=64", "workload.osl=8")
 
 TOPOLOGIES = (
@@ -137,11 +135,8 @@ def test_least_loaded_keeps_the_real_router_off_a_busy_worker():
 
 
 @pytest.fixture
-def isolated(tmp_path):
+def isolated(tmp_path, tiny_checkpoint):
     """pdrun with only loopback, since torch's rendezvous listens on every address. The model is fetched first."""
-    files = json.dumps(["*.json", "*.txt", "model.safetensors"])
-    fetch = f"import huggingface_hub as hub; hub.snapshot_download('{MODEL}', allow_patterns={files})"
-    subprocess.run([sglang_python(), "-c", fetch], check=True, capture_output=True)
     with isolated_pdrun(tmp_path) as pdrun:
         yield pdrun
 

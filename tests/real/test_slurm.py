@@ -178,10 +178,7 @@ def test_what_the_cluster_would_refuse_is_refused_first(slurm, tmp_path, overrid
 
 
 @pytest.mark.vllm
-def test_real_vllm_moves_kv_between_two_nodes(slurm, vllm_python):
-    from huggingface_hub import snapshot_download
-
-    snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "model.safetensors"])
+def test_real_vllm_moves_kv_between_two_nodes(slurm, vllm_python, tiny_checkpoint):
     words = ("model=tiny", "hardware=cpu", f"engine.python={vllm_python}", "launcher.nodes=2", "load.concurrency=[2]")
     run = slurm.run(
         "launcher=slurm", *words, "engine.check_arguments=false", env={"HF_HUB_OFFLINE": "1"}, timeout_s=900

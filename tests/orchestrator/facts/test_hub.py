@@ -33,12 +33,13 @@ def test_the_commit_that_was_fetched_becomes_the_revision():
     assert hub.pinned(Model(path="/cache/snapshots/12fd"), "/cache/snapshots/12fd").revision is None
 
 
-def test_a_download_draws_no_bar_of_its_own(tmp_path, monkeypatch, capfd):
-    def download(path, tqdm_class, **options):
+def test_a_download_is_of_the_configs_commit_and_draws_no_bar_of_its_own(tmp_path, monkeypatch, capfd):
+    def download(path, revision, tqdm_class, **options):
+        assert revision == "12fd"
         tqdm_class(total=10, unit="B").update(5)  # and leaves it open, as the hub does
         return tmp_path
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *arguments, **options: None)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *arguments, **options: "/snapshots/12fd/config.json")
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     assert hub.fetch(Model(path="a/b", dummy_weights=True)) == str(tmp_path)
     assert capfd.readouterr().err == ""
