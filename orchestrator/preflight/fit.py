@@ -52,10 +52,11 @@ def unknown_memory(hardware: Hardware) -> Iterator[Problem]:
 
 
 def fit_problems(
-    model: Model, hardware: Hardware, topology: Topology, material: Material | None, vllm_limits: bool = True
+    model: Model, hardware: Hardware, topology: Topology, material: Material | None, family: str | None = "vllm"
 ) -> Iterator[Problem]:
-    """vLLM does not start unless one request of the whole context fits. Other engines admit what fits."""
-    yield from _length_problems(model, material)
+    """vLLM does not start unless one request of the whole context fits. Other families of engine admit what fits."""
+    vllm_limits = family == "vllm"
+    yield from _length_problems(model, material, lowers_limit=family == "trtllm")
     if model.quantised_on_load and model.checkpoint_format != "bf16":
         cause = f"{model.path} is in {model.checkpoint_format}, and cannot be loaded as {model.quantization}."
         fix = f"remove it, or set model.path to a checkpoint in {model.quantization}."
@@ -65,8 +66,10 @@ def fit_problems(
         yield from _parallel_problems(key, model, role)
         if vllm_limits:
             yield from _batch_problems(key, role, tokens)
+        elif material:
+            tokens = min(tokens, material.longest_prompt + 1 if name == "prefill" else material.longest_request[0])
         else:
-            tokens = min(tokens, material.longest_request[0] if material else 1)
+            tokens = 1
         if role.kv_tokens and role.kv_tokens < tokens:
             cause = f"{role.kv_tokens:,} tokens cannot hold one request of {tokens:,}."
             fix = f"set it to at least {tokens}, or {'lower model.max_len' if vllm_limits else 'shorten the requests'}."
@@ -81,12 +84,16 @@ def _by_shape(model: Model, key: str, cause: str, fix: str) -> Problem:
     return (Problem if model.known else Doubt)(key, cause, fix, forceable=True)
 
 
-def _length_problems(model: Model, material: Material | None) -> Iterator[Problem]:
+def _length_problems(model: Model, material: Material | None, lowers_limit: bool) -> Iterator[Problem]:
     limit = model.shape.context
     if model.context_len > limit:
         cause = f"{model.context_len:,} is more than the context of {model.name}, {limit:,}."
-        yield _by_shape(model, "model.max_len", cause, f"set it to at most {limit:,}, or {_EXTEND}.")
-    if material and material.longest_request[0] > limit >= model.context_len:
+        fix = f"set it to at most {limit:,}, or {_EXTEND}."
+        if lowers_limit:
+            yield Doubt("model.max_len", f"{cause} The engine lowers it to that.", fix)
+        else:
+            yield _by_shape(model, "model.max_len", cause, fix)
+    if material and material.longest_request[0] > limit and (lowers_limit or limit >= model.context_len):
         yield from context_problems(material, limit, f"the context of {model.name}", f", or {_EXTEND}")
     elif material:
         yield from context_problems(material, model.context_len, "model.max_len", ", or raise model.max_len")

@@ -136,7 +136,7 @@ def _engine_job(config: Config, facts: Facts) -> Job | None:
     warnings = [*facts.warnings, *model_warnings(model), *config_warnings(config)]
     if not stand_in:
         stack = engine.stack or Stack(cost_family="vllm")
-        found = list(fit_problems(model, hardware, topology, material, modelled or stack.cost_family == "vllm"))
+        found = list(fit_problems(model, hardware, topology, material, "vllm" if modelled else stack.cost_family))
         # In the simulator the estimate is the truth.
         facts.problems += [Problem(**vars(each)) for each in found] if modelled and model.known else found
     if modelled and (roomy := with_room_for_kv(model, hardware, topology)) != topology:

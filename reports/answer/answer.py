@@ -163,7 +163,7 @@ class Contest:
             else f"{exact(target)} requests/s"
         )
         if (grown := chosen.layout.grown(target, chosen.served_req_s)).gpus:
-            return words, counted(grown.gpus, "GPU"), grown.counts
+            return words, counted(grown.gpus, "GPU"), f"workers: {grown.counts}"
         copies = counted(count := Sizing.workers(target, chosen.served_req_s, {"": 1})[""], "deployment")
         return words, counted(count * chosen.gpus, "GPU") if chosen.gpus else copies, f"{copies} like this one"
 

@@ -11,7 +11,9 @@ from sweeps.search.levels import level_of
 _ARRIVALS = {"poisson": "at random (Poisson)", "constant": "evenly, with no bursts", "bursty": "in bursts"}
 _NUMBERS = re.compile(r"\d[\d,.]*")
 _ASSUMED = re.compile("force=true|clipped|guess")
-NO_HEADROOM = "The count of GPUs has no headroom for peaks or failures, and grows each role in proportion."
+NO_HEADROOM = (
+    "The count of GPUs has no headroom for peaks or failures. Each role is grown to the target, in whole workers."
+)
 
 
 def assumptions_of_runs(chosen: Series, members: list[Series], sized: bool = False) -> list[str]:

@@ -28,7 +28,7 @@ def answer_of(ranking: Ranking) -> Answer:
     contest = Contest(options[chosen], options[rival] if rival else None, ratio, ranking.sizing, ranking.trace_rate)
     answer = contest.answer([options[series] for series in ranking.contenders])
     commands = [deploy(chosen), settle(ranking, chosen, rival, contest.undecided)]
-    if contest.undecided:
+    if contest.undecided or chosen.source == "predicted":
         commands.reverse()
     cost = ranking.cost(chosen)
     return replace(

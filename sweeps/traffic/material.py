@@ -42,6 +42,12 @@ class Material:
         prompt += (workload.turns - 1) * per_turn
         return prompt + output, f"a {'last turn' if workload.turns > 1 else 'request'} of {prompt:,} + {output:,}"
 
+    @property
+    def longest_prompt(self) -> int:
+        if self.trace:
+            return int(self.trace.input_tokens.max())
+        return self.longest_request[0] - (0 if self.conversations else self.workload.output_length.high)
+
     @cached_property
     def first_use(self) -> dict[int, int]:
         """The row of the trace in which each block first appears."""

@@ -69,7 +69,7 @@ def test_a_target_is_a_multiple_of_the_traces_rate_and_is_sized_from_the_rate_se
         "Three times today's traffic needs 32 GPUs.",
     ]
     assert answer_of(folder, rate=5.54).facts[1] == "5.54 requests/s need 16 GPUs."
-    assert answer_of(folder, rate=7).tiles[1] == ("24 GPUs", "for 7 requests/s", "4 prefill + 2 decode")
+    assert answer_of(folder, rate=7).tiles[1] == ("24 GPUs", "for 7 requests/s", "workers: 4 prefill + 2 decode")
 
 
 def test_a_run_that_answers_clearly_worse_than_the_baseline_cannot_win(runs):

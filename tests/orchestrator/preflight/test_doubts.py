@@ -87,3 +87,16 @@ def test_an_engines_rule_does_not_refuse_a_format_that_pdrun_only_guessed():
     path = checkpoint(PLAIN | {"quantization_config": {"quant_method": "trellis"}})
     job = job_for("engine=lightllm hardware=h100 dry_run=true", f"model.path={path}")
     assert any(warning.startswith("model.quantization") for warning in job.warnings)
+
+
+def test_sglangs_prefill_needs_room_for_a_prompt_and_not_for_its_reply():
+    line = "engine=sglang hardware=h100 dry_run=true workload.isl=1024 workload.osl=8192"
+    assert job_for(line, "topology.prefill.kv_tokens=2048").config.topology.prefill.kv_tokens == 2048
+    assert "cannot hold one request of 1,025" in str(refusal_for(line, "topology.prefill.kv_tokens=1000"))
+    assert "cannot hold one request of 9,216" in str(refusal_for(line, "topology.decode.kv_tokens=2048"))
+
+
+def test_tensorrt_llm_lowers_a_context_that_is_too_long_but_cannot_serve_such_a_request():
+    line = "engine=trtllm hardware=h100 dry_run=true model.max_len=140000"
+    assert any("The engine lowers it" in warning for warning in job_for(line).warnings)
+    assert "more than the context of llama8b" in str(refusal_for(line, "workload.isl=135000"))

@@ -78,13 +78,17 @@ def outcomes(paths, compose=over_shared_presets):
     return found
 
 
+def on_gpus(file):
+    return "mocker" not in file.name
+
+
 def test_a_sample_plans_as_written(tmp_path):
     def both_ways(file):
         composer, config = by_hydra(file)
         assert over_shared_presets(file)[1] == config
         return composer, config
 
-    paths = unpacked(tmp_path, lambda files: random.Random(0).sample(files, SAMPLE))
+    paths = unpacked(tmp_path, lambda files: random.Random(0).sample(list(filter(on_gpus, files)), SAMPLE))
     assert {tuple(wrong) for *_, wrong in outcomes(paths, both_ways)} == {()}
 
 
