@@ -22,8 +22,8 @@ REPEATED = "repeated key"  # no plain name has a space
 _ESCAPE = re.compile(r"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(u[dD][89a-fA-F]..))")
 
 
-def looks_like_json(head: str) -> bool:
-    return _TITLE.match(head) is not None
+def looks_like_json(head: str, may_have_title: bool = True) -> bool:
+    return (title := _TITLE.match(head)) is not None and (may_have_title or not title[0].strip())
 
 
 def read_records(path: Path, chunks: Iterable[str]) -> Iterator[tuple[int, Record]]:

@@ -33,7 +33,8 @@ def open_records(path: Path, known: KnownColumns, fix: str, *, legacy: bool, who
     chunks = read_chunks(path, MAX_BYTES, legacy=legacy, whole=whole)
     head = next(chunks, "")
     chunks = itertools.chain([head], chunks)
-    if looks_like_json(head):
+    # In a CSV file, JSON below the first line is inside a cell.
+    if looks_like_json(head, may_have_title=not {".csv", ".tsv"}.intersection(map(str.lower, path.suffixes))):
         return _unwrapped(path, read_records(path, chunks), known)
     return Table(path, (line + "\n" for line in split(chunks, "\n")), known, fix)
 

@@ -60,7 +60,8 @@ def _audits(content: dict[str, Any]) -> Iterator[Audit]:
             FAILED,
             f"Its load was a ramp from {low:g} to {high:g} requests/s, so its figures hold for no one rate.",
         )
-    if (burstiness := content.get("burstiness", 1)) not in (1, None) and figure(content.get("request_rate")):
+    burstiness = content.get("burstiness")
+    if burstiness is not None and float(burstiness) != 1 and figure(content.get("request_rate")):
         yield Audit(
             "arrivals", WARNING, f"Its arrivals had a burstiness of {float(burstiness):g}, where Poisson's is 1."
         )

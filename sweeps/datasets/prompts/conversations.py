@@ -122,6 +122,8 @@ def _messages(source: Source, record: Record, used: set[str]) -> list[tuple[Mess
     if isinstance(record.get("turns"), list):  # MT-Bench
         return [said("user", text) for text in take("turns")]
     if (prompt := take(*_PROMPTS, *_LESS_CLEAR)) is None:
+        if not record.keys().isdisjoint(_PROMPTS):
+            raise source.refuse("the prompt is empty.")
         fix = (
             "give one of prompt, text, question, instruction, messages or conversations; "
             "or set workload.prompts_column."

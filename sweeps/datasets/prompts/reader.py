@@ -64,7 +64,7 @@ def read_prompts(path: Path, workload: Workload) -> tuple[list[Conversation], li
 
 def _records(path: Path, column: str) -> records.Records:
     if re.search(r"\.(txt|text)(\.gz)?$", path.name, re.I):
-        return _text_lines(path)
+        return _text_lines(path, column)
 
     def known(keys: list[str]) -> int:
         texts = sum(key == column if column else key in TEXT_KEYS for key in keys)
@@ -73,11 +73,12 @@ def _records(path: Path, column: str) -> records.Records:
     return records.open_records(path, known, _NAME_IT, legacy=False)
 
 
-def _text_lines(path: Path) -> Iterator[tuple[int, Record]]:
+def _text_lines(path: Path, column: str) -> Iterator[tuple[int, Record]]:
     chunks = read_chunks(path, records.MAX_BYTES)
     head = next(chunks, "")
     chunks = itertools.chain([head], chunks)
-    if looks_like_json(head) and re.search(r'^\s*[\[{]*\s*"\w+"\s*:', head[:65536], re.M):
+    keys = map(plain_name, re.findall(r'"([\w -]+)"\s*:', head[:65536]))
+    if looks_like_json(head) and not (TEXT_KEYS | {column}).isdisjoint(keys):  # else it is a prompt about JSON
         yield from read_records(path, chunks)
     else:
         yield from ((line, {"prompt": text}) for line, text in enumerate(split(chunks, "\n"), 1) if text.strip())

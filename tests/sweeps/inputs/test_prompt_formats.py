@@ -60,6 +60,25 @@ def test_prompts_read_the_same_in_every_format(name, content):
     assert [turns[:1] for turns in texts(name)] == [["Name a river, please."], ["Name a lake."]]
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "prompts"),
+    [
+        ("p.csv", 'prompt\n"Mend this:\n{\n""a"": 1}"\nName a lake.\n', ['Mend this:\n{\n"a": 1}', "Name a lake."]),
+        ("p.CSV", 'id,prompt\n1,"Sort:\n[""b"", ""a""]"\n', ['Sort:\n["b", "a"]']),
+        ("p.txt", 'Name a lake.\n{"a": 1} is what?\n', ["Name a lake.", '{"a": 1} is what?']),
+    ],
+)
+def test_json_inside_a_prompt_is_text(name, content, prompts):
+    Path(name).write_text(content)
+    assert texts(name) == [[prompt] for prompt in prompts]
+
+
+def test_an_empty_cell_is_an_empty_prompt():
+    Path("p.csv").write_text("id,prompt\n1,Hi.\n2,\n")
+    with pytest.raises(BadInput, match="line 3: the prompt is empty"):
+        texts("p.csv")
+
+
 def test_parquet_as_the_hub_serves_it():
     chat = [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "Hello there."}]
     pq.write_table(pa.Table.from_pylist([{"prompt_id": "1", "messages": chat, "zeile": "Hallo."}]), "train.parquet")
