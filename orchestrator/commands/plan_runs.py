@@ -102,10 +102,8 @@ class PlannerRuns:
         load, text = question.load, question.material.description
         if not question.replayed_rate:
             return f"{text}, with {load.arrival} arrivals" if question.material.trace else text
-        size = (
-            f"its first {load.requests:,} requests" if load.requests else f"it from its start for {load.duration_s:g} s"
-        )
-        return f"{text}. Each load replays {size}"
+        size = f"with {load.requests:,} requests" if load.requests else f"for {load.duration_s:g} s"
+        return f"{text}. Each rate is tried {size}, by playing the trace from its start, faster or slower"
 
     def _config_for(self, trial: Trial) -> Config:
         return replace(with_layout(self.config, trial.layout), load=trial.load)

@@ -49,7 +49,7 @@ def answer_of_plan(verdict: dict[str, Any], info: dict[str, Any], sizing: Sizing
         margin=[*answer.margin, *notes],
         effects=list(_routing(_ratio(verdict.get("routing")))),
         assumptions=assumptions,
-        commands=[command for command in commands[:: -1 if contest.undecided else 1] if command],
+        commands=[command for command in commands[:: 1 if run and not contest.undecided else -1] if command],
     )
 
 
@@ -83,7 +83,8 @@ def _routing(ratio: Ratio | None) -> Iterator[str]:
         unproven = "" if ratio.outcome in (BETTER, WORSE) else ", which is not proven"
         effect = f"{'adds' if ratio.value > 1 else 'costs'} about {abs(ratio.value - 1):.0%}"
         span = f"{change(ratio.low)} to {change(ratio.high)}"
-        yield f"KV-aware routing, which sends a request where its prompt is cached, {effect} ({span}){unproven}."
+        gloss = "which sends a request where its prompt is cached"
+        yield f"KV-aware routing, {gloss}, {effect} ({span}) against routing by load{unproven}."
 
 
 def _assumptions(verdict: dict[str, Any], config: dict[str, Any], sized: bool) -> Iterator[str]:
@@ -97,7 +98,6 @@ def _assumptions(verdict: dict[str, Any], config: dict[str, Any], sized: bool) -
 def _measuring(verdict: dict[str, Any], undecided: bool) -> Command | None:
     if not (line := verdict.get("settle")):
         return None
-    cost = (
-        f"about {float(f'{minutes:.2g}'):,.0f} GPU-minutes" if (minutes := verdict.get("expected_gpu_minutes")) else ""
-    )
+    minutes = float(f"{verdict.get('expected_gpu_minutes', 0):.2g}")
+    cost = f"about {minutes:,.0f} GPU-minutes for the best layout of each kind" if minutes else ""
     return Command("To settle it" if undecided else "To confirm it", [line], cost)

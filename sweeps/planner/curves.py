@@ -230,9 +230,9 @@ class Curves:
     def _point(self, team: Team, cluster_spec: ClusterSpec, rate: float, size: int) -> list[Request]:
         question, total = self._question, rate * team.workers
         load, material = replace(question.load, timeout_s=FAILED_MS), question.material
-        level = Level(load.max_concurrency, rate=total)
+        level = Level(rate=total)
         if question.replayed_rate:
-            level = Level(load.max_concurrency, speed=total / question.replayed_rate)
+            level = Level(speed=total / question.replayed_rate)
             load = replace(load, requests=min(load.requests or math.inf, THOROUGH.most_requests // 2))
         else:
             requests = max(size, team.workers * self._filling_requests(team, rate))
@@ -248,7 +248,7 @@ class Curves:
         rows = [(each.start, each.first, each.end, each.ask.output_tokens, bool(each.error)) for each in requests]
         start, first, end, outputs, failed = np.array(rows).T
         ttft = np.where(failed, FAILED_MS, 1000 * (first - start))
-        tpot = np.where(failed, 0, 1000 * (end - first) / np.maximum(outputs - 1, 1))
+        tpot = np.where(failed + (outputs == 1), 0, 1000 * (end - first) / np.maximum(outputs - 1, 1))
         figures = np.array([ttft.mean(), tpot.mean(), *np.quantile([ttft, tpot], slo.attainment, axis=1)])
         figures = np.maximum(figures, LEAST_MS)
         if slo.joint:  # those that miss one limit are not all among those that miss the other

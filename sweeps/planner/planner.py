@@ -18,7 +18,7 @@ from sweeps.planner.ranking import Estimate, Progress, Ranking
 from sweeps.planner.settings import Planning
 from sweeps.prediction.cluster import ClusterSpec
 from sweeps.prediction.point import predict_point
-from sweeps.search.capacity import capacity
+from sweeps.search.capacity import MISSED, capacity
 from sweeps.search.next_level import next_level
 from sweeps.settings import Figures, Load
 
@@ -71,12 +71,13 @@ class Planner:
             work = TRACE_WORK if self.question.replayed_rate else WORK_PER_DOUBLING * math.log2(self.gpus)
             ranking = Ranking(self.question, self._lineup, self.curves, self.belief, QUICK)
             estimates = ranking.estimates([], work, progress)
-            self._predicted = self._replayed(estimates, progress) if self.question.replayed_rate else estimates
+            coupled = self.question.replayed_rate or self.question.load.max_concurrency
+            self._predicted = self._searched(estimates, progress) if coupled else estimates
         return self._predicted
 
-    def _replayed(self, estimates: list[Estimate], progress: Progress) -> list[Estimate]:
-        """Bursts pass from one role to the other, which curves leave out. So each family's leader gets the search
-        that `pdrun predict` makes, and the rest of the family is scaled with it."""
+    def _searched(self, estimates: list[Estimate], progress: Progress) -> list[Estimate]:
+        """A trace's bursts, and a cap on requests in flight, tie the roles together, which curves leave out. So each
+        family's leader gets the search that `pdrun predict` makes, and the rest of the family is scaled with it."""
         question, scaled = self.question, {}
         for leader in leaders(estimates):
             progress(leader.layout.name)
@@ -91,10 +92,8 @@ class Planner:
             }
             if found.row:
                 goodput, rate = found.goodput_req_s, question.rate_of(found.row)
-                own = scaled[leader.layout]
-                scaled[leader.layout] = replace(
-                    own, value=goodput, high=max(own.high, goodput), rate=rate, served=found.served_req_s
-                )
+                own = replace(scaled[leader.layout], value=goodput, rate=rate, served=found.served_req_s)
+                scaled[leader.layout] = replace(own, high=max(own.high, goodput), open_ended=found.limit != MISSED)
         return sorted(scaled.values(), key=lambda each: (-each.value, each.idle_scale))
 
     def rank(self, measurements: Sequence[Measurement]) -> list[Estimate]:
@@ -119,9 +118,13 @@ class Planner:
         return SPENT if over and not needed else trial
 
     def _search(self, estimate: Estimate) -> Load:
-        load = self.question.load
+        load, teams = self.question.load, teams_of(estimate.layout)
         # Where the SLO seems out of reach, a light load shows by how much.
-        level = self.question.level(estimate.rate or self.curves.rough_limit(teams_of(estimate.layout)[0]) / 8)
+        rate = estimate.rate or self.curves.rough_limit(teams[0]) / 8
+        if load.max_concurrency:
+            reply_s = self.question.mix.outputs.mean() * self.curves.rough(teams[-1]).tpot_s(0)
+            rate = min(rate, load.max_concurrency / reply_s)
+        level = self.question.level(rate)
         start: dict[str, Any] = {"speed" if level.speed else "rate": [level.amount]}
         return replace(load, **start, search=True, search_tolerance=min(load.search_tolerance, SEARCH_TOLERANCE))
 

@@ -41,7 +41,7 @@ class Worker:
         self._new, self._prompt = mix.prompts - cached, float(mix.prompts.mean())
         self._pairs_per_token = float(self._new @ (cached + self._new / 2) / self._new.sum())
         self._context = float(mix.outputs @ (mix.prompts + mix.outputs / 2) / mix.outputs.sum())
-        self._steps = 0 if role == "prefill" else max(float(mix.outputs.mean()) - 1, 1e-3) / limits.accept_length
+        self._steps = 0 if role == "prefill" else max(float(mix.outputs.mean()) - 1, 1) / limits.accept_length
         held = max(self._context - mix.common_tokens * spec.prefix_caching, 1)
         self._slots = max(
             1, min(limits.max_seqs, limits.max_batched_tokens, limits.kv_blocks * limits.block_size / held)

@@ -41,6 +41,8 @@ class Estimate:
     ttft_binds: bool
     idle_scale: float
     """The factor on both limits at which the least load would meet them."""
+    open_ended: bool = False
+    """No load was found that misses the SLO, as with a trace of few requests."""
 
     def times(self, factor: float) -> "Estimate":
         figures = {name: getattr(self, name) * factor for name in ("value", "low", "high", "rate", "served")}

@@ -163,7 +163,7 @@ def make_verdict(
         verdict["map"] = list(length_map(planner, {each.layout: each.value for each in both})) if with_map else []
         notes += _notes(winner, both, planner.gpus)
     if ahead:
-        notes.append(f"{ahead[0].name} was not measured, and has a predicted goodput of {ahead[0].value:.3g}.")
+        notes.append(f"{ahead[0].name} was not measured, and has a predicted goodput of {_rounded(ahead[0].value)}.")
     if failed:
         notes.append(f"Left out, since they failed or had no valid point: {', '.join(each.run for each in failed)}.")
     if planner.question.serving.hardware.is_cpu:
@@ -190,6 +190,10 @@ def _answer(field: _Field, planner: Planner) -> dict[str, Any]:
         why = why or f"It needs SLO limits {max(best.estimate.idle_scale, 1.01):.2f} times as high."
         summary = f"Nothing meets this SLO ({best.source}). The nearest miss is {best.name}. {why}"
         return {"outcome": NOTHING, "summary": summary, "nearest_miss": best.entry}
+    if not best.run and best.estimate.open_ended:
+        traced = planner.question.replayed_rate
+        fix = "Give a longer trace, or set load.arrival=poisson" if traced else "Raise load.search_points"
+        return {"summary": f"No answer: {best.name} met the SLO at every load that was predicted. {fix}."}
     outcome, opening, margin = DISAGGREGATE if split else AGGREGATE, "", None
     if lacks_other:
         outcome, against = UNKNOWN, f", but no {others} layout had a valid run to compare it with"
@@ -197,22 +201,26 @@ def _answer(field: _Field, planner: Planner) -> dict[str, Any]:
         against = f", and no {others} layout fits this budget"
     elif other.open_end:
         outcome, against = UNKNOWN, f", but the best {others} layout, {other.name}, may have more than its "
-        against += f"{other.value:.3g}. {other.open_end.removesuffix('.')}"
+        against += f"{_rounded(other.value)}. {other.open_end.removesuffix('.')}"
     elif not other.value:
         against = f", and even the best {others} layout, {other.name}, misses the SLO"
     else:
         ratio = field.ratio(*((best, other) if split else (other, best)))
         margin = _margin(ratio)
         against = (
-            f", and the best {others} layout, {other.name}, has {other.value:.3g}. Disaggregation's margin is "
+            f", and the best {others} layout, {other.name}, has {_rounded(other.value)}. Disaggregation's margin is "
             f"{margin['share']:+.1%} ({margin['low']:+.1%} to {margin['high']:+.1%})"
         )
         if ratio.outcome in (EQUAL, CANNOT_TELL):
             opening = "Too close to matter, so take the simpler" if ratio.too_close else "Cannot tell yet"
             outcome, against = TIE, f"{against}, and its chance of being ahead {min(max(ratio.chance, 0.01), 0.99):.0%}"
-    gives = f"{best.name} serves {best.served:.3g} requests/s, with a goodput of {best.value:.3g} ({best.source})"
-    summary = f"{opening or outcome.capitalize()}: {gives}{against}."
+    figures = f"{_rounded(best.served)} requests/s, with a goodput of {_rounded(best.value)} ({best.source})"
+    summary = f"{opening or outcome.capitalize()}: {best.name} serves {figures}{against}."
     return {"outcome": outcome, "summary": summary, "winner": best.entry, "margin": margin}
+
+
+def _rounded(value: float) -> str:
+    return f"{float(f'{value:.3g}'):,.10g}"
 
 
 def _margin(ratio: Ratio) -> dict[str, Any]:

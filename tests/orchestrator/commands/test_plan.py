@@ -74,6 +74,7 @@ def test_the_page_of_a_dry_run_sizes_for_a_multiple_and_keeps_the_warnings(trace
     comparison = load_comparison(RunFolder(folder))
     [answer] = comparison.answers
     assert f"30 times today's traffic needs {verdict['sizing']['gpus']} GPUs." in answer.facts
+    assert [command.title for command in answer.commands][1:] == ["To deploy it"]
     assert any("clipped" in each for each in answer.assumptions)
     assert any("trace_spread" in each for each in comparison.warnings)
 

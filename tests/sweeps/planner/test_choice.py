@@ -37,6 +37,16 @@ def test_a_layout_that_leaves_gpus_idle_is_ranked_by_the_whole_budget():
     assert ranking != sorted(ranking, key=lambda each: -each.value / each.layout.gpus)
 
 
+def test_a_cap_on_requests_in_flight_holds_for_the_whole_deployment():
+    line = f"{QUICK} gpus=1 {PINNED} workload.isl=200 workload.osl=200 load.max_concurrency=4"
+    assert 2 < planner_for(line).predicted()[0].served < 4  # a reply takes over a second
+
+
+def test_replies_of_one_token_have_no_tpot_to_miss():
+    ranking = planner_for(f"{QUICK} gpus=2 {PINNED} workload.osl=1").predicted()
+    assert all(each.value for each in leaders(ranking))
+
+
 def test_an_slo_that_bounds_nothing_gives_the_throughput():
     line = f"{QUICK} gpus=1 slo.ttft_ms=1e9 slo.tpot_ms=1e9 load.requests=null load.seconds_per_rate=2 {PINNED}"
     assert 5 < planner_for(line).predicted()[0].value < 30

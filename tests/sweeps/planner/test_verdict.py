@@ -57,6 +57,14 @@ def test_a_predicted_margin_has_the_band_that_a_report_gives_such_a_pair(planner
     assert (1 + margin["high"]) / (1 + margin["share"]) in bands
 
 
+def test_a_trace_too_short_to_reach_a_limit_gives_no_answer(tmp_path):
+    rows = (f'{{"timestamp": {ms}, "input_length": 100, "output_length": 10}}' for ms in (0, 1000))
+    (tmp_path / "two.jsonl").write_text("\n".join(rows))
+    verdict = verdict_of(planner_for(f"engine=vllm hardware=h100 gpus=1 workload.trace={tmp_path}/two.jsonl"), [])
+    assert (verdict["outcome"], verdict["winner"]) == ("no answer", None)
+    assert "longer trace" in verdict["summary"]
+
+
 def test_an_slo_out_of_reach_names_the_nearest_miss():
     planner = planner_for(f"{QUICK} gpus=2 slo.tpot_ms=1 {PINNED}")
     measurements, _ = planner.run(measuring(planner), Planning())
