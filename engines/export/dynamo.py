@@ -87,8 +87,8 @@ def for_dynamo(serving: Serving, versions: dict[str, str], workers: Sequence[Wor
 
 def _pod(process: Process, typed_env: dict[str, object]) -> Pod:
     """From the interpreter on, since the operator recognises a command by it."""
-    module = process.argv.index("-m")
-    pod = pod_of(process, module - 1, module + 2, typed_env, _OPERATORS_ENV)
+    module = next(place for place, word in enumerate(process.argv) if word.startswith("dynamo."))
+    pod = pod_of(process, module - 2, module + 1, typed_env, _OPERATORS_ENV)
     return pod.without(*_OPERATORS_FLAGS).rewired({"host": EVERY_ADDRESS})
 
 

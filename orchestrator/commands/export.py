@@ -1,6 +1,8 @@
 """`pdrun export`: a run, a dry run or a plan's winner as Kubernetes manifests."""
 
+import contextlib
 import shlex
+import sys
 from dataclasses import fields
 from typing import Any
 
@@ -9,8 +11,9 @@ from orchestrator import terminal
 from orchestrator.commands.common import read_command_line
 from orchestrator.commands.options import Parser, parse_options, split_arguments
 from orchestrator.config.checks import config_problems
+from orchestrator.config.launcher import LauncherSettings
 from orchestrator.config.saved import FROM
-from orchestrator.config.schema import saved_config
+from orchestrator.config.schema import Config, saved_config
 from orchestrator.exit_status import DONE
 from orchestrator.export.handover import Source, hand_over
 from orchestrator.export.options import Options
@@ -42,7 +45,6 @@ sidecar=IMAGE           llm-d's routing sidecar
 TRUST = "--trust"
 MOST_NAMED = 8
 _MAPS = ("resources", "selector")
-_AS_AN_ENDPOINT = ("launcher=local", "dry_run=false", "profile.workers=[]", "engine.flush_cache=false")
 
 
 def export(argv: list[str], interrupts: Interrupts) -> int:
@@ -50,7 +52,8 @@ def export(argv: list[str], interrupts: Interrupts) -> int:
     options = _options(given)
     if len(paths) > 1:
         raise BadInput(Problem("export", f"it takes one folder, and was given {len(paths)}.", "export each by itself."))
-    source = _source(RunFolder(paths[0]), options.topology, [TRUST] if TRUST in argv else [])
+    with contextlib.redirect_stdout(sys.stderr):  # a slow step says so, and must not land in the manifests
+        source = _source(RunFolder(paths[0]), options.topology, [TRUST] if TRUST in argv else [])
     handover = hand_over(source, options)
     heading = f"{source.config.topology.label}, exported by pdrun {source.basis}."
     terminal.verbatim(f"# {heading}\n{as_yaml(handover.manifests)}".rstrip("\n"))
@@ -100,7 +103,7 @@ def _of_run(folder: RunFolder) -> Source:
     refuse_if_any(each for each in config_problems(config) if each.key.startswith(("topology", "hardware", "model")))
     with reading(folder.info_file):
         versions = {str(name): str(version) for name, version in info["versions"].items()}
-    sweep = () if kind(info) == Kind.SERVER else (f"{FROM}{folder.path}", *_AS_AN_ENDPOINT)
+    sweep = () if kind(info) == Kind.SERVER else _sweep_of(folder, config)
     return Source(config, _basis(info), versions, sweep)
 
 
@@ -134,7 +137,16 @@ def _of_plan(root: RunFolder, topology: str, trust: list[str]) -> Source:
         return _of_run(folder)
     words = [f"{FROM}{root.path}", *trust, *overrides, "gpus=null"]
     [request] = read_command_line(words, "a layout is one run.", lambda config: True).requests
-    basis = "from a plan's prediction: no real engine has served it"
-    return Source(
-        predicted_job(request.config, []).config, basis, sweep=(words[0], *_AS_AN_ENDPOINT, "load.search=true")
-    )
+    config, basis = predicted_job(request.config, []).config, "from a plan's prediction: no real engine has served it"
+    return Source(config, basis, sweep=(*_sweep_of(root, config), "load.search=true"))
+
+
+def _sweep_of(folder: RunFolder, config: Config) -> tuple[str, ...]:
+    """Its requests, less the settings that only a launch can honour."""
+    resets = {
+        "launcher=local": config.launcher != LauncherSettings(),
+        "dry_run=false": config.dry_run,
+        "profile.workers=[]": config.profile.workers,
+        "engine.flush_cache=false": config.engine.flush_cache,
+    }
+    return (f"{FROM}{folder.path}", *(word for word, is_needed in resets.items() if is_needed))

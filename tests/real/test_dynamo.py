@@ -6,7 +6,6 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 
 from engines.flags import release
@@ -85,10 +84,8 @@ def test_mockers_on_three_slurm_nodes_meet_through_etcd(slurm, python, services)
 
 
 @pytest.mark.slow
-def test_workers_over_real_vllm_transfer_every_prompts_kv(pdrun, python, vllm_python):
-    files = ["*.json", "*.txt", "*.safetensors"]
-    model = huggingface_hub.snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
-    real = ("engine=dynamo", f"engine.python={python}", "hardware=cpu", "model=tiny", f"model.path={model}")
+def test_workers_over_real_vllm_transfer_every_prompts_kv(pdrun, python, vllm_python, tiny_checkpoint):
+    real = ("engine=dynamo", f"engine.python={python}", "hardware=cpu", "model=tiny", f"model.path={tiny_checkpoint}")
     chosen = ("engine.routing=kv_aware", "engine.flush_cache=true", "load.concurrency=[2]")
     run = pdrun.run(*real, "topology=1p1d", *chosen, timeout_s=900)
     (row,), (point,) = run.summary(), run.json("points.json")
@@ -98,11 +95,9 @@ def test_workers_over_real_vllm_transfer_every_prompts_kv(pdrun, python, vllm_py
 
 
 @pytest.mark.slow
-def test_an_imported_recipe_runs_over_real_vllm(pdrun, python, vllm_python):
-    files = ["*.json", "*.txt", "*.safetensors"]
-    model = huggingface_hub.snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
+def test_an_imported_recipe_runs_over_real_vllm(pdrun, python, vllm_python, tiny_checkpoint):
     pdrun.run("import", ROOT / "tests/data/recipes/tiny-vllm.yaml")
-    run = pdrun.run("experiment=tiny-1p1d", f"engine.python={python}", f"model.path={model}", timeout_s=900)
+    run = pdrun.run("experiment=tiny-1p1d", f"engine.python={python}", f"model.path={tiny_checkpoint}", timeout_s=900)
     (row,), (point,) = run.summary(), run.json("points.json")
     assert (row["source"], row["requests"], outcomes(point)["kv_transfer"]) == ("measured", "6", "passed")
     decode = point["counters"]["decode"]["decode-0"]
@@ -110,14 +105,18 @@ def test_an_imported_recipe_runs_over_real_vllm(pdrun, python, vllm_python):
     assert (decode["tokens_transferred"], decode["tokens_computed"]) == (prompts, 0)
 
 
-def grid(backend, *more):
+def grid_lines(backend, *more):
     common = f"engine=dynamo engine.backend={backend} model=deepseek_r1"
     lines = [f"topology={name} engine.routing={how}" for name in TOPOLOGIES for how in ("least_loaded", "kv_aware")]
     settings = (
         "topology=agg-tp8 topology.agg.kv_tokens=6400 topology.agg.block_size=64 topology.agg.max_num_seqs=48 "
         "topology.agg.chunked_prefill=false topology.agg.prefix_caching=false model.kv_dtype=fp8 engine.routing=random"
     )
-    return engine_commands(*(f"{common} {line}" for line in (*lines, *more, settings)))
+    return [f"{common} {line}" for line in (*lines, *more, settings)]
+
+
+def grid(backend, *more):
+    return engine_commands(*grid_lines(backend, *more))
 
 
 def asked(python, backend, commands, first=""):
@@ -160,14 +159,18 @@ def test_the_parser_of_dynamos_vllm_worker(python, vllm_python):
         assert bool(engine["kv_transfer_config"]) == (process.role != "agg")
 
 
-def trtllm_grid(*more):
+def trtllm_lines(*more):
     common = "engine=trtllm model=deepseek_r1 " + " ".join(more)
     lines = (
         "topology=agg-dp8-ep8 model.speculative.method=mtp engine.routers=2",
         "topology=2p-tp4_1d-dp16-ep16 hardware=gb200 engine.routing=kv_aware topology.prefill.block_size=32",
         "topology=1p-tp8-pp2_1d-tp8 topology.decode.args.max-batch-size=8 topology.decode.args.stream_interval=20",
     )
-    return engine_commands(*(f"{common} {line}" for line in lines))
+    return [f"{common} {line}" for line in lines]
+
+
+def trtllm_grid(*more):
+    return engine_commands(*trtllm_lines(*more))
 
 
 def test_the_parser_of_dynamos_tensorrt_llm_worker(python):

@@ -1,5 +1,6 @@
 """Exports in the test's own process, read back as the kubelet and the operators would read them."""
 
+import itertools
 import re
 import subprocess
 from dataclasses import replace
@@ -9,6 +10,7 @@ import yaml
 
 from engines.flags import json_map
 from engines.process import Process
+from engines.trtllm.dialect import TRTLLM
 from orchestrator.commands.import_recipes import read_experiments, write_experiments
 from orchestrator.export.handover import Source, hand_over
 from orchestrator.export.options import Options
@@ -35,13 +37,13 @@ def documents(text):
     return list(yaml.load_all(text, yaml.CSafeLoader))
 
 
-def imported(text):
-    """The config that `pdrun import` makes of it."""
-    Path("graph.yaml").write_text(text)
-    [path] = write_experiments(read_experiments([Path("graph.yaml")]), Path("imported"))
-    config = config_for(f"--config-dir=imported experiment={path.stem}")
-    path.unlink()
-    return config
+def imported(*texts):
+    """The config that `pdrun import` makes of each."""
+    files = [Path(f"graph-{number}.yaml") for number in range(len(texts))]
+    for file, text in zip(files, texts, strict=True):
+        file.write_text(text)
+    paths = write_experiments(read_experiments(files), Path("imported"))
+    return [config_for(f"--config-dir=imported experiment={path.stem}") for path in paths]
 
 
 def templates(text):
@@ -86,10 +88,13 @@ def workers(text):
     """What a graph's pods run, whatever the order of their flags, variables and settings."""
     replicas = [part["replicas"] for part in documents(text)[-1]["spec"]["components"]]
     files = [yaml.safe_load(file) for each in documents(text)[:-1] for file in each["data"].values()]
-    pods = [(each.role, each.node, each.gpus, each.env, flags_of(each)) for each in started(text)]
-    return replicas, files, pods
+    pods = list(started(text))
+    flags = list(map(flags_of, pods))
+    for place, settings in enumerate(files, 1):  # TensorRT-LLM takes some settings as flags too
+        flags[place] = TRTLLM.given({f"--{name}": value for name, value in flags[place].items()} | settings)
+    return replicas, flags, [(each.role, each.node, each.gpus, each.env, each.argv[:3]) for each in pods]
 
 
 def flags_of(process):
-    start = process.argv.index("-m") + 2 if "-m" in process.argv else 2
-    return {name: json_map(value) or value for name, value in read_flags(process.argv[start:]).items()}
+    flags = itertools.dropwhile(lambda word: not word.startswith("--"), process.argv)
+    return {name: json_map(value) or value for name, value in read_flags(list(flags)).items()}

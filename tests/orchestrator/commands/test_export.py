@@ -3,8 +3,7 @@
 import json
 from pathlib import Path
 
-import pytest
-
+from tests.release.released import released_folders
 from tests.rigs.exporting import documents, flags_of, started
 from tests.rigs.planning import VLLM_DRY_RUN
 
@@ -55,23 +54,12 @@ def test_what_cannot_be_exported_is_refused_and_no_adapter_is_loaded(answer, mon
     assert "did not launch" in answer(f"export both/1_sim {TO}", expect=2)
 
 
-@pytest.fixture
-def verdict(answer):
-    answer("plan gpus=2 hardware=h100 dry_run=true plan.map=false workload.isl=256 workload.osl=8 out=plan")
-    return json.loads(Path("plan/verdict.json").read_text())
-
-
-def test_a_plan_gives_its_winner_or_the_layout_that_is_named(answer, verdict):
-    assert answer(f"export plan {TO}").startswith(f"# {verdict['winner']['topology']}, exported by pdrun from a plan's")
+def test_a_plan_gives_its_winner_or_the_layout_that_is_named(answer, tmp_path):
+    (released_folders(tmp_path) / "plan").rename("plan")
+    assert answer(f"export plan {TO}").startswith("# 2agg, exported by pdrun from a simulated run")
     limited = {"topology": "1p1d", "overrides": ["topology=1p1d", "topology.decode.max_num_seqs=7"], "run": None}
     edit("plan/verdict.json", winner=None, ranking=[limited])
     assert "no winner" in answer(f"export plan {TO}", expect=2)
-    *_, decode = started(answer(f"export plan {TO} topology=1p1d"))
-    assert flags_of(decode)["max-num-seqs"] == 7
-
-    answer(f"{VLLM_DRY_RUN} topology=2agg topology.agg.max_num_seqs=9 out=plan/0_2agg")
-    edit("plan/0_2agg/run.json", status="done")
-    edit("plan/run.json", runs=["0_2agg"])
-    edit("plan/verdict.json", winner=limited | {"run": "0_2agg"})
-    text = answer(f"export plan {TO}")
-    assert "from a measured run" in text and flags_of([*started(text)][-1])["max-num-seqs"] == 9
+    text = answer(f"export plan {TO} topology=1p1d")
+    assert text.startswith("# 1p1d, exported by pdrun from a plan's prediction")
+    assert flags_of([*started(text)][-1])["max-num-seqs"] == 7

@@ -43,7 +43,7 @@ def test_a_graph_has_the_planned_workers_less_their_wiring_and_is_imported_again
     ]
     assert prefill.env["MINE"] == "y" and "value: 'y'" in text and ".invalid" not in text
     assert "router differs" not in notes
-    assert workers(exported(imported(text), "dynamo")[0]) == workers(text)
+    assert workers(exported(*imported(text), "dynamo")[0]) == workers(text)
 
 
 def test_llm_d_has_the_planned_workers_and_routes_only_to_those_that_serve():
@@ -83,6 +83,12 @@ def test_the_commands_are_for_the_release_of_dynamo_in_the_image():
     assert "--is-prefill-worker" in text and "runtimeVersionOverride" not in text
     assert "The run has Dynamo 1.6.0, and these commands are for Dynamo 0.9.1" in notes
     assert "runtimeVersionOverride: '1.6.0'" in exported(config, "dynamo", image="mine:latest")[0]
+
+
+def test_the_operator_is_given_the_interpreter_without_numactl_or_the_mpi_launcher():
+    text, notes = exported(config_for("engine=trtllm hardware=gb200 topology=1p1d"), "dynamo")
+    assert [pod.argv[:3] for pod in started(text)][1:] == [("python3", "-m", "dynamo.trtllm")] * 2
+    assert "The run starts prefill under numactl" in notes
 
 
 def test_the_notes_name_what_the_cluster_must_supply():
