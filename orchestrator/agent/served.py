@@ -10,7 +10,7 @@ from orchestrator.agent.relay import relayed_view
 from orchestrator.agent.view import View
 from sweeps.client.target import Target
 from sweeps.store.run_folder import RunFolder, read_json, reading, write_json
-from sweeps.store.run_info import Status
+from sweeps.store.run_info import UNDER_WAY, Status
 
 _SAME_AS_SERVED = ("source", "gpus", "hardware", "first_token_from", "model_size")
 
@@ -37,7 +37,8 @@ class Served:
             raise BadInput(Problem("endpoint", cause, "start one with `pdrun serve ... out=DIR`, and give that DIR."))
         if (status := info.get("status")) != Status.RUNNING:
             cause = f"the deployment of {path} is not serving: its status is {status}."
-            raise BadInput(Problem("endpoint", cause, f"wait for it, or start it again; see `pdrun status {path}`."))
+            fix = f"{'wait for it, or ' * (status in UNDER_WAY)}serve it again; see `pdrun status {path}`."
+            raise BadInput(Problem("endpoint", cause, fix))
         if "serving" not in info:
             cause = f"{path} is served by an older pdrun, which does not share its workers' metrics."
             raise BadInput(Problem("endpoint", cause, "serve it again, or give its URL and telemetry.urls."))

@@ -10,6 +10,7 @@ from orchestrator.interrupts import Interrupts
 from orchestrator.job.batch import PendingRun
 from orchestrator.job.job import Job
 from orchestrator.job.provenance import command_line
+from orchestrator.launch.awaiting import await_served
 from orchestrator.launch.follow import batches_of, run_all, with_weights
 from orchestrator.launch.sharing import share_deployments
 from orchestrator.launchers import launcher_for
@@ -28,6 +29,7 @@ def serve(argv: list[str], interrupts: Interrupts) -> int:
 
 def run(argv: list[str], interrupts: Interrupts, serve: bool = False) -> int:
     line = read_command_line(argv, "serve keeps one deployment up." if serve else "")
+    await_served(request.config for request in line.requests)
     if line.multirun:
         return _multirun(line.requests, command_line(argv), line.gpus, interrupts)
     return _single(line.requests[0], line.gpus, serve, interrupts)
