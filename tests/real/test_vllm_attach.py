@@ -1,16 +1,20 @@
-"""Sweeps that attach to one `pdrun serve` of real vLLM on the CPU, and the checks of its answers."""
+"""Sweeps that attach to one `pdrun serve` of real vLLM on the CPU: their audits, telemetry and answers."""
 
+import gzip
 import json
 
+import pandas as pd
 import pytest
 
 from sweeps.accuracy.scores import clearly_under, load_scores
 from sweeps.store.results import load_runs
 from sweeps.store.run_folder import RunFolder
 from sweeps.store.telemetry_file import load_telemetry
+from sweeps.telemetry.bottleneck import bottleneck
 from sweeps.telemetry.breakdown import TERMS, ttft_breakdown
 from tests.rigs.command import ROOT, Pdrun
 from tests.rigs.harness import secret_word_task
+from tests.rigs.inputs import write_lines
 
 pytestmark = pytest.mark.vllm
 LAUNCH_S = 900
@@ -80,6 +84,64 @@ def test_an_attached_sweep_whose_requests_bypass_the_transfer_is_invalid(served,
     assert outcome == "failed" and "No request reached prefill" in detail
 
 
+@pytest.fixture(scope="module")
+def loaded(served):
+    sweep = ("workload.isl=128", "workload.osl=2", "load.concurrency=[1,4]", "load.probe=false")
+    with Pdrun(served.cwd) as pdrun:
+        command = pdrun.run(f"endpoint={served.folder}", *sweep, "telemetry.interval_s=0.25", timeout_s=LAUNCH_S)
+    [run] = load_runs(command.folder)
+    return run
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_the_timers_add_up_to_the_clients_ttft(loaded, index):
+    breakdown = ttft_breakdown(loaded.points[index])
+    assert tuple(breakdown.terms_ms) == TERMS
+    assert sum(breakdown.terms_ms.values()) == pytest.approx(breakdown.ttft_ms, rel=0.1)
+
+
+def test_a_cpu_that_reads_four_prompts_at_once_is_bound_by_prefill(loaded):
+    assert bottleneck(loaded, loaded.points[1]).name == "prefill compute"
+
+
+def test_each_worker_has_a_timeline(loaded):
+    highest = load_telemetry(loaded.folder, 1).groupby(["worker", "metric"], observed=True).value.max()
+    assert highest["prefill-0", "prompt_tok_s"] > 0 and highest["prefill-0", "kv_usage"] > 0
+    assert highest["decode-0", "running"] >= 1 and highest["decode-0", "waiting_for_batch"] >= 0
+    assert highest["decode-0", "transfer_ms"] > 0 and highest["decode-0", "transfer_gb_s"] > 0
+
+
+def call(t, tokens, first_id):
+    ids = list(range(first_id, first_id + tokens // 64))
+    return {"t": t, "type": "n", "in": tokens, "out": 2, "hash_ids": ids, "api_time": 0.01}
+
+
+SUBAGENT = {"t": 0.1, "type": "subagent", "agent_id": "x", "requests": [call(0, 140, 50), call(0.1, 200, 50)]}
+WEKA = {"id": "a", "block_size": 64, "requests": [call(0, 270, 1), SUBAGENT, call(0.3, 340, 1), call(0.4, 400, 1)]}
+TURNS = [
+    {"session_id": "a", "timestamp": 0, "input_length": 270, "output_length": 2},
+    {"session_id": "a", "delay": 10, "input_length": 128, "output_length": 2},
+    {"session_id": "a", "delay": 10, "input_length": 20, "output_length": 2},
+]
+
+
+# vLLM's blocks hold 128 tokens here. A prompt hits the whole blocks of the last one of its agent.
+@pytest.mark.parametrize(
+    ("records", "prompts", "hits"),
+    [([WEKA], [270, 140, 200, 340, 400], 128 + 256 + 256), (TURNS, [270, 400, 422], 256 + 384)],
+    ids=["Weka", "turns with the server's replies"],
+)
+def test_an_agent_trace_shows_the_cache_hits_that_it_implies(served, pdrun, records, prompts, hits):
+    trace = (f"workload.trace={write_lines('agent.jsonl', records)}", f"load.requests={len(prompts)}")
+    load = ("load.concurrency=[1]", "load.warmup_per_user=0", "load.probe=false")
+    command = pdrun.run(f"endpoint={served.folder}", *trace, *load, timeout_s=LAUNCH_S)
+    [row], [point] = command.summary(), command.json("points.json")
+    assert list(pd.read_parquet(command.folder / "requests.parquet").input_tokens) == prompts
+    assert point["counters"]["prefill"]["prefill-0"]["tokens_cached"] == hits
+    assert float(row["cache_hit_rate"]) == pytest.approx(hits / sum(prompts), abs=1e-3)
+    assert [audits(command)[name][0] for name in ("cache_hits", "kv_transfer")] == ["passed"] * 2
+
+
 def probe(served, pdrun, expect):
     words = ("workload.isl=300", "load.requests=1")
     return audits(pdrun.run(f"endpoint={served.folder}", *POINT, *words, expect=expect, timeout_s=LAUNCH_S))
@@ -102,10 +164,26 @@ def accuracy(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def baseline(accuracy, vllm_python, tmp_path_factory):
+def aggregated(accuracy, vllm_python, tmp_path_factory):
+    """The only other launch. It is profiled too, since pdrun profiles only the workers that it starts."""
+    profile = ("load.concurrency=[1,1]", "profile.workers=[agg]", "profile.point=1", "profile.duration_s=600")
     with Pdrun(tmp_path_factory.mktemp("baseline")) as pdrun:
-        words = (*TINY, f"engine.python={vllm_python}", "topology=agg", *accuracy)
-        return load_scores(RunFolder(pdrun.run(*words, timeout_s=LAUNCH_S).folder))
+        words = (*TINY, f"engine.python={vllm_python}", "topology=agg", *accuracy, *profile)
+        [run] = load_runs(pdrun.run(*words, timeout_s=LAUNCH_S).folder)
+    return run
+
+
+@pytest.fixture(scope="module")
+def baseline(aggregated):
+    return load_scores(aggregated.folder)
+
+
+def test_the_chosen_worker_is_traced_at_the_chosen_point(aggregated):
+    assert ["profiler:warning" in point.figures["flags"] for point in aggregated.points] == [False, True]
+    traces = sorted((aggregated.folder.path / "profiles").glob("*/*.trace.json.gz"))
+    assert {trace.parent.name for trace in traces} == {"agg-0"}
+    events = (event for trace in traces for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"])
+    assert any(event.get("name", "").startswith("_C::cpu_attention") for event in events)
 
 
 def test_the_harness_scores_prefill_and_decode_as_it_does_the_baseline(served, accuracy, baseline, pdrun):
