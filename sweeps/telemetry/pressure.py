@@ -208,6 +208,6 @@ class Pressure:
     @cached_property
     def _gauges(self) -> pd.DataFrame:
         names = ["waiting", "running", "kv_usage", "waiting_for_kv", "transferring", "waiting_for_batch"]
-        rows = self._rows[self._rows.metric.isin(names)].astype(dict.fromkeys(("role", "worker", "metric"), str))
-        wide = rows.pivot_table(index=["role", "worker", "time_s"], columns="metric", values="value")
+        wide = self._rows.groupby(["role", "worker", "time_s", "metric"], observed=True).value.mean().unstack()
+        wide.columns = list(wide.columns)
         return wide.reindex(columns=names).astype(float).reset_index().dropna(subset=["running"])
