@@ -101,5 +101,8 @@ def _command(argv: list[str], interrupts: Interrupts) -> int:
     if name in COMMAND_HELP and {"-h", "--help"} & set(argv):
         print(COMMAND_HELP[name], SHARED_HELP, sep="\n\n")
         return DONE
-    command = pkgutil.resolve_name(COMMANDS[name] if name else "orchestrator.commands.run:run")
+    from orchestrator.terminal import step
+
+    with step("Starting", in_pipes=False):
+        command = pkgutil.resolve_name(COMMANDS[name] if name else "orchestrator.commands.run:run")
     return int(command(argv[1:] if name else argv, interrupts))

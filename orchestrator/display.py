@@ -41,7 +41,8 @@ def announce(job: Job, choices: list[str]) -> None:
         say(" ".join([f"SIMULATED: no figure of this run is measured. {where}.", *choices]), "bold yellow")
     notes([*([] if job.simulated else choices), *job.warnings])
     if job.endpoint:
-        say(f"{job.endpoint.model or 'The server'} at {job.endpoint.url}", "bold")
+        seen = f", as {config.topology.label} with {config.engine.name}," if config.telemetry.attached else ""
+        say(f"{job.endpoint.model or 'The server'}{seen} at {job.endpoint.url}", "bold")
     else:
         say(deployment(job) + (f", over {counted(len(job.devices), 'Slurm node')}" if job.allocation else ""), "bold")
     if job.material:
@@ -107,6 +108,8 @@ def results(comparison: "Comparison", folder: RunFolder, errors: Sequence[str] =
     """The report's path comes last, for scripts. Errors are shown again if tables have pushed them off a screen."""
     from reports.terminal import print_results
 
+    with step("Comparing the runs", in_pipes=False):
+        _ = comparison.answers  # or its first use would stall the tables
     print_results(console(), comparison)
     if console().is_terminal and (len(comparison.runs) > 1 or any(series.rows for series in comparison.series)):
         for error in list(dict.fromkeys(errors))[-MAX_ERRORS_AGAIN:]:

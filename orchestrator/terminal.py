@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 PIPE_WIDTH = 160
 QUIET_S = 1.0
-"""A step that is over sooner is not shown."""
+"""A terminal that has been silent for so long shows the step under way. A pipe is told of a step that lasts so long."""
 REFRESHES_PER_S = 4
 _SPINNER = "|/-\\"
 
@@ -44,7 +44,21 @@ def console(stderr: bool = False) -> Console:
     return _Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False)
 
 
+@dataclass
+class _Silence:
+    """Several quick steps in a row add up to a long wait, so it is not timed from the start of each."""
+
+    since: float = field(default_factory=time.monotonic)
+
+    def end(self) -> None:
+        self.since = time.monotonic()
+
+
+_silence = _Silence()
+
+
 def say(text: str, style: str | None = None) -> None:
+    _silence.end()
     console().print(text, style=style, soft_wrap=True)
 
 
@@ -56,6 +70,7 @@ def failure(text: str) -> None:
 
 def verbatim(text: str) -> None:
     """Past rich, which takes a millisecond a line."""
+    _silence.end()
     print(text, file=sys.stdout, flush=True)
 
 
@@ -71,14 +86,15 @@ class Step:
     began: float = field(default_factory=time.monotonic)
 
     def __call__(self) -> list[RenderableType]:
-        age_s = time.monotonic() - self.began
+        age_s, silent_s = (time.monotonic() - since for since in (self.began, _silence.since))
         turn = _SPINNER[int(age_s * REFRESHES_PER_S) % len(_SPINNER)]
         line = Text(f"{turn} {self.text} [{clock(age_s)}]", "dim", no_wrap=True, overflow="ellipsis")
-        return [line] if age_s > QUIET_S else []
+        is_alone = all(isinstance(parts, Step) for parts in list(_shown))  # a live view is never silent
+        return [line] if age_s > QUIET_S or (is_alone and silent_s > QUIET_S) else []
 
 
 @contextlib.contextmanager
-def step(text: str) -> Iterator[Step]:
+def step(text: str, in_pipes: bool = True) -> Iterator[Step]:
     """Says what pdrun is busy with, if that lasts: on a terminal while it does, and in a pipe once."""
     current = Step(text)
 
@@ -89,7 +105,7 @@ def step(text: str) -> Iterator[Step]:
     timer = threading.Timer(QUIET_S, tell)
     timer.daemon = True
     with showing(current):
-        if not console().is_interactive:
+        if in_pipes and not console().is_interactive:
             timer.start()
         try:
             yield current

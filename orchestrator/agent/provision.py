@@ -10,6 +10,7 @@ from engines.problems import BadInput
 from engines.process import Device
 from orchestrator.agent.cluster import Cluster
 from orchestrator.agent.watch import Watch
+from orchestrator.config.saved import since_origin
 from orchestrator.job.channel import STARTING, WAITING
 from orchestrator.job.inspection import inspected_on_node
 from orchestrator.job.job import Job
@@ -71,8 +72,10 @@ def _inspected(job: Job, folder: RunFolder, nodes: list[Node], watch: Watch) -> 
     watch.enter(WAITING, f"Checking the engine's version and commands on {nodes[0].facts.name}")
     job, problems = watch.call(partial(inspected_on_node, job, nodes[0].facts.name))
     install, info = job.engine.serving.install if job.engine else None, folder.info()
-    warnings = list(dict.fromkeys([*info["warnings"], *job.warnings]))
-    folder.update(versions=info["versions"] | (install.versions if install else {}), warnings=warnings)
+    found = install.versions if install else {}
+    news = {"rerun_of": info.get("rerun_of"), "versions": dict(found.items() - info["versions"].items())}
+    warnings = list(dict.fromkeys([*info["warnings"], *job.warnings, *since_origin(news)]))
+    folder.update(versions=info["versions"] | found, warnings=warnings)
     if problems:
         raise Failed(str(BadInput(*problems)))
     return job

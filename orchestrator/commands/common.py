@@ -10,10 +10,10 @@ from typing import Any
 from omegaconf import DictConfig
 
 from engines.problems import BadInput, Problem, refuse_if_any
-from orchestrator import terminal
+from orchestrator import display
 from orchestrator.config.checks import config_problems
 from orchestrator.config.compose import Composer
-from orchestrator.config.saved import FROM, changes, derived, user_name
+from orchestrator.config.saved import FROM, derived, since_origin, user_name
 from orchestrator.config.schema import Config
 from orchestrator.exit_status import DONE
 from orchestrator.facts.gpus import Gpu, detect_gpus
@@ -44,15 +44,16 @@ def read_command_line(
     composer = Composer(argv)
     if composer.show_hydra_output():
         raise SystemExit(DONE)
-    multirun, composed = composer.jobs()
-    if multirun and why_no_multirun:
-        raise BadInput(Problem("--multirun", why_no_multirun, "remove -m, and give one value per key."))
-    first = composed[0][1]
-    if is_prediction(first):
-        gpus, requests = [], [resolve_for_prediction(composer, *run) for run in composed]
-    else:
-        gpus = detect_gpus()
-        requests = [resolve_auto(composer, *run, gpus) for run in composed]
+    with display.step("Reading the config", in_pipes=False):
+        multirun, composed = composer.jobs()
+        if multirun and why_no_multirun:
+            raise BadInput(Problem("--multirun", why_no_multirun, "remove -m, and give one value per key."))
+        first = composed[0][1]
+        if is_prediction(first):
+            gpus, requests = [], [resolve_for_prediction(composer, *run) for run in composed]
+        else:
+            gpus = detect_gpus()
+            requests = [resolve_auto(composer, *run, gpus) for run in composed]
     if composer.args.cfg:
         composer.print_config(first)
         raise SystemExit(DONE)
@@ -72,9 +73,8 @@ def run_record(config: Config, checked: Job | BadInput, command: str, varied: li
     info["inputs"] = checked.material.hashes if checked.material else {}
     if origin := _origin(shlex.split(command)):
         info["rerun_of"] = str(origin.path)
-        if changed := list(changes(origin.info(), info)):
-            info["warnings"] = [*info["warnings"], f"Since {origin.path.name}, {'; '.join(changed)}."]
-            terminal.say(f"Warning: {info['warnings'][-1]}", "yellow")
+        info["warnings"] = [*info["warnings"], *(changed := since_origin(info))]
+        display.notes(changed)
     return info
 
 

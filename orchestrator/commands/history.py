@@ -14,7 +14,7 @@ from orchestrator.exit_status import DONE
 from orchestrator.interrupts import Interrupts
 from sweeps.store.multirun import info_if_readable, members
 from sweeps.store.run_folder import DEFAULT_PARENT, RunFolder
-from sweeps.store.run_info import Kind, kind
+from sweeps.store.run_info import Kind, Status, kind
 
 MAX_DEPTH = 3
 MOST_NAMED = 4
@@ -78,10 +78,13 @@ def _summary(folder: RunFolder, info: dict[str, Any]) -> str:
     model, layout, engine, hardware, source = (
         _values(runs, key) for key in ("model", "topology", "engine", "hardware", "source")
     )
+    if source == "measured" and info["status"] in (Status.DRY_RUN, Status.REFUSED):
+        source = ""
     what = {Kind.PLAN: "plan", Kind.COMPARISON: "comparison", Kind.SERVER: "server"}.get(kind(info), "")
     count = f"{len(runs)} runs" if len(runs) > 1 else ""
     when = info.get("started", "")[:16].replace("T", " ")
-    return " · ".join(filter(None, (when, info["status"], what, count, source, model, layout, engine, hardware)))
+    parts = (when, info["status"], what, count, source, model, layout, engine, hardware)
+    return " · ".join(dict.fromkeys(filter(None, parts)))
 
 
 def _values(runs: list[dict[str, Any]], key: str) -> str:

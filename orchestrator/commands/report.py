@@ -31,14 +31,16 @@ IMPORTED = "imported"
 
 def report(argv: list[str], interrupts: Interrupts) -> int:
     options = parse(argv)
-    if options == Options(options.paths[:1]) and is_run_folder(options.paths[0]):
-        folder = RunFolder(options.paths[0].absolute())
-        folder.refuse_outside_links()
-    else:
-        folder = _compare(options, command_line(["report", *argv]))
-    comparison = load_comparison(folder)
+    with display.step("Reading the runs", in_pipes=False):
+        if options == Options(options.paths[:1]) and is_run_folder(options.paths[0]):
+            folder = RunFolder(options.paths[0].absolute())
+            folder.refuse_outside_links()
+        else:
+            folder = _compare(options, command_line(["report", *argv]))
+        comparison = load_comparison(folder)
     try:
-        write_views(folder, comparison)
+        with display.step("Writing the report", in_pipes=False):
+            write_views(folder, comparison)
     except OSError as error:
         print_results(display.console(), comparison)
         fix = f"write it elsewhere: {shlex.join(['pdrun', 'report', str(folder.path)])} out=NEW_FOLDER"

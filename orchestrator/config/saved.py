@@ -11,7 +11,7 @@ from typing import Any
 from engines.problems import BadInput, Problem
 from engines.topology import ROLES
 from orchestrator.config.schema import Config, saved_config
-from sweeps.store.multirun import members
+from sweeps.store.multirun import info_if_readable, members
 from sweeps.store.run_folder import RunFolder
 from sweeps.store.run_info import Kind, kind
 
@@ -85,6 +85,15 @@ def starting_values(info: dict[str, Any], config: Config, typed: set[str]) -> di
     }
 
 
+def since_origin(fresh: dict[str, Any]) -> list[str]:
+    """A warning for a rerun whose run.json, or a part of it, differs from that of the run that it repeats."""
+    if not fresh.get("rerun_of"):
+        return []
+    origin = RunFolder(Path(fresh["rerun_of"]))
+    changed = list(changes(info_if_readable(origin), fresh))
+    return [f"Since {origin.path.name}, {'; '.join(changed)}."] if changed else []
+
+
 def changes(origin: dict[str, Any], fresh: dict[str, Any]) -> Iterator[str]:
     """Between two run.json."""
     for name, version in origin.get("versions", {}).items():
@@ -93,8 +102,8 @@ def changes(origin: dict[str, Any], fresh: dict[str, Any]) -> Iterator[str]:
     for key, digest in origin.get("inputs", {}).items():
         if fresh.get("inputs", {}).get(key, digest) != digest:
             yield f"the file of {key} has changed"
-    if origin.get("hardware", fresh["hardware"]) != fresh["hardware"]:
-        yield f"the hardware was {origin['hardware']} and is {fresh['hardware']}"
+    if (was := origin.get("hardware")) and (now := fresh.get("hardware")) and was != now:
+        yield f"the hardware was {was} and is {now}"
 
 
 def _mapping(value: object) -> dict[str, Any]:

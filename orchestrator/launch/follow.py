@@ -95,15 +95,15 @@ def conclude(root: RunFolder) -> int:
     if kind(infos[0]) is Kind.SERVER:
         display.say(f"Stopped. The logs are in {root.log_file('agent').parent}")
         return FAILED if infos[0]["status"] == Status.FAILED else DONE
-    from reports.comparison import load_comparison
-    from reports.publish import write_views
-
     if waiting := sum(info["status"] == Status.PENDING for info in infos):
         display.say(f"{waiting} of the {len(infos)} runs were not started.")
     if any(info["status"] in RESUMABLE for info in infos):
         display.say(f"To finish: pdrun resume {shlex.quote(str(root.path))}")
     # Where the job could not write the report, this either does or shows why not.
     with display.step("Reading the results"):
+        from reports.comparison import load_comparison
+        from reports.publish import write_views
+
         comparison = load_comparison(root) if root.report_file.exists() else write_views(root)
     display.results(
         comparison, root, [info["error"] for info in infos if info["status"] == Status.FAILED and info.get("error")]
@@ -168,8 +168,6 @@ def _follow(submissions: dict[Submission, Batch], stopping: _Stopping) -> bool:
 
     view = View(submissions)
     with showing(view.parts):
-        if not next(iter(submissions.values())).runs[0].job.serve:
-            import reports.comparison  # noqa: F401  (slow, and the terminal has nothing to do while the agent starts)
         while submissions:
             for submission in reversed(list(submissions)) if stopping.interrupts.received else list(submissions):
                 if not submission.is_alive():

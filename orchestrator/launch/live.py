@@ -10,6 +10,7 @@ from rich.text import Text
 
 from engines.problems import BadInput
 from orchestrator import display
+from orchestrator.config.saved import since_origin
 from orchestrator.job.batch import Batch, PendingRun
 from orchestrator.job.channel import JOINING, PROBING, QUEUED, SCORING, SERVING, STARTING, STOPPING, SWEEPING, WAITING
 from orchestrator.launch.panel import Pace, figures_text, process_table, status_line
@@ -82,7 +83,8 @@ class _BatchView:
         self._pace: Pace | None = None
         # Points that a resumed run already has, and warnings that were announced with it.
         self._points_shown = Counter({index: len(_points(run)) for index, run in enumerate(batch.runs)})
-        self._said |= {warning for run in batch.runs for warning in run.job.warnings}
+        for run in batch.runs:
+            self._said |= {*run.job.warnings, *since_origin(info_if_readable(run.folder))}
 
     def show(self, is_terminal: bool) -> None:
         progress = self._submission.progress

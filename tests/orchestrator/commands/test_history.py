@@ -1,12 +1,17 @@
 """Finding runs, and repeating one from its saved config."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
+from orchestrator.agent import provision
+from sweeps.store.run_folder import RunFolder
 from tests.release.released import released_folders
-from tests.rigs.planning import VLLM_DRY_RUN
+from tests.rigs.planning import VLLM_DRY_RUN, job_for
 
 
 def saved(folder):
@@ -32,7 +37,7 @@ def test_a_run_is_listed_and_its_folder_named_for_what_it_holds(first, answer):
     assert "_trial_2p1d_llama8b_vllm_" in first.name
     listed = answer("list")
     assert f"{first}  trial" in listed
-    assert "dry_run · measured · llama8b · 2p1d · vllm · h100\n  costs 5, ${less} tax" in listed
+    assert "dry_run · llama8b · 2p1d · vllm · h100\n  costs 5, ${less} tax" in listed
     assert "pdrun list runs" in answer("status runs", expect=2)
 
 
@@ -41,6 +46,17 @@ def test_a_rerun_has_the_saved_config_and_names_what_has_changed(first, answer):
     assert "pandas was 0.1 and is" in answer(f"rerun {first} out=second")
     assert saved("second")["config"] == saved(first)["config"] | {"out": "second"}
     assert saved("second")["rerun_of"] == str(first.resolve())
+
+
+def test_an_engine_that_only_the_compute_node_can_see_is_compared_there(first, answer, monkeypatch):
+    edit(first, versions={"vllm": "0.1.0"})
+    assert "Since" not in answer(f"rerun {first} out=second")
+    job = job_for(VLLM_DRY_RUN)
+    engine = SimpleNamespace(serving=SimpleNamespace(install=SimpleNamespace(versions={"vllm": "0.2.0"})))
+    monkeypatch.setattr(provision, "_unpack", lambda *_: None)
+    watch = Mock(**{"call.return_value": (replace(job, engine=engine), [])})
+    provision._inspected(job, RunFolder(Path("second")), [Mock()], watch)
+    assert saved("second")["warnings"] == [f"Since {first.name}, vllm was 0.1.0 and is 0.2.0."]
 
 
 def test_a_reruns_overrides_go_on_top_and_what_followed_from_them_is_worked_out_again(first, answer):

@@ -27,6 +27,13 @@ def test_the_time_left_covers_the_points_to_come(load, left):
     assert pace.text(10) == left
 
 
+def test_quick_steps_are_shown_once_they_add_up_to_a_silence(monkeypatch):
+    terminal.say("")
+    assert not terminal.Step("Quick")()
+    monkeypatch.setattr(terminal._silence, "since", time.monotonic() - 2 * terminal.QUIET_S)
+    assert "Quick" in str(terminal.Step("Quick")()[0])
+
+
 def test_a_pipe_is_told_of_a_step_only_if_it_lasts(monkeypatch):
     said = []
     monkeypatch.setattr(terminal, "QUIET_S", 0.05)
