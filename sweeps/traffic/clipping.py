@@ -30,7 +30,8 @@ def clipped(trace: Trace, workload: Workload) -> Trace:
         ("prompts", "isl", trace.input_tokens, inputs),
         ("replies", "osl", trace.output_tokens, outputs),
     ):
-        if (count := int((before != after).sum())) and not (restarts and key == "isl"):
-            share = f"{count:,} of the trace's {kind} ({count / len(before):.1%})"
-            notes.append(f"{share} are clipped to workload.{key}_min and workload.{key}_max.")
+        for verb, bound, changed in (("lengthened", "min", before < after), ("cut", "max", before > after)):
+            if (count := int(changed.sum())) and (limit := getattr(workload, f"{key}_{bound}")):
+                share = f"{count:,} of the trace's {kind} ({count / len(before):.1%})"
+                notes += [f"{share} are {verb} to workload.{key}_{bound}={limit}."] * (not (restarts and key == "isl"))
     return replace(trace, input_tokens=inputs, output_tokens=outputs, links=links or None, notes=(*trace.notes, *notes))

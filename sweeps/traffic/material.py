@@ -92,7 +92,7 @@ class Material:
         if self.trace:
             return self._trace_text(self.trace)
         if self.conversations:
-            return f"{len(self.conversations):,} prompts of {self._file.name}{turns}"
+            return f"{counted(len(self.conversations), 'prompt')} of {self._file.name}{turns}"
         inputs_text, outputs_text = map(self._length_text, (workload.input_length, workload.output_length))
         groups = f" in {workload.prefix_groups} groups" if workload.prefix_groups > 1 else ""
         shared = f" ({workload.isl_cached:,} shared{groups})" if workload.isl_cached else ""
@@ -145,7 +145,7 @@ class Material:
 
     def _trace_text(self, trace: "Trace") -> str:
         inputs, outputs, rate = trace.input_tokens, trace.output_tokens, self.trace_rate
-        sessions = f" in {len(trace.arrival_s):,} sessions" if len(trace.arrival_s) < len(inputs) else ""
+        sessions = f" in {counted(len(trace.arrival_s), 'session')}" if len(trace.arrival_s) < len(inputs) else ""
         pace = (
             (
                 f" over {_duration(trace.arrival_s[-1])} "
@@ -158,8 +158,8 @@ class Material:
             f"{'about ' * bool(self.conversations)}{inputs.mean():,.0f} tokens in and {outputs.mean():,.0f} out "
             "on average"
         )
-        blocks = f", shared in blocks of {trace.block_tokens}" if trace.block_ids else ""
-        return f"{len(inputs):,} requests of {self._file.name}{sessions}{pace}, {means}{blocks}"
+        blocks = f", with prefixes shared in blocks of {trace.block_tokens} tokens" if trace.block_ids else ""
+        return f"{counted(len(inputs), 'request')} of {self._file.name}{sessions}{pace}, {means}{blocks}"
 
     def _length_text(self, length: Length) -> str:
         if length.low == length.high:
@@ -173,6 +173,10 @@ class Material:
         text = (conversation.system or "") + "".join(turn.text for turn in turns)
         outputs = sum(self.output_tokens(turn) + TURN_TEMPLATE_TOKENS for turn in turns)
         return len(text.encode()) // LEAST_BYTES_PER_TOKEN + outputs
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _duration(seconds: float) -> str:

@@ -51,7 +51,8 @@ def read_trace(path: Path, workload: Workload) -> Trace:
     if step_s := coarse_step_s(trace.arrival_s):
         burst = len(trace.arrival_s) / len(np.unique(trace.arrival_s))
         note = f"The trace's times come in steps of {step_s:.3g} s, so its requests arrive about {burst:.0f} at once."
-        return replace(trace, notes=(*trace.notes, f"{note} If they did not, set workload.trace_spread=true."))
+        note += " If they did not really arrive together, set workload.trace_spread=true."
+        return replace(trace, notes=(*trace.notes, note))
     return trace
 
 
