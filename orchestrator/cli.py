@@ -34,6 +34,8 @@ _FIXES: dict[int | None, str] = {
 
 
 def main() -> None:
+    if sys.getfilesystemencoding() == "ascii":  # a path's other letters would be no text to pyarrow or YAML
+        os.execve(sys.executable, [sys.executable, "-Xutf8", *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
     interrupts = Interrupts()
     _steady_streams()
     gc.set_threshold(100_000)  # imports and drawing make many objects and little garbage
