@@ -95,7 +95,7 @@ def test_the_report_in_a_browser(main_job, visit):
     assert page.locator("#figure-ttft, #figure-pareto, #figure-ttft-breakdown, #bottlenecks").count() == 4
     assert all("simulated" in text for text in charts.all_text_contents())
     assert page.locator(".worker").count() == 4
-    assert page.inner_text("#command").startswith("pdrun topology=2p1d model=llama8b")
+    assert page.inner_text("#command pre").startswith("pdrun topology=2p1d model=llama8b")
 
 
 def test_a_multirun_goes_on_past_failures(multirun):

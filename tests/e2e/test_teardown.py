@@ -141,7 +141,7 @@ name = sys.argv[-1] if sys.argv[1] == "rm" else next(word[7:] for word in sys.ar
 record = pathlib.Path(name + ".container")
 if sys.argv[1] == "rm":
     record.unlink(missing_ok=True)
-else:
+elif not name.endswith("inspection"):
     record.touch()
     time.sleep(600)
 """

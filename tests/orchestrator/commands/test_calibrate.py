@@ -121,7 +121,7 @@ def test_bad_arguments_are_refused(run, words, expected):
     [
         ("engine", {"name": "sglang", "_target_": "engines.sglang.Sglang"}, "sglang and vllm"),
         ("hardware", {"name": "h200", "memory_gb_s": 4800}, "h100 and h200"),
-        ("model", {"shape": {"layers": "many"}}, "config.model.shape.layers has the wrong type"),
+        ("model", {"shape": {"layers": "many"}}, "Expected `int`, got `str` - at `$.model.shape.layers`"),
         ("model", {"shape": {}}, "config is damaged"),
     ],
 )
