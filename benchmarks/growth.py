@@ -1,6 +1,6 @@
 """How the time of the file readers grows with their rows, and that of a sweep with its points.
 
-Usage: python benchmarks/growth.py [--rows 20000]
+Usage: python benchmarks/growth.py [--only files] [--rows 5000]
 """
 
 import argparse
@@ -8,6 +8,7 @@ import contextlib
 import gc
 import io
 import json
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -102,22 +103,33 @@ def predict(points: int, out: Path) -> None:
         cli._dispatch(words, Interrupts())
 
 
+def readers(rows: int, scratch: Path) -> None:
+    table("CPU seconds", "file", f"{rows:,} rows", f"{10 * rows:,} rows", "ratio")
+    for name, (key, ending, write) in FILES.items():
+        files = {count: scratch / f"{count}.{ending}" for count in (TURNS, rows, 10 * rows)}
+        for count, path in files.items():
+            write(path, count)
+        # The first pays for the imports. The small file is read on both sides, since a shared machine's speed drifts.
+        order = (TURNS, rows, rows, 10 * rows, rows, rows)
+        times = [cpu_s(load_material, Workload(1, osl=1, **{key: str(files[count])})) for count in order]
+        many = times.pop(order.index(10 * rows))
+        few = statistics.mean(times[1:])
+        row(name, f"{few:.2f}", f"{many:.2f}", ratio(many, few))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=20_000)
-    rows = parser.parse_args().rows
+    parser.add_argument("--only", choices=("files", "points"), help="run one part")
+    parser.add_argument("--rows", type=int, default=5000, help="of the smaller files; default: 5000")
+    args = parser.parse_args()
     gc.set_threshold(100_000)  # as the command does
     with tempfile.TemporaryDirectory() as scratch:
-        table("CPU seconds", "file", f"{rows:,} rows", f"{10 * rows:,} rows", "ratio")
-        for name, (key, ending, write) in FILES.items():
-            path, times = Path(scratch, f"file.{ending}"), []
-            for count in (TURNS, rows, 10 * rows):  # the first pays for the imports
-                write(path, count)
-                times.append(cpu_s(load_material, Workload(1, osl=1, **{key: str(path)})))
-            row(name, f"{times[1]:.2f}", f"{times[2]:.2f}", ratio(times[2], times[1]))
-        table("CPU seconds of pdrun predict, with its report", "100 points", "1,000 points", "ratio")
-        _, few, many = (cpu_s(predict, points, Path(scratch, str(points))) for points in (2, 100, 1000))
-        row(f"{few:.1f}", f"{many:.1f}", ratio(many, few))
+        if args.only != "points":
+            readers(args.rows, Path(scratch))
+        if args.only != "files":
+            table("CPU seconds of pdrun predict, with its report", "100 points", "1,000 points", "ratio")
+            _, few, many = (cpu_s(predict, points, Path(scratch, str(points))) for points in (2, 100, 1000))
+            row(f"{few:.1f}", f"{many:.1f}", ratio(many, few))
 
 
 if __name__ == "__main__":

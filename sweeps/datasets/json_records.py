@@ -62,10 +62,10 @@ def as_record(path: Path, line: int, value: object) -> Record:
 
 def pick(path: Path, line: int, record: Record, *names: str) -> Any:
     """The value of the first of these keys that is there and not null."""
-    for name in names:
+    for name in filter(record.__contains__, names):
         if name in record.get(REPEATED, ()):
             raise bad_line(path, line, f"the key {name} is given twice.", "keep one spelling of it.")
-        if (value := record.get(name)) is not None:
+        if (value := record[name]) is not None:
             return value
     return None
 

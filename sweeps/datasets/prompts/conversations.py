@@ -42,7 +42,7 @@ def read_conversation(source: Source, record: Record, turns: int, unsent: set[st
     system = source.pick(record, *_SYSTEMS)
     system = source.text(system.get("parts") if isinstance(system, dict) else system)  # Gemini's
     messages = [({"role": "system", "content": system}, None)] * bool(system) + _messages(source, record, used)
-    tokens = source.output_tokens(record) or source.output_tokens(outer)
+    tokens = source.output_tokens(record) or (source.output_tokens(outer) if body else None)
     unsent.update(as_written(key) for key in record if key not in used and record[key] and _SIZE.search(key))
     unsent.update(key for key in ("n", "best_of") if record.get(plain_name(key)) not in (None, 1, "1"))
 
@@ -66,7 +66,7 @@ def read_conversation(source: Source, record: Record, turns: int, unsent: set[st
             )
         return conversation
     *earlier, last = conversation.turns
-    return replace(conversation, turns=(*earlier, replace(last, output_tokens=tokens or last.output_tokens)))
+    return replace(conversation, turns=(*earlier, replace(last, output_tokens=tokens))) if tokens else conversation
 
 
 def _body(source: Source, record: Record) -> dict[str, Any] | None:
@@ -102,7 +102,7 @@ def _as_openais_tool(tool: object) -> object:
 
 def _messages(source: Source, record: Record, used: set[str]) -> list[tuple[Message, int | None]]:
     def take(*keys: str) -> Any:
-        key = next((key for key in keys if source.pick(record, key) is not None), None)
+        key = next((key for key in keys if key in record and source.pick(record, key) is not None), None)
         used.add(key or "")
         return record[key] if key else None
 
