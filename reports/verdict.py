@@ -87,7 +87,7 @@ def load_verdict(folder: Path) -> dict[str, Any] | None:
     try:
         check(file, verdict, _Verdict)
     except BadInput as error:
-        fix = "delete it, and run `pdrun resume` to write it again."
+        fix = "delete it, and run `pdrun resume` to write it again; or repeat the command of a dry run."
         raise BadInput(Problem(str(file), error.problems[0].cause, fix)) from None
     return {**verdict, "tables": plan_tables(verdict)}
 
