@@ -64,8 +64,9 @@ def request_headers(workload: Workload, key_variable: str | None) -> tuple[dict[
 
 
 def with_pasted_api(workload: Workload, url: str | None) -> Workload:
-    """A URL that ends in the chat route asks for that API."""
-    return replace(workload, api="chat") if (url or "").rstrip("/").endswith(ROUTES["chat"]) else workload
+    """A URL that ends in a route asks for its API."""
+    pasted = _ROUTE.search((url or "").rstrip("/"))
+    return next((replace(workload, api=api) for api in ROUTES if pasted and pasted[0] == ROUTES[api]), workload)
 
 
 def base_of(url: str) -> str:

@@ -50,6 +50,11 @@ def test_requests_go_where_the_pasted_url_says(pasted, root):
     assert (urlsplit(target.url).path + target.root, workload.api == "chat") == (root, "chat" in pasted)
 
 
+@pytest.mark.parametrize(("pasted", "api"), [("/v1/completions/", "completions"), ("/v1/models", "chat"), ("", "chat")])
+def test_a_pasted_route_wins_over_the_workloads_api(pasted, api):
+    assert with_pasted_api(CHAT, f"http://127.0.0.1{pasted}").api == api
+
+
 def trickle():
     while True:
         yield b" "
