@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pandas as pd
@@ -28,6 +29,7 @@ def main() -> None:
     parser.add_argument("described", type=Path, nargs="*", help="files of runs whose layouts and flags are described")
     parser.add_argument("--out", type=Path, help="for the overheads; pdrun reads engines/sim/cost_fitted.json")
     parser.add_argument("--rows", type=Path, help="for a CSV of every held-out prediction")
+    parser.add_argument("--jobs", type=int, help="processes; by default one for each core")
     options = parser.parse_args()
     try:
         runs = [*read_runs(options.runs), *(run for file in options.described for run in read_decisions(file))]
@@ -36,12 +38,12 @@ def main() -> None:
         parser.exit(2, f"Error: {error}\n")
 
     fit = Fit(runs)
-    start = validation.corrected(fit)
-    constants = fit.solve(start)
-    print(pd.DataFrame(constants).to_string(float_format="{:.3g}".format), flush=True)
-    records = pd.DataFrame(
-        track(validation.held_out(fit, start), "Validating", len(runs), disable=not sys.stdout.isatty())
-    )
+    with ProcessPoolExecutor(options.jobs) as pool:
+        validation.correct(fit, pool.map)
+        constants = fit.solve(fit.guess)
+        print(pd.DataFrame(constants).to_string(float_format="{:.3g}".format), flush=True)
+        scored = validation.held_out(fit, pool.map)
+        records = pd.DataFrame(track(scored, "Validating", len(runs), disable=not sys.stdout.isatty()))
     if options.rows:
         records.to_csv(options.rows, index=False)
     if options.out:

@@ -1,7 +1,8 @@
 """Scores `pdrun predict` on measured runs, each with overheads that were fitted without its model on its GPU."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import pandas as pd
 from engines.sim.cost_constants import constants_of
 from engines.sim.spec import cost_of
 from engines.stack import Timing
-from sweeps.calibration.fit import Fit, Overheads
+from sweeps.calibration.fit import Fit
 from sweeps.calibration.gpu_runs import GpuRun, TimedSteps
 from sweeps.calibration.pairs import decision_table, find_pairs
 from sweeps.calibration.replay import simulate
@@ -25,27 +26,30 @@ RESERVED = {
     *(("llama70b", "b200"), ("minimax_m25", "b300"), ("qwen397b", "b300")),
 }
 """The groups that took no part in choosing the model's form. They are left out together."""
-MOST_CORRECTED = 25_000
-"""A run of more requests saturates its workers, where the closed form does well and the simulator is slow."""
+MOST_CORRECTED = 3000
+"""In a run of more requests chance counts for little, so the closed form does well, and the simulator is slow."""
 LEAST_FOR_BAND = 20
 
+Map = Callable[..., Iterable[Any]]
+"""map, or a pool's."""
 
-def corrected(fit: Fit) -> Overheads:
-    """Sets the closed form's level by the simulator. Returns the overheads of the groups that are not reserved."""
+
+def correct(fit: Fit, each: Map = map) -> None:
+    """Sets the closed form's level by the simulator."""
     overheads = fit.solve(fit.guess, RESERVED)
     figures = fit.estimate(overheads)
-    for index, run in enumerate(fit.runs):
-        if run.requests <= MOST_CORRECTED:
-            figures[index] = simulate(run, overheads[run.engine])
+    small = {index: run for index, run in enumerate(fit.runs) if run.requests <= MOST_CORRECTED}
+    figures[list(small)] = list(each(simulate, small.values(), [overheads[run.engine] for run in small.values()]))
     fit.correct(overheads, figures)
-    return fit.solve(overheads, RESERVED)
 
 
-def held_out(fit: Fit, start: Overheads) -> Iterator[dict[str, Any]]:
-    """A record of each run. The reserved groups are left out of every fit, and each other group out of its own."""
-    for group in sorted({run.group for run in fit.runs}, key=lambda group: (group not in RESERVED, group)):
-        overheads = start if group in RESERVED else fit.solve(start, RESERVED | {group})
-        yield from (_record(run, simulate(run, overheads[run.engine])) for run in fit.runs if run.group == group)
+def held_out(fit: Fit, each: Map = map) -> Iterator[dict[str, Any]]:
+    """A record of each run. Every fit starts from the guess, so it owes nothing to the groups that it leaves out."""
+    unseen = {run.group: frozenset(RESERVED if run.group in RESERVED else [run.group]) for run in fit.runs}
+    folds = list(dict.fromkeys(unseen.values()))
+    fitted = dict(zip(folds, each(partial(fit.solve, fit.guess), folds), strict=True))
+    overheads = [fitted[unseen[run.group]][run.engine] for run in fit.runs]
+    return map(_record, fit.runs, each(simulate, fit.runs, overheads))
 
 
 def _record(run: GpuRun, predicted: Sequence[float]) -> dict[str, Any]:

@@ -78,7 +78,7 @@ def test_no_run_is_scored_by_a_fit_that_its_group_could_move(runs, monkeypatch):
 
     def used(slowdown):
         fit = Fit([replace(run, tpot_ms=10 * (slowdown if "h200" in run.group else 1)) for run in runs])
-        return {record["hardware"]: record["ttft_predicted"] for record in validation.held_out(fit, fit.guess)}
+        return {record["hardware"]: record["ttft_predicted"] for record in validation.held_out(fit)}
 
     usual, slowed = used(1), used(2)
     assert usual["h200"] == slowed["h200"] and usual["h100"] != slowed["h100"]
