@@ -116,7 +116,8 @@ def _fill(folder: RunFolder, job: Job) -> None:
     finally:
         reasons = reasons_of(bands)
         folder.update(status=status, ended=now(), error_band_reasons=reasons)
-    ttft, tpot, pace = (1 + max(getattr(band, name) for band in bands) for name in ("ttft", "tpot", "throughput"))
+    names = ("ttft_below", "ttft", "tpot", "throughput")
+    below, ttft, tpot, pace = (1 + max(getattr(band, name) for band in bands) for name in names)
     widened = f" The bands are widened because {'; '.join(reasons)}." if reasons else ""
-    factors = f"{ttft:.2f} on TTFT, {tpot:.2f} on TPOT and {pace:.2f} on throughput"
+    factors = f"{tpot:.2f} on TPOT and {pace:.2f} on throughput, and at {1 / below:.2f} to {ttft:.2f} times the TTFT"
     display.say(f"Expect 80% of measurements within a factor of {factors}.{widened}")

@@ -64,6 +64,8 @@ def show(records: pd.DataFrame) -> None:
     if len(reserved) and len(others):
         held = validation.coverage(reserved, validation.fit_bands(others))
         print(f"\nThe reserved rows within bands that were fitted to the others, %\n{held.to_string(na_rep='')}")
+    held = validation.coverage(records, validation.fit_bands(records))
+    print(f"\nAll rows within the shipped bands, %\n{held.to_string(na_rep='')}")
 
 
 if __name__ == "__main__":

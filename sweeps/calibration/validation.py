@@ -92,26 +92,33 @@ def _classes(records: pd.DataFrame) -> "pd.Series[str]":
     return layout.where(records["rows"] != "sampled", "sampled")
 
 
+def _band_of(rows: pd.DataFrame) -> dict[str, float]:
+    """Of the runs with known flags, as a user's own are, if there are enough."""
+    known = rows[rows["rows"] == "flags known"]
+    ratios = _ratios(known if len(known) >= LEAST_FOR_BAND else rows).dropna(axis=1, how="all")
+    band = {str(metric): _band(own) for metric, own in ratios.items()}
+    # A TTFT is often far above its prediction and seldom far below, so that side ends at the last run in the band.
+    farthest = ratios.ttft[ratios.ttft <= 1 + band["ttft"] + 1e-3].max() - 1
+    return band | {"ttft_below": round(float(np.clip(farthest, min(band["tpot"], band["ttft"]), band["ttft"])), 3)}
+
+
 def fit_bands(records: pd.DataFrame) -> dict[str, dict[str, dict[str, float]]]:
     """By kind of layout and engine. The sampled rows have more models and no flags, and a band of their own."""
-
-    def band(rows: pd.DataFrame) -> dict[str, float]:
-        return {metric: _band(ratios) for metric, ratios in _ratios(rows).dropna(axis=1, how="all").items()}  # type: ignore[misc]
-
     return {
-        str(name): {str(engine): band(own) for engine, own in rows.groupby("engine") if len(own) >= LEAST_FOR_BAND}
-        | {"any": band(rows)}
+        str(name): {str(engine): _band_of(own) for engine, own in rows.groupby("engine") if len(own) >= LEAST_FOR_BAND}
+        | {"any": _band_of(rows)}
         for name, rows in records.groupby(_classes(records))
     }
 
 
 def coverage(records: pd.DataFrame, bands: dict[str, dict[str, dict[str, float]]]) -> pd.DataFrame:
     """The percentage of these rows that the bands hold."""
-    classes = _classes(records)
+    classes, ratios = _classes(records), _ratios(records)
     own = [bands[name].get(engine, bands[name]["any"]) for name, engine in zip(classes, records.engine, strict=True)]
-    misses = np.abs(np.log(_ratios(records)))
-    held = (misses <= np.log1p(pd.DataFrame(own, index=records.index, columns=METRICS))).where(misses.notna())
-    return (held.astype(float).groupby(classes).mean() * 100).round()
+    above = 1 + pd.DataFrame(own, index=records.index, columns=METRICS)
+    below = above.assign(ttft=[1 + band["ttft_below"] for band in own])
+    held = ((1 / ratios <= above) & (ratios <= below)).where(ratios.notna())
+    return (held.astype(float).groupby([records["rows"], classes]).mean() * 100).round()
 
 
 def step_errors(steps: Sequence[TimedSteps]) -> pd.DataFrame:
@@ -130,15 +137,20 @@ def step_errors(steps: Sequence[TimedSteps]) -> pd.DataFrame:
     )
 
 
+def _errors(records: pd.DataFrame) -> dict[str, Any]:
+    errors = error_table(records.assign(layout=_classes(records)), ["rows", "layout"])
+    return {", ".join(key): row.dropna().to_dict() for key, row in errors.iterrows()}  # type: ignore[arg-type]
+
+
 def summary(runs: Sequence[GpuRun], records: pd.DataFrame) -> dict[str, Any]:
     """What sweeps.prediction.bands and sweeps.stats.error_bands need, and the figures that the docs give."""
     pairs = find_pairs(records)
     loads = {"isl": [np.mean(run.isl) for run in runs], "osl": [np.mean(run.osl) for run in runs]}
     workers = [max(role.workers for role in run.serving.topology.roles.values()) for run in runs]
     loads["concurrency"] = [max(1, run.concurrency / count) for run, count in zip(runs, workers, strict=True)]
-    errors = error_table(records.assign(layout=_classes(records)), ["rows", "layout"]).dropna(axis=1, how="all")
     return {
-        "errors_percent": {", ".join(key): row.dropna().to_dict() for key, row in errors.iterrows()},  # type: ignore[arg-type]
+        "errors_percent": _errors(records),
+        "reserved_errors_percent": _errors(records[records.reserved]),
         "decisions": decision_table(pairs).to_dict("index"),
         "bands": fit_bands(records),
         "ratio_bands": {

@@ -30,6 +30,8 @@ class Band:
     reasons: tuple[str, ...] = ()
     """Why it was widened."""
     throughput: float = 0.0
+    ttft_below: float | None = None
+    """The share for TTFT's lower end, where that is nearer."""
 
 
 def reasons_of(bands: Iterable[Band]) -> list[str]:
@@ -53,17 +55,17 @@ def error_band(
     load = {"isl": isl, "osl": osl, "concurrency": concurrency}
     if calibration.holds_for(engine) and calibration.ttft_error is not None and calibration.tpot_error is not None:
         shares = [max(LEAST_CALIBRATED, error) for error in (calibration.ttft_error, calibration.tpot_error)]
-        shares.append(shares[-1])
+        shares += reversed(shares.copy())  # throughput follows TPOT, and TTFT's two ends are alike
         ranges = {name: getattr(calibration, name) for name in load}
         steps = [*_beyond_calibration(model, hardware, topology), *_beyond(load, ranges, "calibrated")]
     else:
         shares = _validated(model, topology, engine)
         load["concurrency"] /= max(role.workers for role in topology.roles.values())
         steps = [*_beyond_validation(model, hardware, topology, engine), *_beyond(load, validation["ranges"], "fitted")]
-    ttft, tpot, throughput = (
+    ttft, tpot, throughput, below = (
         math.expm1(math.hypot(math.log1p(share), *(size for size, _ in steps))) for share in shares
     )
-    return Band(ttft, tpot, tuple(reason for _, reason in steps), throughput)
+    return Band(ttft, tpot, tuple(reason for _, reason in steps), throughput, below)
 
 
 def _validated(model: Model, topology: Topology, engine: str) -> list[float]:
@@ -73,7 +75,8 @@ def _validated(model: Model, topology: Topology, engine: str) -> list[float]:
     if model.shape.family not in validation["described_families"]:
         kinds.append("sampled")
     bands = [by_engine.get(engine, by_engine["any"]) for by_engine in map(validation["bands"].get, kinds)]
-    return [max(band.get(metric, band["tpot"]) for band in bands) for metric in ("ttft", "tpot", "throughput")]
+    metrics = ("ttft", "tpot", "throughput", "ttft_below")
+    return [max(band.get(metric, band["tpot"]) for band in bands) for metric in metrics]
 
 
 def _beyond_validation(

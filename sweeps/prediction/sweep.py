@@ -59,6 +59,7 @@ def audited(predicted: Prediction, material: Material, band: Band) -> Point:
         "ttft_error": band.ttft,
         "tpot_error": band.tpot,
         "throughput_error": band.throughput,
+        "ttft_error_below": band.ttft_below,
     }
     figures |= counter_figures(predicted.counters, figures)
     figures = widened(figures, figures, [predicted.measured], predicted.slo)

@@ -10,8 +10,9 @@ from engines.sim.cost_constants import fitted
 from sweeps.settings import Figures, Slo
 from sweeps.stats.metrics import BOUNDED, LATENCIES, PERCENTILES, STATISTICS, slo_scale, slo_scales
 
-ERRORS = ("ttft_error", "tpot_error", "throughput_error")
-"""Only a predicted point has them. Four in five measurements lie within a factor of 1 + error of their prediction."""
+ERRORS = ("ttft_error", "tpot_error", "throughput_error", "ttft_error_below")
+"""Only a predicted point has them. Four in five measurements lie within a factor of 1 + error of their prediction.
+The last is for the lower end of TTFT."""
 PAIRS = ("agg : agg", "disagg : agg", "disagg : disagg")
 """By how many of the two are disaggregated."""
 TTFT_BINDS = 0.15
@@ -45,6 +46,8 @@ def widened(intervals: Figures, figures: Figures, repeats: Sequence[pd.DataFrame
 
 def _if_slower(figures: Figures, requests: pd.DataFrame, slo: Slo, power: int) -> Figures:
     ttft, tpot = ((1 + figures[error]) ** power for error in ERRORS[:2])
+    if power < 0 and (below := figures.get("ttft_error_below")):  # an older folder has none
+        ttft = 1 / (1 + below)
     ttft_ms, tpot_ms, e2e_ms = (requests[latency].to_numpy(float) for latency in LATENCIES)
     latencies = {"ttft_ms": ttft_ms * ttft, "tpot_ms": tpot_ms * tpot}
     latencies["e2e_ms"] = ttft_ms * ttft + (e2e_ms - ttft_ms) * tpot

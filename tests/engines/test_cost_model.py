@@ -151,7 +151,7 @@ def band(name="llama8b", hardware=None, engine="vllm", isl=1000, **role):
 def test_bands_widen_where_nothing_was_measured():
     known = band()
     assert not known.reasons
-    assert (known.ttft, known.tpot, known.throughput) == pytest.approx(
+    assert (known.ttft, known.tpot, known.throughput, known.ttft_below) == pytest.approx(
         list(fitted()["validation"]["bands"]["aggregated"]["vllm"].values())
     )
     for far in (

@@ -94,6 +94,19 @@ def test_layouts_are_compared_at_equal_users_per_gpu():
     assert same_months.to_dict() == {"pairs": 1, "clear": 1, "right": 0, "bias": 1.2}
 
 
+def test_a_band_holds_four_in_five_runs_with_known_flags_and_is_short_where_none_fell():
+    slowdowns = [*np.linspace(0.8, 1.2, 50), *np.linspace(1.3, 4, 50)]
+    records = pd.DataFrame({"ttft_measured": slowdowns, "tpot_measured": np.linspace(0.9, 1.1, 100)})
+    records = records.assign(ttft_predicted=1, tpot_predicted=1, throughput_measured=np.nan, throughput_predicted=1)
+    records = records.assign(rows="flags known", disaggregated=True, engine="sglang")
+    bands = validation.fit_bands(
+        pd.concat([records, records.assign(rows="layout known", ttft_measured=9)], ignore_index=True)
+    )
+    band = bands["disaggregated"]["sglang"]
+    assert (1 + band["ttft"], 1 / (1 + band["ttft_below"])) == pytest.approx((2.95, 0.8), abs=0.01)
+    assert validation.coverage(records, bands)[["ttft", "tpot"]].to_numpy() == pytest.approx(80, abs=1)
+
+
 def test_derived_step_times_are_not_read(tmp_path):
     header = "model,hardware,tensor_parallel,batch_size,prompt_size,token_size,prompt_time,token_time"
     rows = ("llama2-70b,h100-80gb,4,1,512,128,70,25", "llama2-70b,h100-80gb-pcap,4,1,512,128,91,25")
