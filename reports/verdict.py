@@ -117,7 +117,8 @@ def plan_tables(verdict: dict[str, Any]) -> list[Table]:
 
 def _ranking(verdict: dict[str, Any]) -> Table:
     """The best settings of the first few topologies; and the winner, those that were run, and each kind's best."""
-    ranking, rows, named, kinds = verdict["ranking"], [], set(), set()
+    ranking, rows, kinds = verdict["ranking"], [], set()
+    named: set[str] = set()
     measured = any(entry["run"] for entry in ranking)
     for place, entry in enumerate(ranking, 1):
         kind = entry["disaggregated"], "engine.routing=kv_aware" in entry["overrides"]

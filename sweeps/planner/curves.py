@@ -34,7 +34,7 @@ STEPS_PER_DOUBLING = 16
 FAR_PAST_SLO = 2.0
 FLOODED = 2.0
 """A wait of so many times a point's sending counts as a miss under any SLO, since more load adds no goodput."""
-MOST_POINTS, CROWDING_ROUNDS = 16, 5
+MOST_POINTS, MOST_REPLAYED, CROWDING_ROUNDS = 16, 3000, 5
 OVERLOAD_POWER = 6
 LEAST_MS, FAILED_MS = 1e-3, 1e7
 
@@ -233,7 +233,7 @@ class Curves:
         level = Level(rate=total)
         if question.replayed_rate:
             level = Level(speed=total / question.replayed_rate)
-            load = replace(load, requests=min(load.requests or math.inf, THOROUGH.most_requests // 2))
+            load = replace(load, requests=min(load.requests or MOST_REPLAYED, MOST_REPLAYED))
         else:
             requests = max(size, team.workers * self._filling_requests(team, rate))
             requests = min(requests, max(total * question.sending_s(total), size // 2))
@@ -249,7 +249,7 @@ class Curves:
         start, first, end, outputs, failed = np.array(rows).T
         ttft = np.where(failed, FAILED_MS, 1000 * (first - start))
         tpot = np.where(failed + (outputs == 1), 0, 1000 * (end - first) / np.maximum(outputs - 1, 1))
-        figures = np.array([ttft.mean(), tpot.mean(), *np.quantile([ttft, tpot], slo.attainment, axis=1)])
+        figures: Vector = np.array([ttft.mean(), tpot.mean(), *np.quantile([ttft, tpot], slo.attainment, axis=1)])
         figures = np.maximum(figures, LEAST_MS)
         if slo.joint:  # those that miss one limit are not all among those that miss the other
             both = np.quantile(np.maximum(ttft / slo.ttft_ms, tpot / slo.tpot_ms), slo.attainment)

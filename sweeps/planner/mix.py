@@ -41,7 +41,8 @@ class Mix:
 
     @classmethod
     def of(cls, material: Material) -> "Mix":
-        traffic, sessions, requests = draw_sessions(material, 0), [], 0
+        traffic, requests = draw_sessions(material, 0), 0
+        sessions: list[list[RequestShape]] = []
         while requests < min(SAMPLE, len(material.trace.input_tokens) if material.trace else SAMPLE):
             sessions.append(traffic.session(1, len(sessions)))
             requests += len(sessions[-1])

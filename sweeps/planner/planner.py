@@ -78,7 +78,8 @@ class Planner:
     def _searched(self, estimates: list[Estimate], progress: Progress) -> list[Estimate]:
         """A trace's bursts, and a cap on requests in flight, tie the roles together, which curves leave out. So each
         family's leader gets the search that `pdrun predict` makes, and the rest of the family is scaled with it."""
-        question, scaled = self.question, {}
+        question = self.question
+        scaled: dict[Candidate, Estimate] = {}
         for leader in leaders(estimates):
             progress(leader.layout.name)
             cluster_spec, load = ClusterSpec.of(leader.layout.serving(question.serving)), self._search(leader)

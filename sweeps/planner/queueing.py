@@ -88,8 +88,8 @@ class Worker:
     def _step_s(self, decodes: Vector, tokens: Vector, evenness: Any) -> Vector:
         prompts = np.where(tokens > 0, np.maximum(tokens / max(self._reads, 1), 1), 0)
         context: Any = decodes * self._context + prompts * self._prompt
-        sums: Any = (decodes + prompts, decodes + tokens, context, context + tokens * self._pairs_per_token)
-        return np.asarray(self._spec.cost.batch_s(*sums, evenness))
+        sums: Any = (decodes + prompts, decodes + tokens, context, context + tokens * self._pairs_per_token, evenness)
+        return np.asarray(self._spec.cost.batch_s(*sums))
 
     @property
     def most_rate(self) -> float:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sweeps.planner.belief import DRAWS, OWN_SPREAD, Belief
 from sweeps.planner.curves import Care, Curve, Curves, Team, teams_of
@@ -63,9 +64,9 @@ class Ranking:
         """Best first; of those that meet no SLO, the nearest. first, and each family's leader, are always simulated."""
         for layout in first:
             self._simulate(layout)
-        while layout := self._contender(most_work):
-            progress(layout.name)
-            self._simulate(layout)
+        while contender := self._contender(most_work):
+            progress(contender.name)
+            self._simulate(contender)
         return self._finished()
 
     def _simulate(self, layout: Candidate) -> None:
@@ -97,7 +98,7 @@ class Ranking:
         return curve_of
 
     @cached_property
-    def _families(self) -> list[Vector]:
+    def _families(self) -> list[NDArray[np.intp]]:
         families = np.array([2 * layout.disaggregated + layout.kv_aware for layout in self._lineup.layouts])
         return [np.flatnonzero(families == family) for family in np.unique(families)]
 
