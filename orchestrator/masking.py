@@ -5,6 +5,7 @@ import mmap
 import os
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 
 SECRET_NAME = re.compile(
@@ -29,8 +30,13 @@ def is_secret(name: str, value: object) -> bool:
     return bool(SECRET_NAME.search(name)) and not is_size
 
 
+@lru_cache(maxsize=1)
+def _secret_names(names: tuple[str, ...]) -> list[str]:
+    return list(filter(SECRET_NAME.search, names))
+
+
 def _secrets() -> list[str]:
-    values = (value.strip() for name, value in os.environ.items() if SECRET_NAME.search(name))
+    values = (os.environ.get(name, "").strip() for name in _secret_names(tuple(os.environ)))
     return sorted((value for value in values if len(value) >= SHORTEST), key=len, reverse=True)
 
 
