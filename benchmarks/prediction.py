@@ -1,4 +1,4 @@
-"""How long `pdrun predict` and a plan's ranking take, and how well virtual time agrees with real time.
+"""How long `pdrun predict` takes, and how well virtual time agrees with real time.
 
 Usage: python benchmarks/prediction.py speed AZURE_CONVERSATION_TRACE
        python benchmarks/prediction.py agreement
@@ -12,10 +12,11 @@ import time
 from pathlib import Path
 
 import pandas as pd
-from tables import row, table, verdict
+from tables import ratio, row, table, verdict
 
 PDRUN = Path(sys.executable).with_name("pdrun")
-ROUNDS = 3
+ROUNDS = 5
+LIBRARIES = "import hydra, jinja2, pandas, pyarrow.parquet, rich.console"
 TOLERANCE = 0.05
 CONFIG = ("engine=sim", "hardware=h100", "model=llama70b_fp8", "topology=2p-tp2_1d-tp2", "workload.isl=3000")
 LOAD = ("workload.osl=50", "load.concurrency=[1,8,24]", "load.requests_per_user=4", "load.min_requests=6")
@@ -33,16 +34,19 @@ def seconds(words: list[str]) -> tuple[float, float]:
         return lines[-2], time.perf_counter() - began
 
 
+def importing_s() -> float:
+    began = time.perf_counter()
+    subprocess.run([sys.executable, "-c", LIBRARIES], check=True)
+    return time.perf_counter() - began
+
+
 def speed(trace: str) -> None:
-    cases = {
-        "the default sweep": (2, ["predict"]),
-        "the trace, on 2p2d": (10, ["predict", "topology=2p2d", f"workload.trace={trace}"]),
-        "a ranking for 64 GPUs": (30, ["plan", "gpus=64", "engine=vllm", "dry_run=true", "plan.map=false"]),
-    }
-    table("Speed", "of", "results on screen (s)", "command ended (s)", "target (s)")
+    cases = {"the default sweep": (2, []), "the trace, on 2p2d": (10, ["topology=2p2d", f"workload.trace={trace}"])}
+    table("Speed", "of", "results on screen (s)", "command ended (s)", "imports (s)", "ended / imports", "target (s)")
     for name, (target_s, words) in cases.items():
-        rounds = [seconds([*words, "hardware=h100"]) for _ in range(ROUNDS if target_s < 30 else 1)]
-        row(name, *(f"{statistics.median(times):.1f}" for times in zip(*rounds, strict=True)), target_s)
+        rounds = [(*seconds(["predict", *words, "hardware=h100"]), importing_s()) for _ in range(ROUNDS)]
+        shown, ended, imports = map(statistics.median, zip(*rounds, strict=True))
+        row(name, *(f"{each:.1f}" for each in (shown, ended, imports)), ratio(ended, imports), target_s)
 
 
 def summary(*words: str) -> pd.DataFrame:

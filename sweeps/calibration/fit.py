@@ -48,7 +48,7 @@ class Fit:
             for split in (False, True):
                 own = [(run.engine, run.serving.topology.disaggregated) == (engine, split) for run in runs]
                 if (rows := np.flatnonzero(own)).size:
-                    self._parts.append((engine, rows, ClosedLoops([runs[row] for row in rows])))
+                    self._parts.append((engine, rows, ClosedLoops([runs[row] for row in rows.tolist()])))
         self.measured = np.array([[run.ttft_ms, run.tpot_ms, run.tok_s_per_gpu] for run in runs])
         self.corrections = np.ones_like(self.measured)
         """The simulator's figures over the closed form's."""
@@ -65,7 +65,8 @@ class Fit:
         figures = np.empty_like(self.measured)
         for engine, rows, loops in self._parts:
             figures[rows] = loops.predict({name: np.array([value]) for name, value in overheads[engine].items()})[0]
-        return figures * self.corrections
+        figures *= self.corrections
+        return figures
 
     def correct(self, overheads: Overheads, simulated: Vector) -> None:
         """simulated is what the simulator gives with these."""

@@ -157,7 +157,7 @@ def _sampled_run(path: Path, row: dict[str, Any]) -> GpuRun:
     weights = "mxfp4" if name == "gpt_oss_120b" else FORMATS.get(row.get("precision", ""), "bf16")
     model = model_preset(name, weights, "fp8" if weights in ("fp8", "nvfp4", "mxfp4") else "auto")
     roles = {"agg": ""} if row["mode"] == "agg" else {"prefill": "prefill_", "decode": "decode_"}
-    topology = Topology(**{role: _role(row, prefix) for role, prefix in roles.items()})
+    topology = Topology(None, **{role: _role(row, prefix) for role, prefix in roles.items()})
     timing = Timing(balance_steps=BALANCE_STEPS if engine == "trtllm" else 0)
     if of_inferencex and engine == "sglang":
         timing = Timing(stream_interval=STREAM_INTERVAL)
@@ -184,16 +184,22 @@ def _described_run(path: Path, row: dict[str, Any]) -> GpuRun:
         seqs, tokens, kv_tokens = (limit and int(limit) for limit in limits)
         role = Role(max_num_seqs=seqs, max_num_batched_tokens=tokens, kv_tokens=kv_tokens)
         fraction = "static_memory_fraction" if row["engine"] == "sglang" else "gpu_memory_utilization"
-        roles[name] = replace(role, **sizes, **{fraction: row.get(f"{name}_memory_fraction")})
+        given: dict[str, Any] = {**sizes, fraction: row.get(f"{name}_memory_fraction")}
+        roles[name] = replace(role, **given)
     isl, osl = ((int(row[f"{name}_min"]), int(row[f"{name}_max"])) for name in ("isl", "osl"))
     if mean := int(row.get("osl_mean", 0)):  # outputs ended by themselves, and only their mean is known
         osl = max(1, 2 * mean - osl[1]), min(osl[1], 2 * mean - 1)
     settings = EngineSettings(row["engine"], routing=row.get("routing", "least_loaded"))
-    intervals = (int(row.get(f"{name}_interval", 1)) for name in ("recv", "stream"))
+    recv, stream = (int(row.get(f"{name}_interval", 1)) for name in ("recv", "stream"))
     return GpuRun(
         *(row["id"], _serving(model, row["hardware"], Topology(None, **roles), settings, isl[1] + osl[1])),
-        Timing(*intervals, balance_steps=BALANCE_STEPS if row["engine"] == "trtllm" else 0),
-        *(isl, osl, int(row["concurrency"]), int(row["requests"]), row["ttft_ms_p50"], row["tpot_ms_p50"]),
+        Timing(recv, stream, balance_steps=BALANCE_STEPS if row["engine"] == "trtllm" else 0),
+        isl=isl,
+        osl=osl,
+        concurrency=int(row["concurrency"]),
+        requests=int(row["requests"]),
+        ttft_ms=row["ttft_ms_p50"],
+        tpot_ms=row["tpot_ms_p50"],
         tok_s_per_gpu=row.get("output_tok_s_per_gpu", math.nan),
         medians=True,
         flags_known="no_settings" not in row.get("flags", ""),

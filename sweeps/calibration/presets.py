@@ -35,7 +35,7 @@ def model_preset(name: str, weights: str, kv_dtype: str) -> Model:
     """As its checkpoint in that format is stored."""
     own = _preset("model", name)
     stored = Stored(**own.get("stored_as", {}).get(weights, {}))
-    formats = {"checkpoint_format": weights, "quantization": weights, "kv_dtype": kv_dtype}
+    formats: dict[str, Any] = {"checkpoint_format": weights, "quantization": weights, "kv_dtype": kv_dtype}
     return replace(Model(name, shape=Shape(**own["shape"]), stored=stored), **formats)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from engines.sim.cost_constants import Constants, efficiencies
 from engines.sim.spec import cost_of, worker_spec
@@ -35,5 +36,5 @@ def simulate(run: GpuRun, overheads: Mapping[str, float]) -> tuple[float, float,
     return ttft_ms, tpot_ms, point.measured.output_tokens.sum() / point.end_s / serving.topology.gpus
 
 
-def _uniform(name: str, low: int, high: int) -> dict[str, int]:
+def _uniform(name: str, low: int, high: int) -> dict[str, Any]:
     return {name: (low + high) // 2, f"{name}_stdev": round((high - low) / 12**0.5)}

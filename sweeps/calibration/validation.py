@@ -139,13 +139,13 @@ def step_errors(steps: Sequence[TimedSteps]) -> pd.DataFrame:
 
 def _errors(records: pd.DataFrame) -> dict[str, Any]:
     errors = error_table(records.assign(layout=_classes(records)), ["rows", "layout"])
-    return {", ".join(key): row.dropna().to_dict() for key, row in errors.iterrows()}  # type: ignore[arg-type]
+    return {", ".join(key): row.dropna().to_dict() for key, row in errors.iterrows()}
 
 
 def summary(runs: Sequence[GpuRun], records: pd.DataFrame) -> dict[str, Any]:
     """What sweeps.prediction.bands and sweeps.stats.error_bands need, and the figures that the docs give."""
     pairs = find_pairs(records)
-    loads = {"isl": [np.mean(run.isl) for run in runs], "osl": [np.mean(run.osl) for run in runs]}
+    loads = {"isl": [sum(run.isl) / 2 for run in runs], "osl": [sum(run.osl) / 2 for run in runs]}
     workers = [max(role.workers for role in run.serving.topology.roles.values()) for run in runs]
     loads["concurrency"] = [max(1, run.concurrency / count) for run, count in zip(runs, workers, strict=True)]
     return {
