@@ -78,24 +78,31 @@ class Planner:
     def _searched(self, estimates: list[Estimate], progress: Progress) -> list[Estimate]:
         """A trace's bursts, and a cap on requests in flight, tie the roles together, which curves leave out. So each
         family's leader gets the search that `pdrun predict` makes, and the rest of the family is scaled with it."""
-        question = self.question
-        scaled: dict[Candidate, Estimate] = {}
-        for leader in leaders(estimates):
-            progress(leader.layout.name)
-            cluster_spec, load = ClusterSpec.of(leader.layout.serving(question.serving)), self._search(leader)
-            rows: list[Figures] = []
-            while level := next_level(load, question.slo, rows):
-                rows.append(predict_point(cluster_spec, question.material, load, level, question.slo).figures)
-            found = capacity(rows, question.slo)
-            factor = found.goodput_req_s / leader.value if leader.value else 0
-            scaled |= {
-                each.layout: each.times(factor) for each in estimates if each.layout.family == leader.layout.family
-            }
-            if found.row:
-                goodput, rate = found.goodput_req_s, question.rate_of(found.row)
-                own = replace(scaled[leader.layout], value=goodput, rate=rate, served=found.served_req_s)
-                scaled[leader.layout] = replace(own, high=max(own.high, goodput), open_ended=found.limit != MISSED)
-        return sorted(scaled.values(), key=lambda each: (-each.value, each.idle_scale))
+        best = {each.layout.family: each for each in leaders(estimates)}
+        # Curves rank roughly here, so what leads under one routing is searched under the other too.
+        shapes = {each.layout.routed_by_cache() for each in best.values()}
+        searched = {
+            each.layout: self._by_search(each, progress)
+            for each in estimates
+            if each.layout.routed_by_cache() in shapes
+        }
+        factors = {family: each.value and searched[each.layout].value / each.value for family, each in best.items()}
+        scaled = (searched.get(each.layout) or each.times(factors[each.layout.family]) for each in estimates)
+        return sorted(scaled, key=lambda each: (-each.value, each.idle_scale))
+
+    def _by_search(self, estimate: Estimate, progress: Progress) -> Estimate:
+        progress(estimate.layout.name)
+        question, load = self.question, self._search(estimate)
+        cluster_spec = ClusterSpec.of(estimate.layout.serving(question.serving))
+        rows: list[Figures] = []
+        while level := next_level(load, question.slo, rows):
+            rows.append(predict_point(cluster_spec, question.material, load, level, question.slo).figures)
+        found = capacity(rows, question.slo)
+        own = estimate.times(estimate.value and found.goodput_req_s / estimate.value)
+        if not found.row:
+            return own
+        own = replace(own, value=found.goodput_req_s, rate=question.rate_of(found.row), served=found.served_req_s)
+        return replace(own, high=max(own.high, own.value), open_ended=found.limit != MISSED)
 
     def rank(self, measurements: Sequence[Measurement]) -> list[Estimate]:
         """Best first, by the model as refitted to the measurements. Of those that meet no SLO, the nearest first."""
