@@ -12,7 +12,7 @@ from reports.layout import Layout
 from reports.ranking import Ranking
 from reports.series import Series
 from reports.verdict import GOODPUT, settings_of
-from reports.wording import change, within
+from reports.wording import change, number, within
 from sweeps.sizing import Sizing
 from sweeps.stats.ratio import BETTER, EQUAL, WORSE, Ratio
 
@@ -46,7 +46,7 @@ def answer_of_plan(verdict: dict[str, Any], info: dict[str, Any], sizing: Sizing
     commands = [Command("To deploy it", [verdict["serve"]]) if verdict["serve"] else None, further]
     return replace(
         answer,
-        margin=[*answer.margin, *notes],
+        margin=[*answer.margin, *_doubt(winner, chosen), *notes],
         effects=list(_routing(_ratio(verdict.get("routing")))),
         assumptions=assumptions,
         commands=[command for command in commands[:: 1 if run and not contest.undecided else -1] if command],
@@ -74,6 +74,17 @@ def _ratio(margin: dict[str, float] | None) -> Ratio | None:
         return None
     value, low, high = (max(1 + margin[name], 1e-6) for name in ("share", "low", "high"))
     return Ratio(value, low, high, margin.get("chance", Ratio.of(value, error=(high / low) ** 0.5 - 1).chance))
+
+
+def _doubt(entry: dict[str, Any], option: Option) -> Iterator[str]:
+    """A ratio sheds the errors that two layouts share, and a rate does not."""
+    if entry["run"]:
+        return
+    low, high = (number(option.served_req_s * entry[end] / entry[GOODPUT]) for end in ("low", "high"))
+    if entry["low"]:
+        yield f"The rate that it serves is likely {low} to {high} requests/s, and a count of GPUs is as unsure."
+    else:
+        yield "The rate that it serves is very unsure, since somewhat slower workers would miss the SLO at any load."
 
 
 def _routing(ratio: Ratio | None) -> Iterator[str]:

@@ -75,6 +75,7 @@ def test_the_page_of_a_dry_run_sizes_for_a_multiple_and_keeps_the_warnings(trace
     [answer] = comparison.answers
     assert f"30 times today's traffic needs {verdict['sizing']['gpus']} GPUs." in answer.facts
     assert [command.title for command in answer.commands][1:] == ["To deploy it"]
+    assert "The rate that it serves is" in str(answer)
     assert any("clipped" in each for each in answer.assumptions)
     assert any("trace_spread" in each for each in comparison.warnings)
 
