@@ -1,8 +1,9 @@
 """How often the rule for comparing two runs is right, on simulated searches whose true ratio of capacities is known.
 
 Usage: python benchmarks/comparisons.py [FOLDER]
-The searches take about 12 minutes of one core. They are kept in FOLDER, if one is given, and a second call reads them.
-None of these cases was used to tune the rule.
+The searches take about 20 minutes of one core. They are kept in FOLDER, if one is given, and a second call reads them.
+None of these cases was used to tune the rule. None is a closed loop of equal requests: those fall into step, so that a
+load may meet the SLO where a lower one misses it, and there is no true capacity to go by.
 """
 
 import pickle
@@ -18,8 +19,8 @@ from sweeps.stats.ratio import BETTER, EQUAL, WORSE
 from tests.rigs.pairs import Deployment, RunInMemory
 
 CASES = (
-    ("workload=summarisation slo=relaxed", "2p1d", "3agg"),
-    ("workload=isl3000_osl150 model=qwen32b", "1p-tp2_1d-tp2", "1p-tp2_1d-tp2"),
+    ("workload=summarisation model=llama70b_fp8 slo=relaxed", "2p-tp2_1d-tp4", "2agg-tp4"),
+    ("workload=rag model=qwen32b", "1p-tp2_1d-tp2", "1p-tp2_1d-tp2"),
     ("workload=code", "1p1d", "2agg"),
     ("workload=rag model=qwen32b load.rate=4", "2agg-tp2", "2agg-tp2"),
     ("workload=isl3000_osl150 model=llama70b_fp8 slo=relaxed load.rate=10", "2p-tp2_1d-tp4", "2agg-tp4"),

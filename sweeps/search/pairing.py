@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
 from sweeps.search.capacity import served_req_s
@@ -14,7 +15,7 @@ from sweeps.stats.error_bands import ratio_error
 from sweeps.stats.intervals import Values
 from sweeps.stats.metrics import slo_scales
 from sweeps.stats.ratio import BAND_DEVIATIONS, Ratio
-from sweeps.stats.resampling import Draws, spread
+from sweeps.stats.resampling import DRAWS, Draws, spread
 from sweeps.store.results import Run
 
 # Of the logarithm of a launch's speed. On GPUs, 95% of InferenceX's reruns within two days lie within twice this.
@@ -46,11 +47,15 @@ class Curve:
         return CPU_LAUNCH_NOISE if self.run.info.get("hardware") == "cpu" else LAUNCH_NOISE
 
     @cached_property
-    def _scales(self) -> list[list[Values]]:
-        """By load and repeat, each request's SLO scale."""
-        table = self.run.requests(["point", "warmup", "ttft_ms", "tpot_ms", "error"])
-        by_point = {point: slo_scales(own, self.run.slo) for point, own in table[~table.warmup].groupby("point")}
+    def _points(self) -> list[list[pd.DataFrame]]:
+        """By load and repeat, the measured requests."""
+        table = self.run.requests(["point", "warmup", "duration_s", "ttft_ms", "tpot_ms", "error"])
+        by_point = dict(iter(table[~table.warmup].groupby("point")))
         return [[by_point[point] for point in row["points"] if point in by_point] for row in self.rows]
+
+    @cached_property
+    def _scales(self) -> list[list[Values]]:
+        return [[slo_scales(table, self.run.slo) for table in tables] for tables in self._points]
 
     @cached_property
     def _rates(self) -> Values:
@@ -68,7 +73,8 @@ class Curve:
     def limits(self, draws: Draws) -> Values:
         if draws not in self._drawn:
             scales = [draws.quantile(own, self.run.slo.attainment) for own in self._scales]
-            self._drawn[draws] = _crossing(self._rates, _headroom(scales))
+            paces = [_pace(row, tables, draws) for row, tables in zip(self.rows, self._points, strict=True)]
+            self._drawn[draws] = _crossing(self._rates * paces, _headroom(scales))
         return self._drawn[draws]
 
     @cached_property
@@ -107,6 +113,17 @@ def _steady_req_s(row: Figures) -> float:
     """A closed loop's opening and drain cost one layout more than another, so they are left out where they can be."""
     steady = not row["rate"] and (row.get("steady_requests") or 0) >= MIN_STEADY_REQUESTS
     return float(row["steady_req_s"]) if steady else served_req_s(row)
+
+
+def _pace(row: Figures, tables: list[pd.DataFrame], draws: Draws) -> Values:
+    """The factor on a load's rate. An open loop's is given, and a closed one's follows from Little's law."""
+    if level_of(row).open_loop:
+        return np.ones(DRAWS)
+    durations = [table.duration_s.to_numpy(float, copy=True) for table in tables]
+    for own in durations:  # the opening and the drain differ from the rest by more than chance
+        edge = min(row["concurrency"], len(own) // 4)
+        own[:edge] = own[len(own) - edge :] = np.nan
+    return np.asarray(np.nanmean(np.concatenate(durations)) / np.maximum(draws.mean(durations), 1e-9))
 
 
 def _headroom(scales: ArrayLike) -> Values:

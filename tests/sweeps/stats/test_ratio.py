@@ -57,3 +57,13 @@ def test_two_launches_differ_by_more_than_their_speed_does_and_two_predictions_n
     assert measured.ratio().outcome == "equal"
     predictions = [curve(0, source="predicted") for _ in range(2)]
     assert pair(*predictions).ratio().within == pytest.approx(0)
+
+
+def test_a_closed_loops_pace_is_as_unsure_as_its_requests_lengths():
+    def closed(seed):
+        stretches = np.random.default_rng(seed).lognormal(0, 0.2, 20).repeat(20)
+        loads = [point_with(ttft_ms * stretches, Level(users), users - 8) for users, ttft_ms in ((8, 30), (9, 3000))]
+        return Curve(RunInMemory.of(loads, SLO))
+
+    assert max(pair(closed(0), closed(0)).requests) == 0
+    assert min(pair(closed(1), closed(0)).requests) > 0.005
