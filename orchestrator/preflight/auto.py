@@ -10,6 +10,7 @@ from engines.problems import BadInput, Problem
 from orchestrator.config.compose import Composer
 from orchestrator.config.schema import Config
 from orchestrator.facts.gpus import AMD_FIX, AMD_UNSUPPORTED, Gpu, first_visible, has_amd_gpus
+from orchestrator.preflight.attach import served_kind
 from orchestrator.preflight.gpu_names import memory_in_name, preset_for, preset_for_gres
 from orchestrator.slurm.nodes import gpu_type
 
@@ -50,6 +51,9 @@ def resolve_auto(composer: Composer, overrides: list[str], config: DictConfig, g
     keys = (override.lstrip("+").partition("=")[0] for override in overrides)
     typed = {key.removeprefix("model.shape.") for key in keys if key.startswith("model.shape.")}
     config.model.typed_shape = sorted({*config.model.typed_shape, *typed})
+    if not launches:
+        served_on_cpu, simulated = served_kind(config.telemetry.folder or config.endpoint)
+        on_cpu |= served_on_cpu
     composer.fill(config, "workload", "short" if on_cpu else "standard")
     _resolve_load_shape(composer, config, overrides)
     composer.fill(config, "load", "minimal" if on_cpu else "quick" if simulated else "full")

@@ -121,6 +121,15 @@ def test_what_cannot_be_attached_to_is_refused(line, words):
         attach(config_for(line.format(url=url)))
 
 
+@pytest.mark.parametrize(
+    "deployment", ["engine=sim", "engine=vllm hardware=cpu model=tiny", "engine=vllm hardware=h100"]
+)
+def test_the_default_sweep_of_a_served_folder_is_that_of_its_launch(answer, deployment):
+    answer(f"serve {deployment} dry_run=true out=served")
+    launched, attaching = config_for(deployment), config_for("endpoint=served")
+    assert (attaching.workload, attaching.load) == (launched.workload, launched.load)
+
+
 def test_the_relay_gives_the_launchs_own_view_to_those_who_have_the_key():
     job, key = job_for(f"{VLLM_DRY_RUN} topology=1p2d"), {"authorization": "Bearer k"}
     with deployed(job, lambda path: (200, path)) as deployment:
