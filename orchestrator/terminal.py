@@ -37,8 +37,13 @@ class _Console(Console):
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
-@cache
 def console(stderr: bool = False) -> Console:
+    """One for each stream, however it is asked for: the live region erases what any other prints there."""
+    return _console(stderr)
+
+
+@cache
+def _console(stderr: bool, /) -> Console:
     """Without markup, so that users' text stays text."""
     width = None if os.isatty(2 if stderr else 1) else PIPE_WIDTH
     return _Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False)
