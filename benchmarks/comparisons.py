@@ -16,7 +16,7 @@ from tables import row, table, verdict
 
 from sweeps.search.pairing import LAUNCH_NOISE, Curve, pair
 from sweeps.stats.ratio import BETTER, EQUAL, WORSE
-from tests.rigs.pairs import Deployment, RunInMemory
+from tests.rigs.results.pairs import Deployment, RunInMemory
 
 CASES = (
     ("workload=summarisation model=llama70b_fp8 slo=relaxed", "2p-tp2_1d-tp4", "2agg-tp4"),

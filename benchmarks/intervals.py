@@ -9,7 +9,7 @@ import sys
 
 from tables import row, table, verdict
 
-from tests.rigs.virtual import COVERAGE_CASES, Coverage
+from tests.rigs.results.virtual import COVERAGE_CASES, Coverage
 
 TARGET = 0.9
 SHOWN = (

@@ -32,7 +32,7 @@ class Cost(NamedTuple):
 
 def make_runs(parent: Path, topologies: list[str], requests: int) -> None:
     sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-    from tests.rigs.studies import study
+    from tests.rigs.results.studies import study
 
     ttft_ms = {10 * 2**step: 40 * 1.3**step for step in range(POINTS)}
     for topology in topologies:

@@ -9,7 +9,7 @@ import sys
 from tables import row, table, verdict
 
 from sweeps.search.capacity import capacity
-from tests.rigs.virtual import SEARCH_CASES, Case
+from tests.rigs.results.virtual import SEARCH_CASES, Case
 
 MAX_ERROR, MAX_POINTS = 0.05, 8
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.rigs.scripted_server import scripted_server
+from tests.rigs.load.scripted_server import scripted_server
 
 
 @pytest.mark.slow

@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from orchestrator.node import ports
-from tests.rigs.clients import client, complete
 from tests.rigs.command import Pdrun
 from tests.rigs.fake_gpus import FakeMachine
+from tests.rigs.load.clients import client, complete
 from tests.rigs.workers.stub_worker import started_with, stub_overrides, worker_code
 
 KEY, TOKEN = "marker-api-key", "marker-hub-token"

@@ -1,6 +1,6 @@
 """A shell whose locale has only ASCII."""
 
-from tests.rigs.scripted_server import scripted_server
+from tests.rigs.load.scripted_server import scripted_server
 
 ASCII_ONLY = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 

@@ -8,9 +8,9 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from tests.rigs.command import Pdrun
+from tests.rigs.load.scripted_server import all_at_once, closed_port, healthy_stream, scripted_server
 from tests.rigs.planning import job_for
-from tests.rigs.reporting import pdrun_report
-from tests.rigs.scripted_server import all_at_once, closed_port, healthy_stream, scripted_server
+from tests.rigs.results.reporting import pdrun_report
 
 LATENCIES = [f"{name}_ms_{stat}" for name in ("ttft", "tpot", "itl", "e2e") for stat in ("mean", "p50", "p90", "p99")]
 CONTRACT = ["topology", "engine", "model", "source", "gpus", "concurrency", "rate", "requests", "errors", *LATENCIES]

@@ -1,7 +1,7 @@
 """What the command does before, or in place of, a launch."""
 
+from tests.rigs.load.scripted_server import scripted_server
 from tests.rigs.planning import PUBLISHED, VLLM_DRY_RUN
-from tests.rigs.scripted_server import scripted_server
 
 FP8_70B = "RedHatAI/Meta-Llama-3.1-70B-Instruct-FP8"
 

@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.rigs.clients import client, complete, metric, prompt_tokens
 from tests.rigs.command import CAPTURES, Pdrun, wait_until
+from tests.rigs.load.clients import client, complete, metric, prompt_tokens
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@ import pytest
 
 from orchestrator import api
 from tests.rigs.command import ROOT
-from tests.rigs.studies import FAST, SLOW, study
+from tests.rigs.results.studies import FAST, SLOW, study
 
 
 def test_folders_load_as_dataframes_and_can_be_rescored():

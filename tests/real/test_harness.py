@@ -7,7 +7,7 @@ import pytest
 
 from tests.rigs.command import wait_until
 from tests.rigs.harness import secret_word_task
-from tests.rigs.scripted_server import healthy_stream, scripted_server
+from tests.rigs.load.scripted_server import healthy_stream, scripted_server
 
 pytestmark = pytest.mark.engine
 SWEEP = ("model.path=m", "workload.isl=8", "workload.osl=2", "load.concurrency=[1]", "load.requests=2")

@@ -15,13 +15,13 @@ from engines.sglang import Sglang
 from engines.sglang.router import router_processes
 from orchestrator.facts.parser import complaints
 from orchestrator.node.ports import ephemeral_range, reserve
-from tests.rigs.clients import client
 from tests.rigs.command import wait_until
 from tests.rigs.engines.grids import engine_commands
 from tests.rigs.engines.sglang import DRY_RUN, router_python, sglang_python
 from tests.rigs.isolation import isolated_pdrun
+from tests.rigs.load.clients import client
+from tests.rigs.load.scripted_server import scripted_server, sse
 from tests.rigs.planning import job_for
-from tests.rigs.scripted_server import scripted_server, sse
 
 pytestmark = pytest.mark.engine
 LAUNCH_S = 900

@@ -19,11 +19,11 @@ from sweeps.audits.evidence import Subject
 from sweeps.client.target import Target
 from sweeps.settings import Workload
 from sweeps.sweep import Snapshot
-from tests.rigs.clients import client, complete, metric, prompt_tokens, samples
 from tests.rigs.command import Pdrun, wait_until
 from tests.rigs.engines.grids import engine_commands, parsed
+from tests.rigs.load.clients import client, complete, metric, prompt_tokens, samples
+from tests.rigs.load.sweeping import Quiet, failed, measure
 from tests.rigs.planning import PUBLISHED, VLLM_DRY_RUN, job_for
-from tests.rigs.sweeping import Quiet, failed, measure
 
 pytestmark = pytest.mark.vllm
 LAUNCH_S = 900

@@ -14,7 +14,7 @@ from sweeps.telemetry.bottleneck import bottleneck
 from sweeps.telemetry.breakdown import TERMS, ttft_breakdown
 from tests.rigs.command import ROOT, Pdrun
 from tests.rigs.harness import secret_word_task
-from tests.rigs.inputs import write_lines
+from tests.rigs.load.inputs import write_lines
 
 pytestmark = pytest.mark.vllm
 LAUNCH_S = 900

@@ -8,7 +8,7 @@ import pytest
 
 from orchestrator import api
 from tests.release.released import released_folders
-from tests.rigs.reporting import pdrun_report
+from tests.rigs.results.reporting import pdrun_report
 
 FINISHED = ("multirun", "multirun/0_1p1d", "predicted", "comparison", "plan")
 UNFINISHED = ("interrupted_multirun", "interrupted_plan")

@@ -10,9 +10,9 @@ from reports.figures.charts import Mark
 from sweeps.accuracy.scores import Score, save_scores
 from sweeps.store.results import load_runs
 from sweeps.store.run_folder import read_json, write_json
-from tests.rigs.points import OUTPUT_TOKENS
-from tests.rigs.reporting import compared, pdrun_report
-from tests.rigs.studies import FAST, SLOW, limited, study
+from tests.rigs.results.points import OUTPUT_TOKENS
+from tests.rigs.results.reporting import compared, pdrun_report
+from tests.rigs.results.studies import FAST, SLOW, limited, study
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import pytest
 
 from reports.comparison import load_comparison
 from sweeps.store.run_folder import RunFolder
-from tests.rigs.studies import FAST, study
+from tests.rigs.results.studies import FAST, study
 
 
 def compared(parent, first, second):

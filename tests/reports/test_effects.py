@@ -10,8 +10,8 @@ from orchestrator.config.compose import Composer
 from orchestrator.facts.gpus import detect_gpus
 from orchestrator.preflight.auto import resolve_auto
 from orchestrator.preflight.checks import preflight
-from tests.rigs.reporting import compared
-from tests.rigs.studies import limited, study
+from tests.rigs.results.reporting import compared
+from tests.rigs.results.studies import limited, study
 
 KEYS = ("topology.agg.prefix_caching", "topology.agg.max_num_seqs", "topology.agg.max_num_batched_tokens")
 

@@ -8,7 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from reports.publish import write_views
 from sweeps.store.run_folder import RunFolder
-from tests.rigs.studies import FAST, SLOW, study
+from tests.rigs.results.studies import FAST, SLOW, study
 
 MARKUP = '=</script></svg><img src=x onerror=alert(1)>"&amp; {{{{7*7}}}} $x^{{$'
 SHOWN = MARKUP.format()

@@ -11,7 +11,7 @@ import pytest
 from engines.problems import BadInput
 from sweeps.importers.importing import is_result_file, passed_over
 from tests.rigs.command import ROOT
-from tests.rigs.reporting import pdrun_report
+from tests.rigs.results.reporting import pdrun_report
 
 PEERS = ROOT / "tests/data/peers"
 

@@ -12,7 +12,7 @@ from engines.problems import BadInput
 from sweeps.settings import Level
 from sweeps.store.results import Point, ResultWriter, csv_cell, load_run, load_runs, write_summary
 from sweeps.store.run_folder import RunFolder
-from tests.rigs.points import folder_with, point_with
+from tests.rigs.results.points import folder_with, point_with
 
 TWO_POINTS = (([20] * 10, Level(1)), ([30] * 20, Level(2)))
 

@@ -8,9 +8,9 @@ import pytest
 from sweeps.search.capacity import INVALID, MISSED, UNTRIED, capacity
 from sweeps.search.next_level import next_level
 from sweeps.settings import Level, Workload
-from tests.rigs.points import SLO, point_with
-from tests.rigs.sweeping import LOAD
-from tests.rigs.virtual import Case
+from tests.rigs.load.sweeping import LOAD
+from tests.rigs.results.points import SLO, point_with
+from tests.rigs.results.virtual import Case
 
 USERS = replace(LOAD, concurrency=[16], search=True)
 RATE = replace(USERS, rate=[4])

@@ -11,10 +11,10 @@ import pytest
 from engines.proxy.dual_dispatch import Bootstrap
 from engines.proxy.server import DualDispatchProxy
 from engines.sim.sglang_server import SglangWorker
-from tests.rigs.clients import client, complete, metric, prompt_tokens
 from tests.rigs.command import wait_until
+from tests.rigs.load.clients import client, complete, metric, prompt_tokens
+from tests.rigs.load.scripted_server import closed_port, scripted_server, sse
 from tests.rigs.planning import job_for
-from tests.rigs.scripted_server import closed_port, scripted_server, sse
 
 TOKEN = sse({"text": "a"})
 

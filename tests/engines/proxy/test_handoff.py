@@ -7,9 +7,9 @@ from engines.http.server import HttpError
 from engines.proxy.handoff import decode_body, prefill_body
 from engines.proxy.routing import Balancer
 from engines.proxy.server import Proxy
-from tests.rigs.clients import client, complete
 from tests.rigs.command import CAPTURES
-from tests.rigs.scripted_server import scripted_server, sse, token, usage
+from tests.rigs.load.clients import client, complete
+from tests.rigs.load.scripted_server import scripted_server, sse, token, usage
 
 
 def test_least_loaded_avoids_the_busy_worker_and_round_robin_does_not():

@@ -15,10 +15,10 @@ from orchestrator.preflight.attach import attach
 from orchestrator.preflight.auto import resolve_auto
 from sweeps.client.target import Target
 from tests.rigs.command import ROOT
-from tests.rigs.observing import Watch, deployed, pages, vllm_page
+from tests.rigs.load.observing import Watch, deployed, pages, vllm_page
+from tests.rigs.load.scripted_server import closed_port, scripted_server
 from tests.rigs.planning import VLLM_DRY_RUN, job_for
-from tests.rigs.points import new_folder
-from tests.rigs.scripted_server import closed_port, scripted_server
+from tests.rigs.results.points import new_folder
 
 REQUESTS = 100
 SWEEP = f"""endpoint=http://127.0.0.1:1 dry_run=true workload.isl=100 workload.osl=5 load.concurrency=[1]

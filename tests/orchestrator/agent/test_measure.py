@@ -9,10 +9,10 @@ from orchestrator.agent.measure import measure
 from orchestrator.job.channel import Progress
 from orchestrator.node.errors import Stopped
 from sweeps.client.target import Target
+from tests.rigs.load.scripted_server import scripted_server
+from tests.rigs.load.sweeping import WORKLOAD, sweep
 from tests.rigs.planning import job_for
-from tests.rigs.points import new_folder
-from tests.rigs.scripted_server import scripted_server
-from tests.rigs.sweeping import WORKLOAD, sweep
+from tests.rigs.results.points import new_folder
 
 SWEEP = """engine=sim dry_run=true workload.isl=100 workload.isl_stdev=10 workload.isl_cached=40 workload.osl=5
 load.concurrency=[1,2] load.repeats=2 load.requests=4 load.warmup_per_user=0 load.probe=false"""

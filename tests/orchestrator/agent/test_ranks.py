@@ -13,10 +13,10 @@ from orchestrator.agent.deployment import rank_routes
 from orchestrator.agent.view import expected_link
 from sweeps.audits.evidence import Subject
 from sweeps.client.target import Target
-from tests.rigs.observing import deployed, observing, vllm_page
+from tests.rigs.load.observing import deployed, observing, vllm_page
+from tests.rigs.load.scripted_server import scripted_server
+from tests.rigs.load.sweeping import WORKLOAD, measure
 from tests.rigs.planning import job_for
-from tests.rigs.scripted_server import scripted_server
-from tests.rigs.sweeping import WORKLOAD, measure
 
 REQUESTS = 32
 CLUSTER = "hardware=h100 launcher=slurm dry_run=true telemetry.interval_s=0"

@@ -16,7 +16,7 @@ from sweeps.telemetry.breakdown import ttft_breakdown
 from sweeps.telemetry.readings import timeline
 from sweeps.telemetry.settings import Profile, Telemetry
 from tests.rigs.command import CAPTURES, ROOT, wait_until
-from tests.rigs.observing import deployed, observing
+from tests.rigs.load.observing import deployed, observing
 from tests.rigs.planning import VLLM_DRY_RUN, flag, job_for
 
 FOLDER = RunFolder(Path())

@@ -16,8 +16,8 @@ from sweeps.planner.planner import STARTUP_MINUTES
 from sweeps.settings import Slo
 from sweeps.store.results import Run, load_run
 from sweeps.store.run_folder import RunFolder
-from tests.rigs.planners import PINNED, QUICK, planner_runs_for, shorten_curves
 from tests.rigs.planning import job_for
+from tests.rigs.results.planners import PINNED, QUICK, planner_runs_for, shorten_curves
 
 
 @pytest.fixture(autouse=True)

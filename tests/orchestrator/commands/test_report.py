@@ -12,8 +12,8 @@ from engines.problems import BadInput
 from orchestrator.commands.report import report
 from sweeps.store.results import load_runs
 from tests.rigs.command import ROOT
-from tests.rigs.reporting import compared, pdrun_report
-from tests.rigs.studies import FAST, SLOW, study
+from tests.rigs.results.reporting import compared, pdrun_report
+from tests.rigs.results.studies import FAST, SLOW, study
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,7 @@ from engines.topology import Role, Topology
 from engines.vllm import Vllm
 from orchestrator.job.placement import lay_out, place
 from orchestrator.job.plan import LOCAL_NODE, make_plan
-from tests.rigs.clients import client
+from tests.rigs.load.clients import client
 from tests.rigs.planning import PUBLISHED, VLLM_DRY_RUN, flag, job_for, processes_for
 
 FP8_70B = "RedHatAI/Meta-Llama-3.1-70B-Instruct-FP8"

@@ -9,8 +9,8 @@ from engines.vllm.metrics import COUNTERS
 from orchestrator.agent.scrape import parse_metrics, read_counters
 from sweeps.sweep import Snapshot
 from tests.rigs.command import CAPTURES
-from tests.rigs.scripted_server import healthy_stream, scripted_server, sse, token, usage
-from tests.rigs.sweeping import WORKLOAD, Quiet, failed, sweep, when_measured
+from tests.rigs.load.scripted_server import healthy_stream, scripted_server, sse, token, usage
+from tests.rigs.load.sweeping import WORKLOAD, Quiet, failed, sweep, when_measured
 
 # Eight requests of 100 tokens.
 HEALTHY = {

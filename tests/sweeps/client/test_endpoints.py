@@ -15,8 +15,8 @@ from sweeps.audits.evidence import Subject
 from sweeps.client import calls
 from sweeps.client.dialect import Unusable
 from sweeps.client.target import Target
-from tests.rigs.scripted_server import healthy_stream, scripted_server, sse, token, usage
-from tests.rigs.sweeping import WORKLOAD, Quiet, failed, measure, sweep, when_measured
+from tests.rigs.load.scripted_server import healthy_stream, scripted_server, sse, token, usage
+from tests.rigs.load.sweeping import WORKLOAD, Quiet, failed, measure, sweep, when_measured
 
 CHAT = replace(WORKLOAD, api="chat")
 MODELS = (200, {"data": [{"id": "m"}]})

@@ -21,10 +21,10 @@ from sweeps.client.phase import Phase
 from sweeps.client.target import Target
 from sweeps.traffic.request_spec import RequestSpec
 from tests.conftest import require
-from tests.rigs.clients import client
 from tests.rigs.command import ROOT, wait_until
-from tests.rigs.scripted_server import all_at_once, closed_port, healthy_stream, scripted_server, sse, token, usage
-from tests.rigs.sweeping import WORKLOAD, failed, sweep, when_measured
+from tests.rigs.load.clients import client
+from tests.rigs.load.scripted_server import all_at_once, closed_port, healthy_stream, scripted_server, sse, token, usage
+from tests.rigs.load.sweeping import WORKLOAD, failed, sweep, when_measured
 
 
 def slow(seconds):

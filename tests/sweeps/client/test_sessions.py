@@ -13,8 +13,8 @@ from sweeps.client.phase import Phase
 from sweeps.client.target import Target
 from sweeps.store.results import request_table
 from sweeps.traffic.request_spec import RequestSpec
-from tests.rigs.scripted_server import healthy_stream, scripted_server
-from tests.rigs.sweeping import WORKLOAD, Quiet, measure, sweep
+from tests.rigs.load.scripted_server import healthy_stream, scripted_server
+from tests.rigs.load.sweeping import WORKLOAD, Quiet, measure, sweep
 
 
 def agent(target):

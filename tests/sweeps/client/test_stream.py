@@ -13,7 +13,7 @@ from sweeps.store.results import request_table
 from sweeps.traffic.request_spec import RequestSpec
 from tests.rigs.command import CAPTURES
 from tests.rigs.engines.sglang import CAPTURES as SGLANG_CAPTURES
-from tests.rigs.scripted_server import sse, token, usage
+from tests.rigs.load.scripted_server import sse, token, usage
 
 DONE = b"[DONE]"
 

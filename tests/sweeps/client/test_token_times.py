@@ -6,7 +6,7 @@ import pytest
 
 from sweeps.audits.stream import lengths, token_times
 from sweeps.store.results import request_table
-from tests.rigs.scripted_server import token, usage
+from tests.rigs.load.scripted_server import token, usage
 from tests.sweeps.client.test_stream import DONE, counted, delta, recorded
 
 TOKENS = range(32)

@@ -8,7 +8,7 @@ from engines.problems import BadInput
 from sweeps.datasets import json_records, records, text
 from sweeps.datasets.traces import cells
 from sweeps.datasets.types import Conversation, Turn
-from tests.rigs.inputs import material_of, read_conversations, read_trace
+from tests.rigs.load.inputs import material_of, read_conversations, read_trace
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 AZURE = HEADER + "2023-11-16 23:59:59.5000000,1200,10\n2023-11-17 00:00:00.7500000,30,2\n"

@@ -10,7 +10,7 @@ import pytest
 from engines.problems import BadInput
 from sweeps.client.target import Dialect
 from sweeps.traffic.sessions import draw_sessions
-from tests.rigs.inputs import material_of, read_conversations, write_lines
+from tests.rigs.load.inputs import material_of, read_conversations, write_lines
 from tests.sweeps.inputs.test_sessions import CHAT, sent
 
 TOOLS = [{"type": "function", "function": {"name": "find_order", "parameters": {"type": "object", "minimum": 0.5}}}]

@@ -14,7 +14,7 @@ from sweeps.datasets.types import Link
 from sweeps.traffic.rendering import Traffic
 from sweeps.traffic.sessions import draw_sessions
 from sweeps.traffic.tokens import Runs
-from tests.rigs.inputs import material_of, write_lines
+from tests.rigs.load.inputs import material_of, write_lines
 
 IDS, CHAT = Dialect("completions", True, ()), Dialect("chat", False, ())
 DELAYS = [

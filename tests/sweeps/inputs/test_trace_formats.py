@@ -10,7 +10,7 @@ import pytest
 
 from engines.problems import BadInput
 from sweeps.settings import Load
-from tests.rigs.inputs import material_of, read_trace, write_lines
+from tests.rigs.load.inputs import material_of, read_trace, write_lines
 
 
 def rows(times, name="timestamp", **more):

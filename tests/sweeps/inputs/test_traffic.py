@@ -12,9 +12,9 @@ from sweeps.client.target import Dialect, Target
 from sweeps.settings import Workload
 from sweeps.traffic import draws, rendering
 from sweeps.traffic.tokens import Runs
-from tests.rigs.inputs import material_of, write_lines
-from tests.rigs.scripted_server import healthy_stream, scripted_server, sse, token, usage
-from tests.rigs.sweeping import WORKLOAD, failed, sweep
+from tests.rigs.load.inputs import material_of, write_lines
+from tests.rigs.load.scripted_server import healthy_stream, scripted_server, sse, token, usage
+from tests.rigs.load.sweeping import WORKLOAD, failed, sweep
 
 
 def prompts(server):

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.rigs.planners import THREE_GPUS, planner_for, shorten_curves
+from tests.rigs.results.planners import THREE_GPUS, planner_for, shorten_curves
 
 
 @pytest.fixture(autouse=True)

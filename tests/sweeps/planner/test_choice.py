@@ -10,7 +10,7 @@ from sweeps.planner.curves import Team
 from sweeps.planner.layouts import WorkerType
 from sweeps.planner.planner import CLEAR, FAILING, SPENT, leaders
 from sweeps.planner.settings import Planning
-from tests.rigs.planners import PINNED, QUICK, measured, measuring, planner_for
+from tests.rigs.results.planners import PINNED, QUICK, measured, measuring, planner_for
 
 
 def test_a_ranking_agrees_with_a_predicted_search_of_each_leader(planner):

@@ -3,7 +3,7 @@
 import pytest
 
 from engines.sim.spec import speculation_of
-from tests.rigs.planners import QUICK, planner_for
+from tests.rigs.results.planners import QUICK, planner_for
 
 RACK = "gpus=72 model=deepseek_r1 hardware=gb200 engine=sglang"
 

@@ -10,7 +10,7 @@ from sweeps.search.capacity import UNTRIED
 from sweeps.sizing import Sizing
 from sweeps.stats.error_bands import ratio_error
 from sweeps.stats.ratio import Ratio
-from tests.rigs.planners import PINNED, QUICK, measured, measuring, planner_for
+from tests.rigs.results.planners import PINNED, QUICK, measured, measuring, planner_for
 
 
 def verdict_of(planner, measurements, noise=0.02, target=None):

@@ -6,8 +6,8 @@ import pytest
 from sweeps.search.pairing import Curve, pair
 from sweeps.settings import Level
 from sweeps.stats.ratio import Ratio
-from tests.rigs.pairs import RunInMemory
-from tests.rigs.points import SLO, point_with
+from tests.rigs.results.pairs import RunInMemory
+from tests.rigs.results.points import SLO, point_with
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from sweeps.stats.intervals import Samples
 from sweeps.stats.metrics import BOUNDED
 from sweeps.stats.pooling import pool
 from sweeps.store.results import load_run
-from tests.rigs.points import SLO, folder_with, point_with, requests_with
-from tests.rigs.virtual import Coverage
+from tests.rigs.results.points import SLO, folder_with, point_with, requests_with
+from tests.rigs.results.virtual import Coverage
 
 RATE = Level(rate=10)
 

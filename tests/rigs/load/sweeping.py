@@ -9,7 +9,7 @@ from sweeps.search.next_level import next_level
 from sweeps.settings import Load, Slo, Workload
 from sweeps.sweep import Snapshot, Sweep
 from sweeps.traffic.material import load_material
-from tests.rigs.scripted_server import healthy_stream
+from tests.rigs.load.scripted_server import healthy_stream
 
 WORKLOAD = Workload(isl=100, osl=5)
 LAX = Slo(30_000, 30_000)

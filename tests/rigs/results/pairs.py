@@ -21,7 +21,7 @@ from sweeps.stats.figures import point_figures
 from sweeps.stats.metrics import slo_scale
 from sweeps.store.results import IDENTITY, Point, Run
 from sweeps.store.run_folder import RunFolder
-from tests.rigs.virtual import LONG_RUN_SEED, Case
+from tests.rigs.results.virtual import LONG_RUN_SEED, Case
 
 LONG_RUN_REQUESTS, LONG_RUN_STEP = 20_000, 1.1
 KEPT = ["start_s", "duration_s", "ttft_ms", "tpot_ms", "e2e_ms", "output_tokens", "error"]

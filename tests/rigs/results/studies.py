@@ -15,7 +15,7 @@ from sweeps.store.results import Point, ResultWriter
 from sweeps.store.run_folder import RunFolder
 from sweeps.store.telemetry_file import Reading, save_telemetry
 from tests.rigs.command import ROOT
-from tests.rigs.points import SLO, requests_with
+from tests.rigs.results.points import SLO, requests_with
 
 FAST, SLOW = 40, 4000
 """TTFTs on either side of the SLO."""
