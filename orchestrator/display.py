@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from engines.memory import memory_budget
+from engines.plurals import counted
 from orchestrator.job import listing
 from orchestrator.job.batch import Batch, PendingRun
 from orchestrator.job.job import STARTUP_S, Job
@@ -67,10 +68,6 @@ def submitted(batch: Batch, slurm_job: str | None) -> None:
     if slurm_job and (allocation := batch.runs[0].job.allocation):
         how = "Running in this shell's Slurm job," if allocation.job_id else "Submitted Slurm job"
         say(f"{how} {slurm_job}.")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def plan(job: Job, planned: Plan) -> None:

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from engines.plurals import counted
 from reports.comparison import Comparison
 from reports.differences import name_of
 from reports.series import Series
-from reports.wording import counted, listed, load_with_unit, shorten
+from reports.wording import listed, load_with_unit, shorten
 from sweeps.settings import Slo
 from sweeps.store.run_folder import reading
 

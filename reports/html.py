@@ -9,6 +9,7 @@ from urllib.parse import quote
 import jinja2
 import yaml
 
+from engines.plurals import counted
 from reports import wording
 from reports.comparison import Comparison
 from reports.figures.files import save_figures
@@ -65,7 +66,7 @@ def _environment() -> jinja2.Environment:
         "exact": wording.exact,
         "percent": wording.percent,
         "listed": wording.listed,
-        "counted": wording.counted,
+        "counted": counted,
         "shorten": wording.shorten,
         "load": wording.load_with_unit,
         "swatch": swatch,

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from engines.plurals import counted
 from engines.topology import ROLES
-from reports.wording import counted
 from sweeps.sizing import Sizing
 
 _ROLE_WORDS = {"prefill": "prefill", "decode": "decode", "agg": "aggregated"}

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from engines.plurals import counted
 from engines.problems import BadInput, Problem
 from reports.series import Series
-from reports.wording import counted, listed, number
+from reports.wording import listed, number
 from sweeps.search.levels import failed_audits, level_of
 from sweeps.search.pairing import pair
 from sweeps.search.pairing_levels import level_noises

@@ -6,9 +6,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from engines.plurals import counted
 from engines.problems import BadInput, Problem
 from reports.layout import Layout
-from reports.wording import counted, listed
+from reports.wording import listed
 from sweeps.accuracy.scores import Score, load_scores
 from sweeps.audits.evidence import FAILED, UNKNOWN, WARNING
 from sweeps.importers.result import same_lengths

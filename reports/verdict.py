@@ -5,9 +5,10 @@ from typing import Annotated, Any, TypedDict
 
 from msgspec import Meta
 
+from engines.plurals import counted
 from engines.problems import BadInput, Problem
 from reports.tables.table import Cell, Row, Table, amount, setting, words
-from reports.wording import counted, number, setting_words
+from reports.wording import number, setting_words
 from sweeps.store.run_folder import read_json
 from sweeps.store.shapes import Count, Number, check
 

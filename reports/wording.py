@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 
+from engines.plurals import counted
 from sweeps.accuracy.scores import Score
 from sweeps.search.levels import level_of
 from sweeps.settings import Figures
@@ -56,10 +57,6 @@ def load_text(row: Figures) -> str:
 
 def load_with_unit(row: Figures) -> str:
     return f"{load_text(row)} req/s" if level_of(row).open_loop else counted(row["concurrency"] or 0, "user")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def listed(names: Iterable[str], most: int = 4) -> str:

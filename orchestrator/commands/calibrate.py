@@ -11,6 +11,7 @@ from rich import box
 from rich.table import Table
 
 from engines.hardware import Hardware
+from engines.plurals import counted
 from engines.problems import BadInput, Problem, refuse_if_any
 from orchestrator import display, terminal
 from orchestrator.commands.calibrate_runs import DEPLOYMENT, common_engine, common_hardware, is_undescribed, points_of
@@ -58,7 +59,7 @@ def calibrate(argv: list[str], interrupts: Interrupts) -> int:
 
     for reason in left_out:
         display.say(f"Left out: {reason}")
-    display.say(f"Fitting {display.counted(len(points), 'measured point')} of {engine} on {hardware.name}.")
+    display.say(f"Fitting {counted(len(points), 'measured point')} of {engine} on {hardware.name}.")
     with terminal.step("Predicting them again under other constants"):
         fitted = calibrated(points, hardware)
     _show(points, hardware, fitted)

@@ -6,6 +6,7 @@ import re
 import time
 from pathlib import Path
 
+from engines.plurals import counted
 from engines.problems import BadInput, Problem, suggest
 from orchestrator import display
 from orchestrator.exit_status import DONE, FAILED
@@ -36,7 +37,7 @@ def status(argv: list[str], interrupts: Interrupts) -> int:
         points = len(saved_points(run)) if has_points else 0
         job = f", Slurm job {info['slurm_job']} on {', '.join(info.get('hosts', []))}" if "slurm_job" in info else ""
         source = f", {info['source']}" if info.get("source", "measured") != "measured" else ""
-        finished = "" if kind(info) == Kind.SERVER else f", {display.counted(points, 'finished point')}"
+        finished = "" if kind(info) == Kind.SERVER else f", {counted(points, 'finished point')}"
         display.say(f"{run.path.name}: {info['status']}{finished}{source}{job}", "bold")
         if cause := info.get("error") or info.get("stopped_by"):
             display.say(f"  {cause}")

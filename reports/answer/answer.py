@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from engines.plurals import counted
 from reports.layout import Layout
-from reports.wording import chance, counted, exact, listed, number, times, within
+from reports.wording import chance, exact, listed, number, times, within
 from sweeps.sizing import Sizing
 from sweeps.stats.ratio import BETTER, EQUAL, Ratio
 

@@ -10,7 +10,7 @@ from sweeps.search.levels import level_of
 
 _ARRIVALS = {"poisson": "at random (Poisson)", "constant": "evenly, with no bursts", "bursty": "in bursts"}
 _NUMBERS = re.compile(r"\d[\d,.]*")
-_ASSUMED = re.compile("force=true|clipped|guess")
+_ASSUMED = re.compile("force=true|clipped|lengthened|guess")
 NO_HEADROOM = (
     "The count of GPUs has no headroom for peaks or failures. Each role is grown to the target, in whole workers."
 )

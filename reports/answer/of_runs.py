@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from engines.plurals import counted
 from reports import effects
 from reports.answer.answer import Answer, Contest, Option, Tile
 from reports.answer.assumptions import assumptions_of_runs
 from reports.answer.commands import deploy, settle
 from reports.ranking import Ranking
 from reports.series import Series
-from reports.wording import chance, counted, listed, number, percent, score, setting_words, within
+from reports.wording import chance, listed, number, percent, score, setting_words, within
 from sweeps.search.capacity import INVALID, MISSED
 from sweeps.search.levels import level_of
 from sweeps.stats.ratio import EQUAL

@@ -30,7 +30,7 @@ def clipped(trace: Trace, workload: Workload) -> Trace:
         ("prompts", "isl", trace.input_tokens, inputs),
         ("replies", "osl", trace.output_tokens, outputs),
     ):
-        for verb, bound, changed in (("lengthened", "min", before < after), ("cut", "max", before > after)):
+        for verb, bound, changed in (("lengthened", "min", before < after), ("clipped", "max", before > after)):
             if (count := int(changed.sum())) and (limit := getattr(workload, f"{key}_{bound}")):
                 share = f"{count:,} of the trace's {kind} ({count / len(before):.1%})"
                 notes += [f"{share} are {verb} to workload.{key}_{bound}={limit}."] * (not (restarts and key == "isl"))

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from engines.plurals import counted
 from engines.problems import BadInput, Problem
 from sweeps.datasets.text import data_files, place
 from sweeps.settings import BYTES_PER_TOKEN as BYTES_PER_TOKEN
@@ -173,10 +174,6 @@ class Material:
         text = (conversation.system or "") + "".join(turn.text for turn in turns)
         outputs = sum(self.output_tokens(turn) + TURN_TEMPLATE_TOKENS for turn in turns)
         return len(text.encode()) // LEAST_BYTES_PER_TOKEN + outputs
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _duration(seconds: float) -> str:

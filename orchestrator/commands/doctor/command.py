@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import chain
 
 from engines.adapter import with_flags_read
+from engines.plurals import counted
 from engines.problems import BadInput, refuse_if_any
 from orchestrator import display, exit_status
 from orchestrator.commands.common import read_command_line
@@ -46,8 +47,8 @@ def doctor(argv: list[str], interrupts: Interrupts) -> int:
             _show(finding)
             shown.append(finding)
     failures, warnings = (sum(finding.outcome == outcome for finding in shown) for outcome in (FAILED, WARNING))
-    verdict = f"{display.counted(failures, 'check')} failed" if failures else "All is well"
-    display.heading(f"{verdict}, with {display.counted(warnings, 'warning')}." if warnings else f"{verdict}.")
+    verdict = f"{counted(failures, 'check')} failed" if failures else "All is well"
+    display.heading(f"{verdict}, with {counted(warnings, 'warning')}." if warnings else f"{verdict}.")
     return exit_status.FAILED if failures else exit_status.DONE
 
 
@@ -81,7 +82,7 @@ def _slurm_findings(config: Config) -> Iterator[Finding]:
     if wanted.job_id:
         yield Finding(OK, f"The run would use your allocation, job {wanted.job_id}.")
         return
-    size = display.counted(wanted.nodes, "node") + (f" with {wanted.gpus} GPUs each" if wanted.gpus else "")
+    size = counted(wanted.nodes, "node") + (f" with {wanted.gpus} GPUs each" if wanted.gpus else "")
     partition = f"partition {launcher.partition}" if launcher.partition else "the default partition"
     account = f"account {launcher.account}" if launcher.account else "your default account"
     yield Finding(OK, f"sbatch would take {size}, in {partition} and for {account}.")

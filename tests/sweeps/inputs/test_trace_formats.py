@@ -138,7 +138,7 @@ def test_what_is_not_replayed_is_named():
     )
     images, clipped = material_of(trace=path, isl_max=1000).warnings
     assert "(NumImages) in 1 of its requests" in images
-    assert clipped == "1 of the trace's prompts (50.0%) are cut to workload.isl_max=1000."
+    assert clipped == "1 of the trace's prompts (50.0%) are clipped to workload.isl_max=1000."
     [columns] = material_of(trace=rows([0, 900], image_tokens=576, n=4, reasoningTokens=9, total_tokens=65)).warnings
     assert columns.endswith("not replayed: image_tokens, n, reasoningTokens.")
     assert "workload.trace_sessions=true" in material_of(trace=rows([0, 900], session_id="a")).warnings[0]
