@@ -65,7 +65,7 @@ def for_dynamo(serving: Serving, versions: dict[str, str], workers: Sequence[Wor
     groups = [Group("router", settings.routers, _pod(processes["router"], settings.router_env))]
     groups += (_group(backend, worker, processes[worker.name]) for worker in workers)
 
-    notes = []
+    notes: list[str] = []
     if not is_dynamo(ran):
         notes += router_notes(ran, backend, f"Here it is Dynamo's frontend, with its own {ran.routing} routing.")
         if any(worker.settings.args for worker in workers):

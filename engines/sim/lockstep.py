@@ -10,7 +10,7 @@ def lockstep_s(cost: CostModel, ranks: int, decodes: Sequence[int], context: flo
     """As long as the busiest rank takes. decodes are each rank's, context is of them all, and prompts are the steps of
     the ranks that have one."""
     most, total = max(decodes), sum(decodes)
-    batches: list[tuple[float, ...]] = [step.sums() for step in prompts]
+    batches: list[tuple[float, float, float, float]] = [step.sums() for step in prompts]
     mean_tokens = (total + sum(sum(step.batch.values()) for step in prompts)) / ranks
     if most:
         batches.append((most, most, context * most / total, context * most / total))

@@ -27,7 +27,7 @@ class PodWriter:
     options: Options
 
     def spec(self, group: Group, pod: Pod, container_name: str) -> Manifest:
-        options, volumes, mounts = self.options, [], []
+        options, volumes, mounts = self.options, list[Manifest](), list[Manifest]()
         container: Manifest = {"name": container_name, "image": options.image}
         container |= {"command": list(pod.command), "args": list(pod.args), "env": self._env(pod)}
         spec: Manifest = {"containers": [container], "volumes": volumes}

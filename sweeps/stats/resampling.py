@@ -89,4 +89,5 @@ def spread(drawn: Values, requests: int) -> Values:
     They are widened where the points that matter most have few requests, and so few blocks, to go by.
     """
     low, middle, high = np.percentile(drawn, [2.5, 50, 97.5], axis=-1)
-    return np.array([middle - low, high - middle]) / Z * student_t(min(max(2, requests), BLOCKS)) / Z
+    widening = student_t(min(max(2, requests), BLOCKS)) / Z
+    return np.asarray(np.array([middle - low, high - middle]) / Z * widening)

@@ -102,7 +102,7 @@ def communication_costs(
 
     def link_s(gpus: int) -> float:
         beyond = max(0, 1 - node_size / gpus)
-        return ((1 - beyond) / gpu.link + beyond / gpu.network) / constants.link_efficiency
+        return float((1 - beyond) / gpu.link + beyond / gpu.network) / constants.link_efficiency
 
     # An all-reduce over several nodes sends each node's sum over all of its network ports at once.
     between_nodes_s = 2 * max(0, 1 - node_size / tp) / node_size / gpu.network / constants.link_efficiency
