@@ -25,7 +25,7 @@ CASES = (
     ("workload=rag model=qwen32b load.rate=4", "2agg-tp2", "2agg-tp2"),
     ("workload=isl3000_osl150 model=llama70b_fp8 slo=relaxed load.rate=10", "2p-tp2_1d-tp4", "2agg-tp4"),
 )
-RATIOS, FIRST_SEED, PAIRS, GROUPS, GROUP = (1, 1.1, 1.25), 7000, 40, 8, 16
+RATIOS, FIRST_SEED, PAIRS, GROUPS, GROUP = (1, 1.1, 1.25), 8000, 40, 8, 16
 
 
 def searches(index: int) -> tuple:

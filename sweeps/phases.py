@@ -33,7 +33,7 @@ def measured_phase(load: Load, level: Level, trace: Trace | None, mean_turns: fl
         duration_s=None if level.open_loop else load.duration_s,  # the arrivals already end in time
         ramp_s=load.ramp_s or 0.0,
         mean_turns=mean_turns,
-        timeout_s=load.timeout_s,
+        timeout_s=load.timeout_s * load.lengthening(level),
         idle_timeout_s=load.idle_timeout_s,
         request_timeout_s=load.request_timeout_s,
     )

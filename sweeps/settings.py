@@ -17,6 +17,7 @@ BYTES_PER_TOKEN = 4  # of text that no tokenizer has counted
 CLIP_STDEVS = 4
 SEARCH_USERS = 4096
 SEARCH_REACH = 256
+SEARCH_REQUESTS, MOST_LENGTHENING = 1000, 4
 TRACE_MEANINGS = ("time", "input", "output", "hash_ids", "session", "agent", "delay", "duration", "cached")
 _OWN_FIELDS = ("prompt", "messages", "max_tokens", "max_completion_tokens", "stream", "n")
 
@@ -204,6 +205,8 @@ class Load:
     search_min: float | None = setting(None, at_least=1e-4)
     search_max: float | None = setting(None, at_least=1e-4, at_most=1e9)
     """Default: 1 to 4,096 users; for a rate or a speed, from the list's lowest / 256 to its highest x 256."""
+    search_requests: int | None = setting(None, at_least=0, at_most=MAX_REQUESTS)
+    """A search makes a point up to four times as long to reach so many requests. Default: 1,000 in a full sweep."""
     early_stop: bool = False
     """Skip the loads above one that misses the SLO and adds no throughput."""
     repeats: int = setting(1, at_least=1, at_most=1000)
@@ -279,6 +282,15 @@ class Load:
         """None if a duration or a trace decides."""
         if self.requests or self.duration_s or level.speed:
             return self.requests
+        return round(self._usual_requests(level) * self.lengthening(level))
+
+    def lengthening(self, level: Level) -> float:
+        """The factor on a point's requests and its time limit. A few hundred cannot tell two capacities 10% apart."""
+        if not (self.search and self.search_requests) or self.requests or self.duration_s or level.speed:
+            return 1
+        return min(max(1, self.search_requests / self._usual_requests(level)), MOST_LENGTHENING)
+
+    def _usual_requests(self, level: Level) -> int:
         if level.rate:
             return max(1, self.min_requests, round(level.rate * self.seconds_per_rate))
         return max(self.min_requests, (level.concurrency or 0) * self.requests_per_user)

@@ -13,9 +13,11 @@ from orchestrator.facts.gpus import AMD_FIX, AMD_UNSUPPORTED, Gpu, first_visible
 from orchestrator.preflight.attach import served_kind
 from orchestrator.preflight.gpu_names import memory_in_name, preset_for, preset_for_gres
 from orchestrator.slurm.nodes import gpu_type
+from sweeps.settings import SEARCH_REQUESTS
 
 ASSUMED_GPU = "h100"
 LOAD_PRESETS = ("minimal", "quick", "full")
+_POINT_SIZES = ("requests_per_user", "seconds_per_rate", "min_requests")
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ def resolve_auto(composer: Composer, overrides: list[str], config: DictConfig, g
     composer.fill(config, "workload", "short" if on_cpu else "standard")
     _resolve_load_shape(composer, config, overrides)
     composer.fill(config, "load", "minimal" if on_cpu else "quick" if simulated else "full")
+    _lengthen_search(composer, config.load, overrides)
     for key in ("out", "workload.trace", "workload.prompts", "launcher.container"):
         if (path := OmegaConf.select(config, key)) and path.startswith("~/"):
             OmegaConf.update(config, key, str(Path(path).expanduser()))
@@ -105,6 +108,15 @@ def _resolve_load_shape(composer: Composer, config: DictConfig, overrides: list[
             cause = "beside a rate or a speed it is a cap, so it takes one value."
             raise BadInput(Problem("load.concurrency", cause, "to compare caps, use -m load.max_concurrency=8,16."))
         load.max_concurrency = load.concurrency[0]
+
+
+def _lengthen_search(composer: Composer, load: DictConfig, overrides: list[str]) -> None:
+    """Only the full sweep's own sizes are lengthened: not the user's, and not those of a run that is repeated."""
+    if not load.search or load.search_requests is not None or composer.args.origin:
+        return
+    full, typed = composer.preset("load", "full"), {override.lstrip("+").partition("=")[0] for override in overrides}
+    if all(load[key] == full[key] and f"load.{key}" not in typed for key in _POINT_SIZES):
+        load.search_requests = SEARCH_REQUESTS
 
 
 def _gives_concurrency(composer: Composer, load: DictConfig, typed: set[str]) -> bool:

@@ -10,6 +10,7 @@ from reports.ranking import Ranking
 from reports.series import Series
 from sweeps.search.levels import level_of
 from sweeps.search.pairing import Pairing
+from sweeps.settings import MOST_LENGTHENING, SEARCH_REQUESTS
 from sweeps.stats.ratio import UNKNOWN
 
 STARTUP_MINUTES, SEARCH_POINTS = 5, 6
@@ -39,10 +40,17 @@ def settle(ranking: Ranking, chosen: Series, rival: Series | None, undecided: bo
     search = _search(chosen, longer)
     commands = _together([_with(_without(words or [], "name"), search) for words in lines])
     title = "To settle it" if undecided else "To confirm it"
-    points = [series.shown_row["duration_s"] / len(series.shown_row["points"]) for series in runs]
-    minutes = [STARTUP_MINUTES + SEARCH_POINTS * longer * seconds / 60 for seconds in points]
+    minutes = [STARTUP_MINUTES + SEARCH_POINTS * _point_s(series, longer) / 60 for series in runs]
     cost = sum(own * (series.gpus or 0) for own, series in zip(minutes, runs, strict=True))
     return Command(title, commands, f"about {float(f'{cost:.2g}'):,.0f} GPU-minutes" if cost else "")
+
+
+def _point_s(series: Series, longer: int) -> float:
+    """Left to itself, a search may lengthen the points of what was a list of loads."""
+    row, load = series.shown_row, series.fact("config", "load")
+    repeats, sized = len(row["points"]), longer > 1 or row["speed"] or any(map(load.get, ("search", *SIZES)))
+    factor = longer if sized else min(max(1, SEARCH_REQUESTS * repeats / row["requests"]), MOST_LENGTHENING)
+    return float(row["duration_s"] / repeats * factor)
 
 
 def _longer(pairing: Pairing) -> int | None:
@@ -58,7 +66,7 @@ def _search(series: Series, longer: int) -> dict[str, Any]:
     if longer > 1:
         usual = {"speed": "repeats", "rate": "seconds_per_rate", "concurrency": "requests_per_user"}[kind]
         size = next((key for key in SIZES if load.get(key)), usual)
-        keys |= {key: math.ceil(load[key] * longer) for key in (size, "timeout_s")}
+        keys |= {key: math.ceil(load[key] * longer) for key in (size, "timeout_s", "search_requests") if load.get(key)}
     return {f"load.{key}": value for key, value in keys.items()}
 
 

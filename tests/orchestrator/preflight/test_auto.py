@@ -32,3 +32,18 @@ def test_a_concurrency_in_the_users_file_counts_as_a_typed_one_does(text, line, 
 
 def test_several_concurrencies_beside_a_rate_in_one_file_are_refused():
     assert "it is a cap" in str(refusal_for(with_load("{concurrency: [1, 2], rate: [5]}")))
+
+
+@pytest.mark.parametrize(
+    ("line", "requests"),
+    [
+        ("load=full load.search=true", [80, 800, 1000, 2000]),
+        ("load=full", [20, 200, 500, 2000]),
+        ("load=full load.search=true load.requests_per_user=10", [20, 200, 500, 2000]),
+        ("load=full load.search=true load.search_requests=0", [20, 200, 500, 2000]),
+        ("load=quick load.search=true", [6, 60, 150, 600]),
+    ],
+)
+def test_a_search_lengthens_the_short_points_of_a_full_sweep_and_no_others(line, requests):
+    load = job_for(line).config.load
+    assert [load.requests_at(Level(users)) for users in (1, 20, 50, 200)] == requests

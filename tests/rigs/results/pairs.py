@@ -51,7 +51,8 @@ class Deployment(Case):
         points = []
         while level := next_level(self.load, self.slo, [figures for figures, _ in points]):
             slowed = replace(level, rate=level.rate and level.rate / speed)
-            found = self.point(slowed, seed, requests=self.load.requests_at(level))
+            timeout_s = self.load.timeout_s * self.load.lengthening(level)
+            found = self.point(slowed, seed, requests=self.load.requests_at(level), timeout_s=timeout_s)
             measured = found.measured.copy()
             measured[[name for name in measured if name.endswith(("_s", "_ms"))]] /= speed
             phase = Phase(level.concurrency, len(measured), 0, ramp_s=found.phase.ramp_s / speed)
