@@ -19,9 +19,9 @@ from sweeps.stats.ratio import BETTER, EQUAL, WORSE
 from tests.rigs.results.pairs import Deployment, RunInMemory
 
 CASES = (
-    ("workload=summarisation model=llama70b_fp8 slo=relaxed", "2p-tp2_1d-tp4", "2agg-tp4"),
-    ("workload=rag model=qwen32b", "1p-tp2_1d-tp2", "1p-tp2_1d-tp2"),
-    ("workload=code", "1p1d", "2agg"),
+    ("workload=summarisation model=qwen32b slo=relaxed", "2p-tp2_1d-tp2", "3agg-tp2"),
+    ("workload=rag model=llama70b_fp8", "1p-tp4_1d-tp4", "1p-tp4_1d-tp4"),
+    ("workload=code model=qwen8b", "2p1d", "3agg"),
     ("workload=rag model=qwen32b load.rate=4", "2agg-tp2", "2agg-tp2"),
     ("workload=isl3000_osl150 model=llama70b_fp8 slo=relaxed load.rate=10", "2p-tp2_1d-tp4", "2agg-tp4"),
 )
