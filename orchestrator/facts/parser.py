@@ -33,12 +33,11 @@ for role, argv in question["commands"]:
 
 
 def complaints(
-    parser: str, python: str | Sequence[str], commands: Sequence[tuple[str, Sequence[str]]]
+    parser: str, python: str | Path | Sequence[str], commands: Sequence[tuple[str, Sequence[str]]]
 ) -> list[str | None]:
     """For each role and command line, None if the parser accepts it."""
-    return list(
-        evaluate([python] if isinstance(python, str) else python, _HARNESS, {"parser": parser, "commands": commands})
-    )
+    command = [str(python)] if isinstance(python, str | Path) else python
+    return list(evaluate(command, _HARNESS, {"parser": parser, "commands": commands}))
 
 
 def parser_problems(

@@ -39,5 +39,5 @@ def engine_commands(*lines):
 
 def parsed(parser, python, processes):
     """For each process, its arguments as the parser read them, or the parser's complaint."""
-    found = complaints(parser + _TELL, str(python), [(process.role, process.argv) for process in processes])
+    found = complaints(parser + _TELL, python, [(process.role, process.argv) for process in processes])
     return [json.loads(said) if said.startswith("{") else said for said in found]
