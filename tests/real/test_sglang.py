@@ -60,7 +60,11 @@ def grid():
 
 
 def test_the_real_parsers_accept_our_command_lines():
-    processes = [*engine_commands(*grid()), *job_for(ON_CPU).plan().workers]
+    installed = "engine.version=0.5.23"  # a dry run plans for the newest
+    processes = [
+        *engine_commands(*(f"{line} {installed}" for line in grid())),
+        *job_for(ON_CPU, installed).plan().workers,
+    ]
     commands = [(process.role, process.argv) for process in processes]
     wrong = [("agg", (*commands[0][1], "--schedule-polic", "lpm")), ("router", ("python", "-m", "", "--policy", "x"))]
     *ours, worker, router = complaints(NO_ABBREVIATIONS + Sglang.parser, sglang_python(), commands + wrong)
