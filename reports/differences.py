@@ -100,7 +100,8 @@ def labels(runs: Sequence[Run], baseline: Sequence[Path] = ()) -> list[str]:
     ]
     shared = set.intersection(*map(set, varied)) if len(runs) > 1 else set()
     apart = [" ".join(_brief(word) for word in words if word not in shared) for words in varied]
-    if any(len(words) > MAX_NAME_IN_LABEL for words in apart):
+    lengths = (sum(len(str(run.info.get(key))) for key in ("topology", *facts)) for run in runs)
+    if any(length + len(words) > MAX_NAME_IN_LABEL for length, words in zip(lengths, apart, strict=True) if words):
         apart = [f"#{place}" if words and len(runs) > 1 else "" for place, words in enumerate(apart, 1)]
     given = [name_of(run.info) for run in runs]
     names = []
