@@ -163,11 +163,12 @@ def test_greedy_text_equals_the_aggregated_servers_and_its_kv_was_transferred(ur
 
 @pytest.mark.parametrize(("topology", "routing"), [("2p1d", "kv_aware"), ("agg", "least_loaded")])
 def test_vllm_router_counts_the_running_workers_and_gives_their_text(urls, vllm_python, topology, routing):
-    job = job_for(f"{VLLM_DRY_RUN} engine.router=native engine.routing={routing} topology={topology}")
+    native = f"engine.router=native engine.routing={routing} engine.python={vllm_python}"
+    job = job_for(f"{VLLM_DRY_RUN} {native} topology={topology}")
     servers = [replace(worker, url=urls[worker.name]) for worker in job.plan().workers]
     with ports.reserve("127.0.0.1", 2, ports.ephemeral_range()) as port:
         network = Network({"here": NodeBinding("127.0.0.1", port)}, Front())
-        router = router_process(job.engine.serving, vllm_python, servers, network)
+        router = router_process(job.engine.serving, servers, network)
         with subprocess.Popen(router.argv, env=os.environ | router.env) as running:
             try:
                 wait_until(lambda: not ports.is_free("127.0.0.1", port) or running.poll())
