@@ -205,8 +205,6 @@ class Load:
     search_min: float | None = setting(None, at_least=1e-4)
     search_max: float | None = setting(None, at_least=1e-4, at_most=1e9)
     """Default: 1 to 4,096 users; for a rate or a speed, from the list's lowest / 256 to its highest x 256."""
-    search_requests: int | None = setting(None, at_least=0, at_most=MAX_REQUESTS)
-    """A search makes a point up to four times as long to reach so many requests. Default: 1,000 in a full sweep."""
     early_stop: bool = False
     """Skip the loads above one that misses the SLO and adds no throughput."""
     repeats: int = setting(1, at_least=1, at_most=1000)
@@ -235,6 +233,8 @@ class Load:
     """Write the text of each measured reply to replies/."""
     outage_s: float = setting(120.0, at_least=0, at_most=MAX_SECONDS)
     """How long to wait for a server that has gone away, before the run fails and can be resumed."""
+    search_requests: int | None = setting(None, at_least=0, at_most=MAX_REQUESTS)
+    """A search makes a point up to four times as long to reach so many requests. Default: 1,000 in a full sweep."""
 
     @property
     def levels(self) -> list[Level]:
