@@ -119,17 +119,14 @@ def grid(backend, *more):
     return engine_commands(*grid_lines(backend, *more))
 
 
-def asked(python, backend, commands, first=""):
+def asked(python, backend, commands, first="", version=None):
     """Its parsers must also refuse a mistyped flag, or their accepting would mean nothing."""
     line = f"engine=dynamo engine.backend={backend} topology=agg topology.agg.args.se-ad=1 engine.router_args.se-ad=1"
+    line += f" engine.version={version}" if version else ""
     parser = first + job_for(f"{ROOMY} {line}").engine.parser
     *found, worker, router = parsed(parser, str(python), commands + engine_commands(line))
     assert ("--se-ad" in worker, "--se-ad" in router) == (True, True), (worker, router)
     return found
-
-
-def refusals(python, backend, commands, first=""):
-    return [args for args in asked(python, backend, commands, first) if isinstance(args, str)]
 
 
 def read_by_dynamo(python, backend, commands, first=""):
@@ -190,6 +187,14 @@ def test_two_frontends_share_a_sweep_before_mockers_of_tensorrt_llm(pdrun, pytho
         assert (run.folder / f"logs/{name}.log").read_text().count("route request completed") >= 2 * 8
 
 
+# Their modules import these beside the parser, which uses none of them.
+UNUSED_IMPORTS = """
+import sys, unittest.mock
+for name in "huggingface_hub msgpack nixl nixl._api nixl._bindings torch transformers zmq".split():
+    sys.modules[name] = unittest.mock.MagicMock()
+"""
+
+
 @pytest.fixture(params=("0.8.1", "0.9.1", "1.0.2", "1.1.1", "1.2.1", "1.3.1", "1.4.2", "1.5.1"))
 def older(request):
     found = shutil.which(ROOT / f".venv-dynamo-releases/{request.param}/bin/python")
@@ -202,7 +207,7 @@ def test_the_parsers_of_an_older_release(older, backend):
     version, python = older
     lines = (f"{MOCKER_GRID} engine.version={version} topology={name}" for name in ("agg", "2p_1d-dp2"))
     commands = trtllm_grid(f"engine.version={version}") if backend == "trtllm" else engine_commands(*lines)
-    assert refusals(python, backend, commands) == []
+    assert [args for args in asked(python, backend, commands, UNUSED_IMPORTS, version) if isinstance(args, str)] == []
 
 
 @pytest.mark.slow

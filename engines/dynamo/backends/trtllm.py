@@ -32,11 +32,23 @@ class TrtllmBackend(Backend):
     stack = STACKS["trtllm"]
     symptoms = rules.SYMPTOMS
     # The parser wants only four defaults of the engine, whose import would need CUDA and would start MPI.
+    # Before 1.0 its module also imports classes from all over the engine, and never uses them.
     parser = """
-import collections, sys, types
+import collections, importlib.util, sys, types
 defaults = collections.defaultdict(lambda: types.SimpleNamespace(default=None))
-for name in ("tensorrt_llm", "tensorrt_llm.llmapi"):
-    sys.modules[name] = types.SimpleNamespace(BuildConfig=types.SimpleNamespace(model_fields=defaults))
+
+class StandIn:
+    def find_spec(self, name, *_):
+        return importlib.util.spec_from_loader(name, self, is_package=True) if name.startswith("tensorrt_llm") else None
+
+    def create_module(self, spec):
+        return None
+
+    def exec_module(self, module):
+        module.BuildConfig = types.SimpleNamespace(model_fields=defaults)
+        module.__getattr__ = lambda name: getattr(module.__spec__, name) if name.startswith("_") else type(name, (), {})
+
+sys.meta_path.insert(0, StandIn())
 try:
     from dynamo.trtllm.args import parse_args
 except ModuleNotFoundError:
