@@ -14,11 +14,12 @@ from orchestrator.facts.install import Unanswered, evaluate
 
 ParserUnavailable = Unanswered
 _HARNESS = """
-import contextlib, io
-scope, answer = {}, []
+import contextlib, io, logging
+scope, answer, said = {}, [], io.StringIO()
 exec(question["parser"], scope)
+logging.getLogger().addHandler(logging.StreamHandler(said))  # some parsers log their complaint
 for role, argv in question["commands"]:
-    said = io.StringIO()
+    said.truncate(said.seek(0))
     try:
         with contextlib.redirect_stderr(said):
             scope["parse"](role, argv)
