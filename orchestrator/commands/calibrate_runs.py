@@ -68,7 +68,9 @@ def _unusable(run: Run, overrides: list[str]) -> str | None:
 def _described(overrides: list[str]) -> Config:
     composer = Composer([*overrides, "dry_run=true"])
     _, [(typed, config)] = composer.jobs()
-    return preflight(resolve_auto(composer, typed, config, []).config, [], serve=True, found=[]).config
+    with composer.explaining():
+        resolved = resolve_auto(composer, typed, config, [])
+    return preflight(resolved.config, [], serve=True, found=[]).config
 
 
 def _config(run: Run) -> Config:

@@ -44,7 +44,8 @@ def read_command_line(
     composer = Composer(argv)
     if composer.show_hydra_output():
         raise SystemExit(DONE)
-    with display.step("Reading the config", in_pipes=False):
+    # Reading any key may resolve a ${...} of the user's.
+    with display.step("Reading the config", in_pipes=False), composer.explaining():
         multirun, composed = composer.jobs()
         if multirun and why_no_multirun:
             raise BadInput(Problem("--multirun", why_no_multirun, "remove -m, and give one value per key."))

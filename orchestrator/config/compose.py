@@ -67,7 +67,7 @@ class Composer:
     def show_hydra_output(self) -> bool:
         """Answers --help, --info, --cfg hydra and tab completion. False if none of them was asked for."""
         args = self.args
-        with self._explaining():
+        with self.explaining():
             if args.help:
                 groups = "\n".join(f"{group}: {', '.join(self.options(group))}" for group in GROUPS)
                 print(Template(HELP.read_text()).substitute(groups=groups), end="")
@@ -87,7 +87,7 @@ class Composer:
 
     def jobs(self) -> tuple[bool, list[tuple[list[str], DictConfig]]]:
         """Whether this is a multirun, and each run's overrides and config. A bad one refuses them all."""
-        with self._explaining():
+        with self.explaining():
             overrides = self._overrides()
             if not self.args.origin:
                 return self._grid(self._name, overrides)
@@ -130,7 +130,7 @@ class Composer:
 
     def fill(self, config: DictConfig, group: str, name: str) -> None:
         """Give the group's unset keys the values of a preset. This is what `auto` comes to."""
-        with self._explaining():
+        with self.explaining():
             node = config[group]
             blank = vars(Hardware()) if group == "hardware" else {}  # the one whose defaults are not all None
             for key, value in self.preset(group, name).items():
@@ -141,11 +141,11 @@ class Composer:
 
     def to_object(self, config: DictConfig) -> Any:
         """The dataclass of the whole config, or of one group."""
-        with self._explaining():
+        with self.explaining():
             return OmegaConf.to_object(config)
 
     def print_config(self, config: DictConfig) -> None:
-        with self._explaining():
+        with self.explaining():
             package = None if self.args.package == "_global_" else self.args.package
             node = OmegaConf.select(config, package, default=KeyError) if package else config
             if node is KeyError:
@@ -167,7 +167,7 @@ class Composer:
         return hydra_overrides(self.args.overrides, self.args.multirun)
 
     @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def explaining(self) -> Iterator[None]:
         try:
             yield
         except (HydraException, OmegaConfBaseException, ValueError, OverflowError, RecursionError) as error:

@@ -6,7 +6,7 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 from hydra.errors import MissingConfigException, OverrideParseException
-from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, InterpolationKeyError, OmegaConfBaseException
 
 from engines.problems import Problem, closest, suggest
 from engines.topology import NAME_EXAMPLES
@@ -73,6 +73,9 @@ def explain(error: Exception, options: Callable[[str], list[str]]) -> Problem:
     key, reason = override[1] if override else str(cause.full_key or "config"), str(cause).splitlines()[0]
     if isinstance(cause, ConfigKeyError | ConfigAttributeError) and key not in KEYS:
         return unknown_key(key, where)
+    if isinstance(cause, InterpolationKeyError):
+        fix = r"${...} stands for another key: give that key's full name, or write \${ for the text itself."
+        return Problem(key + where, f"{reason.rstrip('.')}.", fix)
     declared = KEYS.get(key.partition("[")[0], "")
     kind = re.match(r"\w*", getattr(declared, "__name__", None) or str(declared))
     expected = _KINDS.get(kind[0] if kind else "")

@@ -39,6 +39,8 @@ def test_tab_completes_keys_and_presets(answer, monkeypatch, typed, expected):
         ("serve -m topology=agg,2agg", "serve keeps one deployment up"),
         ("-m dry_run=true,false", "dry_run applies to the whole multirun"),
         ("--model x", "write model=x"),
+        ("hardware.kind=${x}", "stands for another key"),
+        ("predict engine.name=${x}", "stands for another key"),
         ("--dry-run", "write dry_run=true"),
         ("--isl=512", "write workload.isl=512"),
         ("--enable-sleep-mode", "topology.decode.args.enable-sleep-mode=true"),
