@@ -288,7 +288,7 @@ class Load:
         """The factor on a point's requests and its time limit. A few hundred cannot tell two capacities 10% apart."""
         if not (self.search and self.search_requests) or self.requests or self.duration_s or level.speed:
             return 1
-        return min(max(1, self.search_requests / self._usual_requests(level)), MOST_LENGTHENING)
+        return lengthening_for(self._usual_requests(level), self.search_requests)
 
     def _usual_requests(self, level: Level) -> int:
         if level.rate:
@@ -354,3 +354,8 @@ class Slo:
             percentile = f"p{self.attainment * 100:g}"
             return f"{percentile} TTFT ≤ {self.ttft_ms:g} ms and {percentile} TPOT ≤ {self.tpot_ms:g} ms"
         return f"{self.attainment * 100:g}% of requests with TTFT ≤ {self.ttft_ms:g} ms and TPOT ≤ {self.tpot_ms:g} ms"
+
+
+def lengthening_for(requests: float, wanted: int = SEARCH_REQUESTS) -> float:
+    """The factor by which a search lengthens a point of so many requests."""
+    return min(max(1, wanted / requests), MOST_LENGTHENING)

@@ -14,7 +14,8 @@ from engines.settings import limit_problems
 from orchestrator import display
 from orchestrator.commands.common import read_command_line
 from orchestrator.commands.plan_runs import PlannerRuns, RunSource
-from orchestrator.commands.plan_setup import CHOSEN_LOADS, set_up, typed_keys, warnings_of
+from orchestrator.commands.plan_setup import CHOSEN_LOADS, set_up, warnings_of
+from orchestrator.config.overrides import typed_keys
 from orchestrator.config.schema import Config
 from orchestrator.exit_status import DONE, FAILED
 from orchestrator.interrupts import Interrupts

@@ -9,7 +9,8 @@ from typing import Any
 
 from engines.topology import Topology
 from orchestrator.commands.common import attempt, run_record
-from orchestrator.commands.plan_setup import CHOSEN_LOADS, typed_keys, warnings_of, with_layout
+from orchestrator.commands.plan_setup import CHOSEN_LOADS, warnings_of, with_layout
+from orchestrator.config.overrides import typed_keys
 from orchestrator.config.schema import Config
 from orchestrator.facts.gpus import detect_gpus
 from orchestrator.job.batch import PendingRun

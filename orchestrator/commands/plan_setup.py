@@ -10,6 +10,7 @@ from engines.model import Speculative
 from engines.problems import BadInput, Problem, refuse_if_any
 from engines.topology import PARALLELISMS, ROLES, Role
 from orchestrator.commands.common import attempt
+from orchestrator.config.overrides import typed_keys
 from orchestrator.config.schema import Config
 from orchestrator.facts.gpus import detect_gpus
 from orchestrator.job.job import Job
@@ -41,10 +42,6 @@ class SetUp(NamedTuple):
     """Both with what the plan added for all its runs."""
     planner: Planner
     notes: list[str]
-
-
-def typed_keys(arguments: list[str]) -> set[str]:
-    return {word.lstrip("+").partition("=")[0] for word in arguments}
 
 
 def with_layout(config: Config, layout: Candidate) -> Config:

@@ -35,7 +35,7 @@ from engines.hardware import Hardware
 from engines.problems import BadInput, Problem
 from orchestrator.config.arguments import HELP, Parser
 from orchestrator.config.explain import explain, unknown_key
-from orchestrator.config.overrides import hydra_overrides
+from orchestrator.config.overrides import hydra_overrides, typed_keys
 from orchestrator.config.saved import FROM, saved_runs, starting_values
 from orchestrator.config.schema import Config
 from orchestrator.config.secrets import defer_secrets
@@ -92,7 +92,7 @@ class Composer:
             if not self.args.origin:
                 return self._grid(self._name, overrides)
             runs, jobs = saved_runs(self.args.origin, self.args.trust), []
-            typed = {override.lstrip("+").partition("=")[0] for override in overrides}
+            typed = typed_keys(overrides)
             for folder, info, config in runs:
                 defaults = ["schema", "_self_", *({group: None} for group in GROUPS)]
                 ConfigStore.instance().store("saved", {"defaults": defaults, **starting_values(info, config, typed)})
@@ -109,7 +109,7 @@ class Composer:
         first = self._load(name, overrides, RunMode.MULTIRUN if self.args.multirun else RunMode.RUN)
         if not self.args.multirun and first.hydra.mode != RunMode.MULTIRUN:
             return False, [(overrides, self._typed(first))]
-        typed = {override.lstrip("+").partition("=")[0] for override in overrides}
+        typed = typed_keys(overrides)
         in_file = (first.hydra.sweeper.params or {}).items()
         parsed = parse([f"{key}={value}" for key, value in in_file if key.lstrip("+") not in typed] + overrides)
         _check_grid(parsed, copies)

@@ -128,3 +128,7 @@ def _key_problems(override: str) -> Iterator[Problem]:
         yield Problem(override, "this is not an override.", "write key=value, such as topology=2p1d.")
     elif key not in (*KEYS, "experiment") and not key.startswith(("hydra.", "hydra/", *_MAPS)):
         yield unknown_key(key)
+
+
+def typed_keys(overrides: list[str]) -> set[str]:
+    return {override.lstrip("+").partition("=")[0] for override in overrides}

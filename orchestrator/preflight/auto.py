@@ -8,6 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 from engines.adapter import EngineSettings, find_adapter
 from engines.problems import BadInput, Problem
 from orchestrator.config.compose import Composer
+from orchestrator.config.overrides import typed_keys
 from orchestrator.config.schema import Config
 from orchestrator.facts.gpus import AMD_FIX, AMD_UNSUPPORTED, Gpu, first_visible, has_amd_gpus
 from orchestrator.preflight.attach import served_kind
@@ -50,8 +51,7 @@ def resolve_auto(composer: Composer, overrides: list[str], config: DictConfig, g
     if config.hardware.name == "auto":
         notes += _resolve_hardware(composer, config, gpus, simulated, chosen)
 
-    keys = (override.lstrip("+").partition("=")[0] for override in overrides)
-    typed = {key.removeprefix("model.shape.") for key in keys if key.startswith("model.shape.")}
+    typed = {key.removeprefix("model.shape.") for key in typed_keys(overrides) if key.startswith("model.shape.")}
     config.model.typed_shape = sorted({*config.model.typed_shape, *typed})
     if not launches:
         served_on_cpu, simulated = served_kind(config.telemetry.folder or config.endpoint)
@@ -100,7 +100,7 @@ def _resolve_hardware(
 def _resolve_load_shape(composer: Composer, config: DictConfig, overrides: list[str]) -> None:
     """A trace is replayed at its own pace unless told otherwise, and a concurrency beside a rate is its cap."""
     load = config.load
-    given = _gives_concurrency(composer, load, {override.lstrip("+").partition("=")[0] for override in overrides})
+    given = _gives_concurrency(composer, load, typed_keys(overrides))
     if config.workload.trace and not (given or load.rate or load.speed):
         load.speed = [1.0]
     elif given and (load.rate or load.speed):
@@ -114,7 +114,7 @@ def _lengthen_search(composer: Composer, load: DictConfig, overrides: list[str])
     """Only the full sweep's own sizes are lengthened: not the user's, and not those of a run that is repeated."""
     if not load.search or load.search_requests is not None or composer.args.origin:
         return
-    full, typed = composer.preset("load", "full"), {override.lstrip("+").partition("=")[0] for override in overrides}
+    full, typed = composer.preset("load", "full"), typed_keys(overrides)
     if all(load[key] == full[key] and f"load.{key}" not in typed for key in _POINT_SIZES):
         load.search_requests = SEARCH_REQUESTS
 

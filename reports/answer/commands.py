@@ -10,7 +10,7 @@ from reports.ranking import Ranking
 from reports.series import Series
 from sweeps.search.levels import level_of
 from sweeps.search.pairing import Pairing
-from sweeps.settings import MOST_LENGTHENING, SEARCH_REQUESTS
+from sweeps.settings import lengthening_for
 from sweeps.stats.ratio import UNKNOWN
 
 STARTUP_MINUTES, SEARCH_POINTS = 5, 6
@@ -49,7 +49,7 @@ def _point_s(series: Series, longer: int) -> float:
     """Left to itself, a search may lengthen the points of what was a list of loads."""
     row, load = series.shown_row, series.fact("config", "load")
     repeats, sized = len(row["points"]), longer > 1 or row["speed"] or any(map(load.get, ("search", *SIZES)))
-    factor = longer if sized else min(max(1, SEARCH_REQUESTS * repeats / row["requests"]), MOST_LENGTHENING)
+    factor = longer if sized else lengthening_for(row["requests"] / repeats)
     return float(row["duration_s"] / repeats * factor)
 
 
